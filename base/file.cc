@@ -1,0 +1,99 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <memory>
+
+#include "base/status.h"
+
+namespace sparch {
+namespace {
+
+absl::Status CheckIsText(std::string_view text) {
+  if (text.starts_with("\x1F\x8B")) return Invalid("it is gzip-compressed; decompress it");
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") ||
+      text.substr(0, 2).find('\0') != std::string_view::npos) {
+    return Invalid("it is UTF-16, UTF-32 or binary; save it as UTF-8 text");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<File> File::Open(const std::string& path) {
+  const std::string name = Escape(path);
+  File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), name);
+  struct stat info{};
+  if (file.fd_ < 0 || fstat(file.fd_, &info) != 0) return ErrnoError(name);
+  if (!S_ISREG(info.st_mode)) return Invalid(name, ": not a regular file");
+  file.size_ = static_cast<uint64_t>(info.st_size);
+  return file;
+}
+
+absl::StatusOr<File> File::Create(const std::string& path) {
+  const std::string name = Escape(path);
+  File file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), name);
+  if (file.fd_ < 0) return ErrnoError(name);
+  return file;
+}
+
+File::~File() {
+  if (fd_ >= 0) close(fd_);
+}
+
+absl::Status File::ReadAt(uint64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = pread(fd_, out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return ErrnoError(path_);
+    if (count == 0) return absl::DataLossError(Cat(path_, ": truncated at byte ", offset));
+    out = out.subspan(static_cast<size_t>(count));
+    offset += static_cast<uint64_t>(count);
+  }
+  return absl::OkStatus();
+}
+
+// NOLINTNEXTLINE(readability-make-member-function-const): it changes the file
+absl::Status File::Append(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(fd_, bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return ErrnoError(path_);
+    bytes = bytes.subspan(static_cast<size_t>(count));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes) {
+  const bool standard_input = path == "-";
+  const std::string name = standard_input ? "standard input" : Escape(path);
+  const std::unique_ptr<FILE, int (*)(FILE*)> opened(
+      standard_input ? nullptr : std::fopen(path.c_str(), "rbe"), std::fclose);
+  FILE* stream = standard_input ? stdin : opened.get();
+  if (stream == nullptr) return ErrnoError(name);
+
+  std::string text;
+  std::array<char, 1 << 16> block{};
+  while (std::feof(stream) == 0) {
+    const size_t count = std::fread(block.data(), 1, block.size(), stream);
+    if (std::ferror(stream) != 0) return ErrnoError(name);
+    if (count > max_bytes - text.size()) {
+      return Invalid(name, ": larger than the limit of ", FormatBytes(max_bytes));
+    }
+    text.append(block.data(), count);
+  }
+  if (auto status = CheckIsText(text); !status.ok()) return At(status, name);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return text;
+}
+
+absl::Status WriteText(const std::string& path, std::string_view text) {
+  absl::StatusOr<File> file = File::Create(path);
+  return file.ok() ? file->Append(std::as_bytes(std::span(text))) : file.status();
+}
+
+}  // namespace sparch

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "base/mutex.h"
+
+namespace sparch {
+
+// Keeps objects, and the memory that they have grown, for reuse. The one returned last is taken
+// first, because it is the likeliest to be in cache. Thread-safe.
+template <typename T>
+class ObjectPool {
+ public:
+  ObjectPool() = default;
+  ObjectPool(const ObjectPool&) = delete;
+  ObjectPool& operator=(const ObjectPool&) = delete;
+
+  ~ObjectPool() { WaitForAll(); }
+
+  // Waits until every object is back.
+  void WaitForAll() {
+    MutexLock lock(mutex_);
+    while (idle_.size() != all_.size()) lock.Wait(returned_);
+  }
+
+  // An idle object, or else a new one made from `args`.
+  template <typename... Args>
+  T* Take(Args&&... args) {
+    MutexLock lock(mutex_);
+    if (idle_.empty()) return all_.emplace_back(new T(std::forward<Args>(args)...)).get();
+    T* object = idle_.back();
+    idle_.pop_back();
+    return object;
+  }
+
+  void Return(T* object) {
+    const MutexLock lock(mutex_);
+    idle_.push_back(object);
+    returned_.notify_one();
+  }
+
+ private:
+  Mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<T>> all_ ABSL_GUARDED_BY(mutex_);
+  std::vector<T*> idle_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace sparch

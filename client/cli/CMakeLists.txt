@@ -1,0 +1,9 @@
+sparch_library(sparch_workload SOURCES workload.cc PUBLIC sparse_arch)
+
+sparch_library(sparch_commands
+  SOURCES inspect.cc json_request.cc json_syntax.cc predict.cc reply_text.cc synth.cc
+  PUBLIC sparch_client sparch_workload
+  PRIVATE absl::str_format nlohmann_json::nlohmann_json simdjson::simdjson)
+
+add_executable(sparch main.cc)
+target_link_libraries(sparch PRIVATE sparch_commands CLI11::CLI11)

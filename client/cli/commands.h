@@ -1,0 +1,47 @@
+// The subcommands of `sparch`. Each prints its result to `out`.
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace sparch::cli {
+
+// A model on a running server.
+struct Remote {
+  std::string target = "127.0.0.1:8001";
+  std::string model;
+  int64_t version = 0;
+  double timeout_seconds = 30;
+};
+
+struct PredictOptions {
+  Remote remote;
+  std::string file;
+  std::vector<std::string> outputs;
+  std::vector<std::string> groups;  // NAME=KEY,KEY
+  std::string output_type = "fp32";
+  bool summary = false;
+};
+absl::Status Predict(const PredictOptions& options, std::ostream& out);
+
+struct InspectOptions {
+  std::string folder;  // if empty, `remote`; and if that names no model, all of the server's
+  Remote remote;
+  bool json = false;
+};
+absl::Status Inspect(const InspectOptions& options, std::ostream& out);
+
+struct SynthOptions {
+  std::string workload;
+  std::string folder;
+  double scale = 1;
+  uint64_t seed = 1;
+  int32_t candidates = -1;  // in the example request; negative means the workload's usual count
+};
+absl::Status Synth(const SynthOptions& options, std::ostream& out);
+
+}  // namespace sparch::cli

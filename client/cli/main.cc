@@ -1,0 +1,96 @@
+// sparch: the command line.
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "base/text.h"
+#include "client/cli/commands.h"
+#include "client/cli/workload.h"
+#include "sparse_arch/version.h"
+
+namespace sparch::cli {
+namespace {
+
+// Adds a subcommand that runs `command` and leaves its outcome in `status`.
+template <typename Options>
+std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, const char* name, const char* help,
+                                          absl::Status (*command)(const Options&, std::ostream&),
+                                          absl::Status& status) {
+  const auto options = std::make_shared<Options>();
+  CLI::App& subcommand = *app.add_subcommand(name, help);
+  subcommand.callback([=, &status] { status = command(*options, std::cout); });
+  return {subcommand, *options};
+}
+
+void AddRemoteFlags(CLI::App& app, Remote& remote) {
+  app.add_option("--target", remote.target, "The server: HOST:PORT or unix:PATH")
+      ->capture_default_str();
+  app.add_option("--model", remote.model, "The model's name");
+  app.add_option("--model-version", remote.version, "The model's version; by default the newest");
+  app.add_option("--timeout", remote.timeout_seconds, "Seconds to wait for the server")
+      ->check(CLI::Range(0.001, 1e6).description(""))
+      ->capture_default_str();
+}
+
+void AddPredict(CLI::App& parent, absl::Status& status) {
+  auto [app, options] =
+      AddCommand(parent, "predict", "Send one JSON request and print the reply", Predict, status);
+  app.add_option("FILE", options.file, "The request; - is standard input")->required();
+  AddRemoteFlags(app, options.remote);
+  app.get_option("--model")->required();
+  app.add_option("--output", options.outputs, "A group or key to return; repeatable")
+      ->allow_extra_args(false);
+  app.add_option("--group", options.groups, "Your own group, as NAME=KEY,KEY; repeatable")
+      ->allow_extra_args(false);
+  app.add_option("--output-type", options.output_type, "The outputs' precision")
+      ->check(CLI::IsMember({"fp32", "fp16", "bf16"}))
+      ->capture_default_str();
+  app.add_flag("--summary", options.summary, "Print shapes and first values instead of JSON");
+}
+
+void AddInspect(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "inspect", "Show a model's tables, features, outputs and columns", Inspect, status);
+  AddRemoteFlags(app, options.remote);
+  app.add_option("DIR", options.folder, "A model folder; without one, the server is asked")
+      ->excludes("--target", "--model", "--model-version");
+  app.add_flag("--json", options.json, "Print one line of JSON per model");
+}
+
+void AddSynth(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "synth", "Write a model with random rows, and a request for it", Synth, status);
+  app.add_option("WORKLOAD", options.workload, "Its shape")
+      ->required()
+      ->check(CLI::IsMember(WorkloadNames()));
+  app.add_option("DIR", options.folder, "The folder to create")->required();
+  app.add_option("--scale", options.scale, "Multiplies every table's rows")->capture_default_str();
+  app.add_option("--seed", options.seed, "Decides the rows and the request")->capture_default_str();
+  app.add_option("--candidates", options.candidates, "In the request; by default the workload's")
+      ->check(CLI::Range(0, 100'000).description(""));
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Calls sparch servers, and works with model folders.", "sparch");
+  app.set_version_flag("--version", Version());
+  app.require_subcommand(1);
+  absl::Status status;
+  AddPredict(app, status);
+  AddInspect(app, status);
+  AddSynth(app, status);
+  CLI11_PARSE(app, argc, argv);
+
+  if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to standard output"));
+  if (status.ok()) return 0;
+  std::cerr << "sparch: " << Escape(std::string(status.message())) << '\n';
+  return 1;
+}
+
+}  // namespace
+}  // namespace sparch::cli
+
+int main(int argc, char** argv) try {
+  return sparch::cli::Main(argc, argv);
+} catch (const std::exception& error) {
+  std::cerr << "sparch: " << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,50 @@
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "base/file.h"
+#include "base/status.h"
+#include "client/cli/commands.h"
+#include "client/cli/connect.h"
+#include "client/cli/json_request.h"
+#include "client/cli/reply_text.h"
+
+namespace sparch::cli {
+namespace {
+
+constexpr size_t kMaxJsonBytes = size_t{1} << 30;
+
+absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& request) {
+  v1::DataType type = v1::TYPE_UNSPECIFIED;
+  if (!v1::DataType_Parse("TYPE_" + absl::AsciiStrToUpper(options.output_type), &type)) {
+    return Invalid("--output-type: unknown type ", Quote(options.output_type));
+  }
+  request.set_output_type(type);
+  request.mutable_outputs()->Add(options.outputs.begin(), options.outputs.end());
+  for (const std::string& text : options.groups) {
+    const size_t equals = text.find('=');
+    if (equals == std::string::npos)
+      return Invalid("--group: expected NAME=KEY,KEY, not ", Quote(text));
+    v1::Group& group = *request.add_groups();
+    group.set_name(text.substr(0, equals));
+    const std::vector<std::string> keys = absl::StrSplit(text.substr(equals + 1), ',');
+    group.mutable_keys()->Add(keys.begin(), keys.end());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Predict(const PredictOptions& options, std::ostream& out) {
+  const absl::StatusOr<std::string> text = ReadText(options.file, kMaxJsonBytes);
+  if (!text.ok()) return text.status();
+  absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(*text, options.remote.model);
+  if (!request.ok()) return At(request.status(), Escape(options.file));
+  request->set_version(options.remote.version);
+  if (auto status = ChooseOutputs(options, *request); !status.ok()) return status;
+
+  const absl::StatusOr<v1::PredictResponse> reply = Connect(options.remote).Predict(*request);
+  if (!reply.ok()) return At(reply.status(), absl::StatusCodeToString(reply.status().code()));
+  (options.summary ? PrintReplySummary : PrintJsonReply)(*reply, out);
+  return absl::OkStatus();
+}
+
+}  // namespace sparch::cli

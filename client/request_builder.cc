@@ -1,0 +1,97 @@
+#include "client/request_builder.h"
+
+#include "base/status.h"
+#include "client/tensors.h"
+
+namespace sparch::client {
+namespace {
+
+// Above what any server takes, and below Protobuf's own limit.
+constexpr size_t kMaxBytes = size_t{1536} << 20;
+
+}  // namespace
+
+RequestBuilder& RequestBuilder::AddRequest() {
+  candidates_.push_back(0);
+  ++request_side_.rows;
+  return *this;
+}
+
+RequestBuilder& RequestBuilder::AddCandidate() {
+  if (candidates_.empty()) AddRequest();
+  ++candidates_.back();
+  ++candidate_side_.rows;
+  return *this;
+}
+
+RequestBuilder& RequestBuilder::Set(std::string_view feature, std::span<const int64_t> ids,
+                                    std::span<const float> weights) {
+  const auto refuse = [&](const auto&... why) -> RequestBuilder& {
+    status_.Update(Invalid("feature ", Quote(feature), ": ", why...));
+    return *this;
+  };
+  if (candidates_.empty()) AddRequest();
+  Side& side = candidates_.back() > 0 ? candidate_side_ : request_side_;
+  auto found = side.columns.find(feature);
+  if (found == side.columns.end()) found = side.columns.emplace(feature, Column()).first;
+  Column& column = found->second;
+
+  const size_t row = side.rows - 1;
+  if (!column.bags.empty() && column.bags.back().row == row) return refuse("it is given twice");
+  if (!weights.empty() && weights.size() != ids.size()) {
+    return refuse(ids.size(), " ids have ", weights.size(), " weights");
+  }
+  if (!ids.empty() && !column.ids.empty() && weights.empty() != column.weights.empty()) {
+    return refuse("some of its bags have weights and others have none");
+  }
+  column.bags.push_back({row, static_cast<int32_t>(ids.size())});
+  column.ids.insert(column.ids.end(), ids.begin(), ids.end());
+  column.weights.insert(column.weights.end(), weights.begin(), weights.end());
+  return *this;
+}
+
+absl::StatusOr<v1::PredictRequest> RequestBuilder::Build(const std::string& model) const {
+  if (!status_.ok()) return status_;
+  if (const size_t bytes = request_side_.Bytes() + candidate_side_.Bytes(); bytes > kMaxBytes) {
+    return Invalid("the request would take ", FormatBytes(bytes), ", over the limit of ",
+                   FormatBytes(kMaxBytes));
+  }
+  v1::PredictRequest request;
+  request.set_model(model);
+  request.mutable_candidates()->Add(candidates_.begin(), candidates_.end());
+  request_side_.AppendTo(*request.mutable_request_features());
+  candidate_side_.AppendTo(*request.mutable_candidate_features());
+  return request;
+}
+
+size_t RequestBuilder::Side::Bytes() const {
+  size_t bytes = 0;
+  for (const auto& [name, column] : columns) {
+    bytes += name.size() + rows * sizeof(int32_t) + column.ids.size() * sizeof(int64_t) +
+             column.weights.size() * sizeof(float);
+  }
+  return bytes;
+}
+
+// One tensor for the features with weights, and one for those without.
+void RequestBuilder::Side::AppendTo(
+    google::protobuf::RepeatedPtrField<v1::KeyedJaggedTensor>& tensors) const {
+  for (const bool weighted : {false, true}) {
+    std::vector<std::string> keys;
+    std::vector<int32_t> lengths;
+    std::vector<int64_t> ids;
+    std::vector<float> weights;
+    for (const auto& [name, column] : columns) {
+      if (column.weights.empty() == weighted) continue;
+      const size_t first = lengths.size();
+      keys.push_back(name);
+      lengths.resize(first + rows);
+      for (const Column::Bag& bag : column.bags) lengths[first + bag.row] = bag.length;
+      ids.insert(ids.end(), column.ids.begin(), column.ids.end());
+      weights.insert(weights.end(), column.weights.begin(), column.weights.end());
+    }
+    if (!keys.empty()) tensors.Add(MakeKeyedJagged<int32_t, int64_t>(keys, lengths, ids, weights));
+  }
+}
+
+}  // namespace sparch::client

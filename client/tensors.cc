@@ -1,0 +1,52 @@
+#include "client/tensors.h"
+
+#include "base/status.h"
+
+namespace sparch::client {
+namespace {
+
+template <typename T>
+absl::StatusOr<std::span<const T>> View(const v1::Tensor& tensor, bool type_fits) {
+  if (!type_fits) {
+    return Invalid("output ", Quote(tensor.name()), " is ", v1::DataType_Name(tensor.type()));
+  }
+  return std::span(reinterpret_cast<const T*>(tensor.data().data()),
+                   tensor.data().size() / sizeof(T));
+}
+
+bool IsHalf(v1::DataType type) { return type == v1::TYPE_FP16 || type == v1::TYPE_BF16; }
+
+}  // namespace
+
+const v1::Tensor* FindOutput(const v1::PredictResponse& reply, std::string_view name) {
+  for (const v1::Tensor& tensor : reply.outputs()) {
+    if (tensor.name() == name) return &tensor;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<std::span<const float>> Floats(const v1::Tensor& tensor) {
+  return View<float>(tensor, tensor.type() == v1::TYPE_FP32);
+}
+
+absl::StatusOr<std::span<const uint16_t>> HalfBits(const v1::Tensor& tensor) {
+  return View<uint16_t>(tensor, IsHalf(tensor.type()));
+}
+
+absl::StatusOr<std::span<const int32_t>> Lengths(const v1::Tensor& tensor) {
+  return View<int32_t>(tensor, tensor.type() == v1::TYPE_INT32);
+}
+
+absl::Status CheckTensor(const v1::Tensor& tensor) {
+  size_t bytes = tensor.type() == v1::TYPE_INT64 ? 8 : 4;
+  if (IsHalf(tensor.type())) bytes = 2;
+  bool fits = v1::DataType_IsValid(tensor.type()) && !tensor.shape().empty();
+  for (const int64_t size : tensor.shape()) {
+    fits = fits && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
+  }
+  if (fits && bytes == tensor.data().size()) return absl::OkStatus();
+  return absl::DataLossError(
+      Cat("the data of output ", Quote(tensor.name()), " does not fit its type and shape"));
+}
+
+}  // namespace sparch::client

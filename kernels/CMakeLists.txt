@@ -1,0 +1,11 @@
+sparch_library(sparch_kernels
+  SOURCES cpu/pool.cc cpu/scan.cc cpu/targets.cc
+  PRIVATE PkgConfig::hwy)
+# The kernels keep vectors in arrays, which SVE and RVV do not allow; those CPUs get NEON or the
+# baseline. SSSE3 alone is too rare to be worth its compile time.
+target_compile_definitions(sparch_kernels PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+# A bag's bits must not depend on which instance of a loop the compiler chose to fuse.
+target_compile_options(sparch_kernels PRIVATE -ffp-contract=off)
+
+sparch_library(sparch_reference SOURCES reference.cc)

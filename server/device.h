@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "sparse_arch/executors/executor.h"
+#include "sparse_arch/memory/buffer_pool.h"
+
+namespace sparch::server {
+
+// Where the server keeps tables and pools.
+struct Device {
+  std::string name;         // for metrics
+  std::string description;  // for the log
+  std::shared_ptr<Executor> executor;
+  BufferPool::Source output_memory = AllocatePages;
+};
+
+// `choice` is "auto", "cpu" or "cuda".
+absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores);
+
+}  // namespace sparch::server

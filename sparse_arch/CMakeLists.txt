@@ -1,0 +1,25 @@
+sparch_library(sparse_arch
+  SOURCES
+    batch/batch.cc
+    batch/gather.cc
+    batch/inputs.cc
+    batch/output_layout.cc
+    batch/resolve.cc
+    engine.cc
+    executors/cpu_executor.cc
+    executors/thread_team.cc
+    files/config.cc
+    files/model_folder.cc
+    files/safetensors.cc
+    files/table_file.cc
+    memory/arena.cc
+    memory/buffer_pool.cc
+    memory/pages.cc
+    plan/compile_schema.cc
+    plan/describe.cc
+    plan/plan.cc
+    version.cc
+  PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
+  PRIVATE simdjson::simdjson)
+set_property(SOURCE version.cc APPEND PROPERTY
+  COMPILE_DEFINITIONS SPARCH_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,35 @@
+// What every stage of a run carries, and how it reports back.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+
+#include "absl/status/status.h"
+
+namespace sparch {
+
+// Called exactly once when a stage ends: on any thread, perhaps before the call that took it
+// returns. A lambda that captures at most two pointers is stored without allocating.
+using Done = std::function<void(absl::Status)>;
+
+struct Context {
+  using Clock = std::chrono::steady_clock;
+
+  // OK while the work is still wanted.
+  absl::Status Check() const {
+    if (deadline != Clock::time_point::max() && Clock::now() >= deadline) {
+      return absl::DeadlineExceededError("the request's deadline passed");
+    }
+    if (cancelled != nullptr && cancelled->load(std::memory_order_relaxed)) {
+      return absl::CancelledError("the request was cancelled");
+    }
+    return absl::OkStatus();
+  }
+
+  Clock::time_point deadline = Clock::time_point::max();
+  // Optional. Must outlive the run.
+  const std::atomic<bool>* cancelled = nullptr;
+};
+
+}  // namespace sparch

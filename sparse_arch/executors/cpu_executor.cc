@@ -1,0 +1,79 @@
+#include "sparse_arch/executors/cpu_executor.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/pool.h"
+#include "sparse_arch/executors/thread_team.h"
+
+namespace sparch {
+namespace {
+
+// Bytes read and written per share: a few hundred microseconds. That is enough to pay for waking
+// a helper, and little enough to notice a cancellation soon.
+constexpr uint64_t kShareBytes = uint64_t{4} << 20;
+
+// Rows are checked as they are read, so a piece should still be in cache by then.
+constexpr size_t kLoadPieceBytes = size_t{2} << 20;
+
+uint32_t CountShares(const Work& work) {
+  uint64_t bytes = work.outputs.size();
+  uint32_t most_bags = 1;
+  for (const PoolTask& task : work.tasks) {
+    bytes +=
+        task.bags.num_ids * std::max<uint64_t>(RowBytes(task.table.format, task.table.dim), 64);
+    most_bags = std::max(most_bags, task.bags.num_bags);
+  }
+  const uint64_t useful = std::max<uint64_t>(most_bags, work.tasks.size());
+  return static_cast<uint32_t>(std::clamp<uint64_t>(bytes / kShareBytes, 1, useful));
+}
+
+class CpuExecutor final : public Executor {
+ public:
+  explicit CpuExecutor(int cores) : team_(cores) {}
+
+  absl::StatusOr<Table> Load(const TableFile& file) override {
+    const TableInfo& info = file.info();
+    const auto rows = static_cast<size_t>(info.rows);
+    absl::StatusOr<Memory> memory = AllocatePages(info.bytes() + kTableSlack);
+    if (!memory.ok()) return memory.status();
+
+    const size_t piece_rows = kLoadPieceBytes / info.stride + 1;
+    std::vector<absl::Status> pieces((rows + piece_rows - 1) / piece_rows);
+    team_.For(static_cast<uint32_t>(pieces.size()), [&](uint32_t piece) {
+      const size_t first = piece * piece_rows;
+      pieces[piece] = file.ReadRows(
+          static_cast<int64_t>(first),
+          {memory->get() + first * info.stride, std::min(piece_rows, rows - first) * info.stride});
+    });
+    for (const absl::Status& status : pieces) {
+      if (!status.ok()) return status;
+    }
+    return Table{{memory->get(), info.stride, info.dim, info.format}, *memory};
+  }
+
+  void Pool(const Work& work, const Context& context, Done done) override {
+    const uint32_t shares = CountShares(work);
+    std::atomic<bool> abandoned = false;
+    team_.For(shares, [&](uint32_t share) {
+      if (share > 0 && !context.Check().ok()) abandoned = true;
+      if (!abandoned) cpu::Pool(work.tasks, {share, shares});
+    });
+    absl::Status status;
+    if (abandoned) {
+      status = context.Check();
+      status.Update(absl::CancelledError("the request was cancelled"));
+    }
+    done(std::move(status));
+  }
+
+ private:
+  ThreadTeam team_;
+};
+
+}  // namespace
+
+std::shared_ptr<Executor> MakeCpuExecutor(int cores) {
+  return std::make_shared<CpuExecutor>(cores);
+}
+
+}  // namespace sparch

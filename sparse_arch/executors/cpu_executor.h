@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "sparse_arch/executors/executor.h"
+
+namespace sparch {
+
+// Keeps tables in RAM and pools on the calling thread, so `done` runs before Pool returns. With
+// more than one core, large batches and loads also use those that no other caller is using.
+std::shared_ptr<Executor> MakeCpuExecutor(int cores = 1);
+
+}  // namespace sparch

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "kernels/pool_task.h"
+#include "sparse_arch/context.h"
+#include "sparse_arch/files/table_file.h"
+#include "sparse_arch/tables/table.h"
+
+namespace sparch {
+
+// One executor's part of a batch. All pointers but the tables' rows are to host memory.
+struct Work {
+  std::span<const PoolTask> tasks;  // at least one, each with at least one bag
+  // Every destination lies in here.
+  std::span<std::byte> outputs;
+  // If so, the executor may write all of `outputs`; otherwise only its destinations' columns.
+  bool sole_writer = true;
+};
+
+// A device that holds tables and pools from them. Thread-safe; models may share one.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Reads the rows into this device's memory. The table may outlive the executor.
+  virtual absl::StatusOr<Table> Load(const TableFile& file) = 0;
+
+  // Calls `done` once the outputs are written, or will never be touched again. `work` and
+  // `context` stay valid until then.
+  virtual void Pool(const Work& work, const Context& context, Done done) = 0;
+};
+
+}  // namespace sparch

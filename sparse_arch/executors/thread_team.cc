@@ -1,0 +1,56 @@
+#include "sparse_arch/executors/thread_team.h"
+
+#include <algorithm>
+
+namespace sparch {
+
+ThreadTeam::ThreadTeam(int cores) : cores_(cores) {
+  for (int i = 1; i < cores; ++i) helpers_.emplace_back([this] { Help(); });
+}
+
+ThreadTeam::~ThreadTeam() {
+  const MutexLock lock(mutex_);
+  stopping_ = true;
+  work_.notify_all();
+}
+
+void ThreadTeam::For(uint32_t count, absl::FunctionRef<void(uint32_t)> body) {
+  const int idle = cores_ - ++busy_;
+  if (count < 2 || idle <= 0) {
+    for (uint32_t i = 0; i < count; ++i) body(i);
+  } else {
+    Loop loop{body, count};
+    MutexLock lock(mutex_);
+    open_.push_back(&loop);
+    for (uint32_t i = std::min(count - 1, static_cast<uint32_t>(idle)); i > 0; --i) {
+      work_.notify_one();
+    }
+    while (loop.next < count) RunNext(loop, lock);
+    while (loop.helpers > 0) lock.Wait(helper_left_);
+  }
+  --busy_;
+}
+
+void ThreadTeam::Help() {
+  MutexLock lock(mutex_);
+  while (!stopping_) {
+    if (open_.empty() || busy_ >= cores_) {
+      lock.Wait(work_);
+      continue;
+    }
+    Loop& loop = *open_.front();
+    ++busy_;
+    ++loop.helpers;
+    RunNext(loop, lock);
+    --busy_;
+    if (--loop.helpers == 0 && loop.next == loop.count) helper_left_.notify_all();
+  }
+}
+
+void ThreadTeam::RunNext(Loop& loop, MutexLock& lock) {
+  const uint32_t round = loop.next++;
+  if (loop.next == loop.count) std::erase(open_, &loop);
+  lock.Without([&] { loop.body(round); });
+}
+
+}  // namespace sparch

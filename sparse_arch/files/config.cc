@@ -1,0 +1,68 @@
+#include "sparse_arch/files/config.h"
+
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+
+#include "base/status.h"
+
+namespace sparch {
+namespace {
+
+constexpr uint32_t kFormatVersion = 1;
+
+class FirstError final : public google::protobuf::io::ErrorCollector {
+ public:
+  void AddError(int line, int column, const std::string& message) override {
+    status.Update(Invalid("line ", line + 1, ", column ", column + 1, ": ",
+                          Escape(std::string_view(message).substr(0, 500))));
+  }
+
+  absl::Status status;
+};
+
+// The text format takes any integer for an enum.
+absl::Status CheckEnums(const v1::ModelConfig& config) {
+  if (!v1::DuplicateKeys_IsValid(config.duplicate_keys())) return Invalid("unknown duplicate_keys");
+  for (const v1::TableConfig& table : config.tables()) {
+    if (!v1::RowFormat_IsValid(table.format())) {
+      return Invalid("table ", Quote(table.name()), ": unknown format");
+    }
+    if (!v1::OutOfRange_IsValid(table.out_of_range())) {
+      return Invalid("table ", Quote(table.name()), ": unknown out_of_range");
+    }
+  }
+  for (const v1::Collection& collection : config.collections()) {
+    for (const v1::Lookup& lookup : collection.lookups()) {
+      if (!v1::Pooling_IsValid(lookup.pooling())) {
+        return Invalid("feature ", Quote(lookup.feature()), ": unknown pooling");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
+  // With only carriage returns, the first comment would swallow the rest of the file.
+  std::string lines = text;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (lines[i] == '\r' && lines[i + 1] != '\n') lines[i] = '\n';
+  }
+  FirstError error;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  v1::ModelConfig config;
+  const bool parsed = parser.ParseFromString(lines, &config);
+  // Before any syntax error, because a later format may well have fields that this one lacks.
+  if (config.format_version() > kFormatVersion) {
+    return Invalid("format_version ", config.format_version(),
+                   " needs a newer sparch; this one reads ", kFormatVersion);
+  }
+  if (!parsed) return error.status.ok() ? Invalid("not in Protobuf text format") : error.status;
+  if (config.format_version() == 0) return Invalid("\"format_version: 1\" is missing");
+  if (auto status = CheckEnums(config); !status.ok()) return status;
+  return config;
+}
+
+}  // namespace sparch

@@ -1,0 +1,187 @@
+#include "sparse_arch/files/safetensors.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <optional>
+
+#include "base/json.h"
+#include "base/status.h"
+
+namespace sparch {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "files and messages are little-endian");
+
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // as in the format's own reader
+
+// Nothing for types that no table can have, whose size is then taken on trust.
+std::optional<uint64_t> ElementBytes(std::string_view dtype) {
+  if (dtype == "F64" || dtype == "I64" || dtype == "U64") return 8;
+  if (dtype == "F32" || dtype == "I32" || dtype == "U32") return 4;
+  if (dtype == "F16" || dtype == "BF16" || dtype == "I16" || dtype == "U16") return 2;
+  if (dtype == "U8" || dtype == "I8" || dtype == "BOOL") return 1;
+  return std::nullopt;
+}
+
+// What people pass by mistake.
+std::string_view GuessKind(std::string_view start) {
+  if (start.starts_with("PK\x03\x04")) return "a zip archive, as torch.save writes";
+  if (start.starts_with("version ")) return "a Git LFS pointer; run git lfs pull";
+  if (start.starts_with("\x1F\x8B\x08")) return "gzip-compressed";
+  if (start.starts_with("\x93NUMPY")) return "a NumPy file";
+  return {};
+}
+
+absl::StatusOr<std::vector<uint64_t>> Numbers(simdjson::dom::element entry, const char* field) {
+  simdjson::dom::array array;
+  if (entry[field].get(array) != simdjson::SUCCESS)
+    return Invalid("it has no list \"", field, "\"");
+  std::vector<uint64_t> numbers;
+  for (const simdjson::dom::element item : array) {
+    if (item.get(numbers.emplace_back()) != simdjson::SUCCESS) {
+      return Invalid("\"", field, "\" must hold non-negative integers");
+    }
+  }
+  return numbers;
+}
+
+// The offset is from the end of the header.
+absl::StatusOr<StoredTensor> ParseEntry(simdjson::dom::element entry) {
+  std::string_view dtype;
+  if (entry["dtype"].get(dtype) != simdjson::SUCCESS) return Invalid("it has no \"dtype\"");
+  const auto shape = Numbers(entry, "shape");
+  if (!shape.ok()) return shape.status();
+  const auto range = Numbers(entry, "data_offsets");
+  if (!range.ok()) return range.status();
+  if (range->size() != 2 || range->front() > range->back()) {
+    return Invalid("\"data_offsets\" must be a start and an end");
+  }
+  const uint64_t bytes = range->back() - range->front();
+  if (std::optional<uint64_t> needed = ElementBytes(dtype)) {
+    for (const uint64_t size : *shape) {
+      if (__builtin_mul_overflow(*needed, size, &*needed)) return Invalid("its shape is too large");
+    }
+    if (*needed != bytes) return Invalid("its shape needs ", *needed, " bytes, but it has ", bytes);
+  }
+  return StoredTensor{std::string(dtype), *shape, range->front(), bytes};
+}
+
+absl::StatusOr<TensorIndex> ParseHeader(const simdjson::padded_string& header) {
+  simdjson::dom::parser parser;
+  simdjson::dom::object entries;
+  if (const auto error = parser.parse(header).get(entries); error != simdjson::SUCCESS) {
+    return Invalid("its header is not a JSON object: ", simdjson::error_message(error));
+  }
+  TensorIndex index;
+  for (const auto [name, entry] : entries) {
+    if (name == "__metadata__") continue;
+    absl::StatusOr<StoredTensor> tensor = ParseEntry(entry);
+    if (!tensor.ok()) return At(tensor.status(), "tensor ", Quote(name));
+    if (!index.emplace(name, *std::move(tensor)).second) {
+      return Invalid("tensor ", Quote(name), " is listed twice");
+    }
+  }
+  return index;
+}
+
+absl::Status CheckTiling(const TensorIndex& index, uint64_t data_bytes) {
+  std::vector<const TensorIndex::value_type*> in_order;
+  for (const auto& entry : index) in_order.push_back(&entry);
+  std::ranges::sort(in_order, {}, [](const auto* entry) {
+    return std::pair(entry->second.offset, entry->second.bytes);
+  });
+  uint64_t end = 0;
+  for (const auto* entry : in_order) {
+    const auto& [name, tensor] = *entry;
+    if (tensor.offset != end) {
+      return Invalid("tensor ", Quote(name),
+                     tensor.offset < end ? " overlaps the one before it" : " follows a gap");
+    }
+    end += tensor.bytes;
+    if (end > data_bytes) {
+      return Invalid("truncated: tensor ", Quote(name), " ends ", end - data_bytes,
+                     " bytes past the end of the file");
+    }
+  }
+  if (end != data_bytes) return Invalid(data_bytes - end, " stray bytes follow the last tensor");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> ReadHeaderSize(const File& file) {
+  std::array<char, 8> start{};
+  if (file.size() < start.size()) {
+    return Invalid(file.path(), ": truncated: it has only ", file.size(), " bytes");
+  }
+  if (auto status = file.ReadAt(0, std::as_writable_bytes(std::span(start))); !status.ok()) {
+    return status;
+  }
+  const auto size = std::bit_cast<uint64_t>(start);
+  if (size > kMaxHeaderBytes) {
+    const std::string_view kind = GuessKind({start.data(), start.size()});
+    return Invalid(
+        file.path(), ": not a safetensors file: ",
+        kind.empty() ? Cat("its header would be ", FormatBytes(size)) : Cat("it is ", kind));
+  }
+  if (size > file.size() - start.size())
+    return Invalid(file.path(), ": truncated inside its header");
+  return size;
+}
+
+}  // namespace
+
+absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file) {
+  const absl::StatusOr<uint64_t> size = ReadHeaderSize(file);
+  if (!size.ok()) return size.status();
+  simdjson::padded_string header(*size);
+  if (auto status = file.ReadAt(8, std::as_writable_bytes(std::span(header.data(), *size)));
+      !status.ok()) {
+    return status;
+  }
+  absl::StatusOr<TensorIndex> index = ParseHeader(header);
+  if (!index.ok()) return At(index.status(), file.path());
+  const uint64_t data_start = 8 + *size;
+  if (auto status = CheckTiling(*index, file.size() - data_start); !status.ok()) {
+    return At(status, file.path());
+  }
+  for (auto& [name, tensor] : *index) tensor.offset += data_start;
+  return index;
+}
+
+absl::Status WriteSafetensors(const std::string& path, std::span<const TensorToWrite> tensors) {
+  std::vector<uint64_t> row_bytes;
+  std::string header = "{";
+  uint64_t offset = 0;
+  for (const TensorToWrite& tensor : tensors) {
+    const std::optional<uint64_t> element = ElementBytes(tensor.dtype);
+    if (!element) return Invalid("cannot write dtype ", Quote(tensor.dtype));
+    const uint64_t end = offset + tensor.rows * row_bytes.emplace_back(tensor.columns * *element);
+    header += Cat(header.size() > 1 ? "," : "", JsonString(tensor.name), R"(:{"dtype":")",
+                  tensor.dtype, R"(","shape":[)", tensor.rows, ",", tensor.columns,
+                  R"(],"data_offsets":[)", offset, ",", end, "]}");
+    offset = end;
+  }
+  header += '}';
+  header.resize((header.size() + 7) / 8 * 8, ' ');
+  const auto size = std::bit_cast<std::array<char, 8>>(uint64_t{header.size()});
+  header.insert(0, size.data(), size.size());
+
+  absl::StatusOr<File> file = File::Create(path);
+  if (!file.ok()) return file.status();
+  absl::Status status = file->Append(std::as_bytes(std::span(header)));
+  std::vector<std::byte> block;
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    const uint64_t step = (uint64_t{1} << 20) / (row_bytes[t] + 1) + 1;
+    for (uint64_t row = 0; row < tensors[t].rows && status.ok(); row += step) {
+      block.resize(std::min(step, tensors[t].rows - row) * row_bytes[t]);
+      tensors[t].fill(row, block);
+      status = file->Append(block);
+    }
+  }
+  return status;
+}
+
+}  // namespace sparch

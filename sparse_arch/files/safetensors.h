@@ -1,0 +1,41 @@
+// The safetensors format: a 64-bit header size, a JSON header, then the tensors' bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/file.h"
+
+namespace sparch {
+
+struct StoredTensor {
+  std::string dtype;  // "F32", "U8", ...
+  std::vector<uint64_t> shape;
+  uint64_t offset = 0;  // from the start of the file
+  uint64_t bytes = 0;
+};
+
+using TensorIndex = std::map<std::string, StoredTensor>;
+
+// Reads the header, and checks that its tensors tile the rest of the file exactly.
+absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file);
+
+struct TensorToWrite {
+  std::string name;
+  std::string dtype;
+  uint64_t rows = 0;
+  uint64_t columns = 0;
+  // Fills `out` with whole rows from `first_row` on. It is called in row order.
+  std::function<void(uint64_t first_row, std::span<std::byte> out)> fill;
+};
+
+// Writes a new file, holding only a few rows in memory at a time.
+absl::Status WriteSafetensors(const std::string& path, std::span<const TensorToWrite> tensors);
+
+}  // namespace sparch

@@ -1,0 +1,33 @@
+#include "sparse_arch/memory/pages.h"
+
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+#include "base/text.h"
+
+namespace sparch {
+
+absl::StatusOr<Memory> AllocatePages(size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  // The margin is for alignment, and for AddressSanitizer to guard. Untouched, it costs nothing.
+  const size_t alignment = bytes >= kHugePage ? kHugePage : 4096;
+  const size_t mapped = bytes + alignment;
+  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) {
+    return absl::ResourceExhaustedError(Cat("cannot allocate ", FormatBytes(bytes), " of memory"));
+  }
+  void* start = base;
+  size_t room = mapped;
+  std::align(alignment, bytes, start, room);
+  // Best effort: without huge pages it is only slower.
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+
+  auto* data = static_cast<std::byte*>(start);
+  ASAN_POISON_MEMORY_REGION(data + bytes, room - bytes);
+  return Memory(data, [=]([[maybe_unused]] std::byte* freed) {
+    ASAN_UNPOISON_MEMORY_REGION(freed, room);
+    munmap(base, mapped);
+  });
+}
+
+}  // namespace sparch

@@ -1,0 +1,165 @@
+#include "sparse_arch/plan/compile_schema.h"
+
+#include <map>
+#include <set>
+
+#include "base/status.h"
+#include "sparse_arch/plan/plan.h"
+
+namespace sparch {
+namespace {
+
+absl::Status AddUnique(std::string_view kind, std::string_view name, NameIndex& index) {
+  if (auto status = CheckName(kind, name); !status.ok()) return status;
+  if (!index.Add(name).is_new) return Invalid(kind, " ", Quote(name), " is defined twice");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> DefaultRow(int64_t id, const TableInfo& table) {
+  if (table.out_of_range == OutOfRange::kModulo) return Remainder(id, table.rows);
+  if (id >= 0 && id < table.rows) return id;
+  return Invalid("default_id ", id, " is outside table ", Quote(table.name), ", which has ",
+                 table.rows, " rows");
+}
+
+class SchemaBuilder {
+ public:
+  SchemaBuilder(const v1::ModelConfig& config, std::vector<TableInfo> tables) : config_(config) {
+    schema_.tables = std::move(tables);
+  }
+
+  absl::StatusOr<Schema> Build() && {
+    for (const TableInfo& table : schema_.tables) {
+      if (auto status = AddUnique("table", table.name, table_index_); !status.ok()) return status;
+    }
+    NameIndex collections;
+    for (const v1::Collection& collection : config_.collections()) {
+      absl::Status status = AddUnique("collection", collection.name(), collections);
+      if (!status.ok()) return status;
+      status = AddCollection(collection);
+      if (!status.ok()) return At(status, "collection ", Quote(collection.name()));
+    }
+    if (schema_.keys.empty()) return Invalid("the model has no lookups");
+    for (const v1::Group& group : config_.groups()) {
+      if (auto status = AddGroup(group); !status.ok()) return status;
+    }
+    ChooseDefaultOutputs();
+    if (auto status = CheckOutputs(); !status.ok()) return status;
+    return std::move(schema_);
+  }
+
+ private:
+  absl::Status AddCollection(const v1::Collection& collection) {
+    std::map<std::string_view, std::set<std::string_view>> tables_fed;
+    for (const v1::Lookup& lookup : collection.lookups()) {
+      tables_fed[lookup.feature()].insert(lookup.table());
+    }
+    NameIndex keys;
+    for (const v1::Lookup& config : collection.lookups()) {
+      if (auto status = CheckName("feature", config.feature()); !status.ok()) return status;
+      const absl::StatusOr<uint32_t> lookup = AddLookup(config, collection.request_only());
+      if (!lookup.ok()) return At(lookup.status(), "feature ", Quote(config.feature()));
+
+      std::string key = config.key();
+      if (key.empty()) {
+        const bool several = tables_fed[config.feature()].size() > 1;
+        key = several ? Cat(config.feature(), "@", config.table()) : config.feature();
+      }
+      if (auto status = AddUnique("key", key, keys); !status.ok()) return status;
+      AddToKey(key, *lookup);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<uint32_t> AddLookup(const v1::Lookup& config, bool request_only) {
+    const std::optional<uint32_t> table = table_index_.Find(config.table());
+    if (!table) return Invalid("unknown table ", Quote(config.table()));
+    if (config.weighted() && config.pooling() == v1::NONE) {
+      return Invalid("a sequence (pooling: NONE) cannot be weighted");
+    }
+    const auto [feature, is_new] = schema_.feature_index.Add(config.feature());
+    if (is_new) schema_.features.push_back({config.feature(), request_only});
+    if (schema_.features[feature].request_only != request_only) {
+      return Invalid("it is request-only in one collection and per-candidate in another");
+    }
+    schema_.features[feature].weighted |= config.weighted();
+
+    Lookup lookup{.feature = feature,
+                  .table = *table,
+                  .pooling = static_cast<Pooling>(config.pooling()),
+                  .weighted = config.weighted()};
+    if (config.has_padding_id()) lookup.padding_id = config.padding_id();
+    if (config.has_default_id()) {
+      const absl::StatusOr<int64_t> row = DefaultRow(config.default_id(), schema_.tables[*table]);
+      if (!row.ok()) return row.status();
+      lookup.default_row = *row;
+    }
+    const auto [entry, distinct] =
+        lookup_index_.emplace(lookup, static_cast<uint32_t>(schema_.lookups.size()));
+    if (distinct) schema_.lookups.push_back(lookup);
+    return entry->second;
+  }
+
+  void AddToKey(const std::string& name, uint32_t lookup) {
+    const auto [key, is_new] = schema_.key_index.Add(name);
+    if (is_new) {
+      schema_.keys.push_back({name, {lookup}});
+    } else if (config_.duplicate_keys() == v1::CONCAT) {
+      schema_.keys[key].lookups.push_back(lookup);
+    } else if (config_.duplicate_keys() == v1::LAST) {
+      schema_.keys[key].lookups = {lookup};
+    }
+  }
+
+  absl::Status AddGroup(const v1::Group& config) {
+    absl::Status status = AddUnique("group", config.name(), schema_.group_index);
+    if (!status.ok()) return status;
+    Group& group = schema_.groups.emplace_back(Group{config.name(), {}});
+    for (const std::string& name : config.keys()) {
+      const std::optional<uint32_t> key = schema_.key_index.Find(name);
+      if (!key) return Invalid("group ", Quote(group.name), ": unknown key ", Quote(name));
+      group.keys.push_back(*key);
+    }
+    return absl::OkStatus();
+  }
+
+  void ChooseDefaultOutputs() {
+    std::vector<bool> grouped(schema_.keys.size());
+    for (const Group& group : schema_.groups) {
+      schema_.default_outputs.push_back(group.name);
+      for (const uint32_t key : group.keys) grouped[key] = true;
+    }
+    for (size_t k = 0; k < schema_.keys.size(); ++k) {
+      const Key& key = schema_.keys[k];
+      const bool sequence = schema_.lookups[key.lookups[0]].pooling == Pooling::kNone;
+      const bool hidden = schema_.group_index.Find(key.name).has_value();
+      if (schema_.groups.empty() || (sequence && !grouped[k] && !hidden)) {
+        schema_.default_outputs.push_back(key.name);
+      }
+    }
+  }
+
+  absl::Status CheckOutputs() const {
+    Plan plan;
+    if (auto status = plan.Compile(schema_, {}, {}); !status.ok()) return status;
+    for (const Key& key : schema_.keys) {
+      const std::string_view name = key.name;
+      const GroupSpec alone{name, {&name, 1}};
+      if (auto status = plan.Compile(schema_, {}, {&alone, 1}); !status.ok()) return status;
+    }
+    return absl::OkStatus();
+  }
+
+  const v1::ModelConfig& config_;
+  Schema schema_;
+  NameIndex table_index_;
+  std::map<Lookup, uint32_t> lookup_index_;
+};
+
+}  // namespace
+
+absl::StatusOr<Schema> CompileSchema(const v1::ModelConfig& config, std::vector<TableInfo> tables) {
+  return SchemaBuilder(config, std::move(tables)).Build();
+}
+
+}  // namespace sparch

@@ -1,0 +1,76 @@
+#include "sparse_arch/plan/describe.h"
+
+#include <set>
+
+#include "sparse_arch/files/config.h"
+#include "sparse_arch/plan/plan.h"
+
+namespace sparch {
+namespace {
+
+void DescribeOutput(const Schema& schema, std::string_view name, std::span<const uint32_t> keys,
+                    v1::OutputMetadata& out) {
+  Plan plan;
+  plan.Compile(schema, {&name, 1}, {}).IgnoreError();  // CompileSchema has seen it succeed
+  const Plan::Output& output = plan.outputs()[0];
+  out.set_name(std::string(name));
+  out.set_request_only(output.request_only);
+  out.set_sequence(output.sequence);
+  out.set_columns(output.columns);
+  int64_t column = 0;
+  for (const uint32_t key : keys) {
+    v1::ColumnRange& range = *out.add_keys();
+    range.set_key(schema.keys[key].name);
+    range.set_begin(column);
+    for (const uint32_t lookup : schema.keys[key].lookups) {
+      column += schema.tables[schema.lookups[lookup].table].dim;
+    }
+    range.set_end(column);
+  }
+}
+
+}  // namespace
+
+v1::ModelMetadata Describe(const Schema& schema) {
+  v1::ModelMetadata metadata;
+  for (const TableInfo& table : schema.tables) {
+    v1::TableMetadata& out = *metadata.add_tables();
+    out.set_name(table.name);
+    out.set_format(ToProto(table.format));
+    out.set_rows(table.rows);
+    out.set_dim(table.dim);
+    out.set_stride(static_cast<int64_t>(table.stride));
+    out.set_out_of_range(ToProto(table.out_of_range));
+  }
+  for (const Feature& feature : schema.features) {
+    v1::FeatureMetadata& out = *metadata.add_features();
+    out.set_name(feature.name);
+    out.set_request_only(feature.request_only);
+    out.set_weighted(feature.weighted);
+  }
+  std::set<std::pair<uint32_t, uint32_t>> fed;
+  for (const Lookup& lookup : schema.lookups) {
+    if (!fed.emplace(lookup.feature, lookup.table).second) continue;
+    metadata.mutable_features(static_cast<int>(lookup.feature))
+        ->add_tables(schema.tables[lookup.table].name);
+  }
+
+  for (const Group& group : schema.groups) {
+    v1::OutputMetadata& out = *metadata.add_outputs();
+    DescribeOutput(schema, group.name, group.keys, out);
+    out.set_is_group(true);
+    out.set_is_default(true);
+  }
+  const std::set<std::string_view> defaults(schema.default_outputs.begin(),
+                                            schema.default_outputs.end());
+  for (uint32_t key = 0; key < schema.keys.size(); ++key) {
+    const std::string& name = schema.keys[key].name;
+    if (schema.group_index.Find(name)) continue;
+    v1::OutputMetadata& out = *metadata.add_outputs();
+    DescribeOutput(schema, name, {&key, 1}, out);
+    out.set_is_default(defaults.contains(name));
+  }
+  return metadata;
+}
+
+}  // namespace sparch

@@ -1,0 +1,121 @@
+#include "sparse_arch/plan/plan.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/status.h"
+#include "sparse_arch/limits.h"
+
+namespace sparch {
+
+absl::Status Plan::Compile(const Schema& schema, std::span<const std::string_view> names,
+                           std::span<const GroupSpec> groups) {
+  outputs_.clear();
+  places_.clear();
+  steps_.clear();
+  if (names.empty() && groups.empty()) {
+    for (const std::string& name : schema.default_outputs) {
+      if (auto status = AddNamed(schema, name); !status.ok()) return status;
+    }
+  }
+  for (const std::string_view name : names) {
+    if (auto status = AddNamed(schema, name); !status.ok()) return status;
+  }
+  for (const GroupSpec& group : groups) {
+    if (auto status = AddGroup(schema, group); !status.ok()) return status;
+  }
+  if (auto status = CheckNamesDiffer(); !status.ok()) return status;
+
+  std::ranges::sort(places_, {}, [](const Place& place) {
+    return std::tuple(place.lookup, place.output, place.column);
+  });
+  for (auto first = places_.begin(); first != places_.end();) {
+    const auto last = std::find_if(
+        first, places_.end(), [&](const Place& place) { return place.lookup != first->lookup; });
+    steps_.push_back({first->lookup, {first, last}});
+    first = last;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Plan::AddNamed(const Schema& schema, std::string_view name) {
+  if (const std::optional<uint32_t> group = schema.group_index.Find(name)) {
+    return AddOutput(schema, name, schema.groups[*group].keys);
+  }
+  if (const std::optional<uint32_t> key = schema.key_index.Find(name)) {
+    return AddOutput(schema, name, {&*key, 1});
+  }
+  return Invalid("output ", Quote(name), " is neither a group nor a key of the model",
+                 name.ends_with(kLengthsSuffix) ? "; lengths come with their sequence" : "");
+}
+
+absl::Status Plan::AddGroup(const Schema& schema, const GroupSpec& group) {
+  if (auto status = CheckName("group", group.name); !status.ok()) return status;
+  keys_.clear();
+  for (const std::string_view name : group.keys) {
+    const std::optional<uint32_t> key = schema.key_index.Find(name);
+    if (!key) return Invalid("group ", Quote(group.name), ": unknown key ", Quote(name));
+    keys_.push_back(*key);
+  }
+  return AddOutput(schema, group.name, keys_);
+}
+
+absl::Status Plan::AddOutput(const Schema& schema, std::string_view name,
+                             std::span<const uint32_t> keys) {
+  const auto refuse = [name](const auto&... why) {
+    return Invalid("output ", Quote(name), ": ", why...);
+  };
+  if (keys.empty()) return refuse("it has no keys");
+  Output output{name};
+  for (const uint32_t key : keys) {
+    for (const uint32_t index : schema.keys[key].lookups) {
+      const Lookup& lookup = schema.lookups[index];
+      const bool sequence = lookup.pooling == Pooling::kNone;
+      const bool request_only = schema.features[lookup.feature].request_only;
+      if (output.columns > 0 && sequence != output.sequence) {
+        return refuse("key ", Quote(schema.keys[key].name), " mixes sequences with pooled results");
+      }
+      if (output.columns > 0 && sequence && request_only != output.request_only) {
+        return refuse("key ", Quote(schema.keys[key].name),
+                      " mixes request-only and per-candidate sequences");
+      }
+      if (places_.size() == kMaxPlaces) return refuse("outputs hold over ", kMaxPlaces, " keys");
+      places_.push_back({index, static_cast<uint32_t>(outputs_.size()), output.columns});
+      output.sequence = sequence;
+      output.request_only &= request_only;
+      output.columns += schema.tables[lookup.table].dim;
+      if (output.columns > kMaxColumns) return refuse("it has over ", kMaxColumns, " columns");
+    }
+  }
+  outputs_.push_back(output);
+  return absl::OkStatus();
+}
+
+absl::Status Plan::CheckNamesDiffer() {
+  sorted_names_.clear();
+  for (const Output& output : outputs_) sorted_names_.emplace_back(output.name, output.sequence);
+  std::ranges::sort(sorted_names_);
+  for (size_t i = 0; i < sorted_names_.size(); ++i) {
+    const std::string_view name = sorted_names_[i].first;
+    if (i > 0 && sorted_names_[i - 1].first == name) {
+      return Invalid("output ", Quote(name), " is asked for twice");
+    }
+    if (!name.ends_with(kLengthsSuffix)) continue;
+    const std::string_view stem = name.substr(0, name.size() - kLengthsSuffix.size());
+    if (std::ranges::binary_search(sorted_names_, std::pair(stem, true))) {
+      return Invalid("output ", Quote(name), " clashes with the lengths of sequence ", Quote(stem));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckName(std::string_view kind, std::string_view name) {
+  if (name.empty()) return Invalid("a ", kind, " has no name");
+  if (name.size() > kMaxNameBytes || !IsPrintable(name)) {
+    return Invalid(kind, " ", Quote(name), ": a name is printable UTF-8 of at most ", kMaxNameBytes,
+                   " bytes");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sparch

@@ -1,0 +1,65 @@
+// A model's config with every name resolved and every rule applied. It holds no addresses.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sparse_arch/plan/name_index.h"
+#include "sparse_arch/tables/table_info.h"
+
+namespace sparch {
+
+enum class Pooling : uint8_t { kSum, kMean, kNone };
+
+struct Feature {
+  std::string name;
+  bool request_only = false;
+  bool weighted = false;  // by any lookup
+};
+
+// One way to pool a feature. Collections that pool it in the same way share one Lookup.
+struct Lookup {
+  auto operator<=>(const Lookup&) const = default;
+
+  uint32_t feature = 0;
+  uint32_t table = 0;
+  Pooling pooling = Pooling::kSum;
+  bool weighted = false;
+  std::optional<int64_t> padding_id;
+  std::optional<int64_t> default_row;
+};
+
+struct Key {
+  std::string name;
+  std::vector<uint32_t> lookups;  // side by side; those that the duplicate-key rule leaves
+};
+
+struct Group {
+  std::string name;
+  std::vector<uint32_t> keys;
+};
+
+// Numbers in the structs above are positions in these lists.
+struct Schema {
+  std::vector<TableInfo> tables;
+  std::vector<Feature> features;
+  std::vector<Lookup> lookups;
+  std::vector<Key> keys;
+  std::vector<Group> groups;
+  // Names of groups and keys.
+  std::vector<std::string> default_outputs;
+
+  NameIndex feature_index;
+  NameIndex key_index;
+  NameIndex group_index;
+};
+
+inline size_t TableBytes(const Schema& schema) {
+  size_t bytes = 0;
+  for (const TableInfo& table : schema.tables) bytes += table.bytes();
+  return bytes;
+}
+
+}  // namespace sparch

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "kernels/data_type.h"
+#include "sparse_arch/memory/lease.h"
+
+namespace sparch {
+
+struct Tensor {
+  std::string_view name;
+  DataType type = DataType::kFp32;
+  // 2, or 1 for the lengths of a sequence, which have no columns.
+  int rank = 2;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  std::span<const std::byte> data;  // row-major, aligned to 64 bytes
+};
+
+struct FeatureStats {
+  uint64_t ids = 0;
+  uint64_t empty_bags = 0;
+  // For a feature that feeds several tables, the count of the table that refused the most.
+  uint64_t out_of_range = 0;
+};
+
+// What a run saw. After a failure, what it saw until then.
+struct Stats {
+  uint64_t requests = 0;
+  uint64_t candidates = 0;
+  uint64_t unknown_features = 0;
+  std::vector<FeatureStats> features;  // in the order of Schema::features
+};
+
+// The outputs of a run. It does not depend on the engine or the request, and may outlive both.
+// Passing the same Result to the next run releases its outputs and reuses its memory.
+struct Result {
+  Result() = default;
+  Result(Result&&) = default;
+  Result& operator=(Result&&) = default;
+
+  // Null if there is no such output.
+  const Tensor* Find(std::string_view name) const {
+    for (const Tensor& output : outputs) {
+      if (output.name == name) return &output;
+    }
+    return nullptr;
+  }
+
+  std::vector<Tensor> outputs;
+  Stats stats;
+  // Holds the data of all outputs. A copy keeps that alive after this Result is gone.
+  Lease lease;
+  // Holds their names.
+  std::vector<char> names;
+};
+
+}  // namespace sparch

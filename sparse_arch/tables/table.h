@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/pool_task.h"
+#include "sparse_arch/memory/pages.h"
+
+namespace sparch {
+
+// Rows in memory that an executor's kernel can read. Copies share the rows, which are apart from
+// any plan so that several models can hold them.
+struct Table {
+  TableView view;
+  Memory memory;
+};
+
+}  // namespace sparch

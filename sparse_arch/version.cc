@@ -1,0 +1,11 @@
+#include "sparse_arch/version.h"
+
+#include "kernels/cpu/targets.h"
+
+namespace sparch {
+
+std::string Version() {
+  return "sparch " SPARCH_VERSION " (CPU kernels: " + cpu::ActiveTarget() + ")";
+}
+
+}  // namespace sparch

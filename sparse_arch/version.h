@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace sparch {
+
+// The release, and what this build can run on: "sparch 0.1.0 (CPU kernels: AVX2)".
+std::string Version();
+
+}  // namespace sparch

@@ -1,0 +1,49 @@
+find_package(GTest REQUIRED)
+
+# Tests compile several times faster unoptimised, and spend their time in the libraries.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
+
+# sparch_test(NAME SOURCES ... LIBRARIES ...)
+function(sparch_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+sparch_library(sparch_test_tables SOURCES support/tables.cc PUBLIC sparch_reference)
+sparch_library(sparch_test_support
+  SOURCES
+    support/backend.cc
+    support/oracle.cc
+    support/random_case.cc
+    support/test_model.cc
+    support/test_request.cc
+  PUBLIC sparch_test_tables sparse_arch GTest::gtest)
+
+# The whole contract. A program that links it defines Backends().
+add_library(sparch_conformance OBJECT
+  sparse_arch/conformance/contract_test.cc
+  sparse_arch/conformance/random_test.cc
+  sparse_arch/conformance/reported_faults_test.cc)
+target_link_libraries(sparch_conformance PUBLIC sparch_test_support)
+
+sparch_test(base_test SOURCES base/text_test.cc LIBRARIES sparch_base)
+sparch_test(kernels_test SOURCES kernels/cpu_test.cc LIBRARIES sparch_kernels sparch_test_tables)
+sparch_test(cpu_conformance_test SOURCES sparse_arch/cpu_backends.cc LIBRARIES sparch_conformance)
+sparch_test(allocation_test SOURCES sparse_arch/allocation_test.cc LIBRARIES sparch_test_support)
+sparch_test(sparse_arch_test
+  SOURCES
+    sparse_arch/memory_test.cc
+    sparse_arch/model_folder_test.cc
+    sparse_arch/placement_test.cc
+    sparse_arch/request_errors_test.cc
+    sparse_arch/thread_team_test.cc
+  LIBRARIES sparch_test_support)
+sparch_test(client_test
+  SOURCES client/json_test.cc client/workload_test.cc
+  LIBRARIES sparch_commands)
+sparch_test(server_test
+  SOURCES server/codec_test.cc server/scheduler_test.cc server/server_test.cc
+  LIBRARIES sparch_server sparch_client sparch_test_support)

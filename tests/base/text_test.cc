@@ -1,0 +1,27 @@
+#include "base/text.h"
+
+#include <gtest/gtest.h>
+
+#include "base/json.h"
+
+namespace sparch {
+namespace {
+
+TEST(Quote, KeepsTextAndDefusesTheRest) {
+  EXPECT_EQ(Quote("größe 大 😀"), "\"größe 大 😀\"");
+  EXPECT_EQ(Quote("a\"b\\\n\x1b[0m"), R"("a\"b\\\x0a\x1b[0m")");
+  EXPECT_EQ(Quote("\xC2\x9B \xED\xA0\x80 \xC0\x80 \xE5\xA4"),
+            R"("\xc2\x9b \xed\xa0\x80 \xc0\x80 \xe5\xa4")");
+  EXPECT_EQ(Quote(std::string(1 << 20, 'x')), '"' + std::string(299, 'x') + "\"...");
+}
+
+TEST(JsonString, EscapesWhatJsonRequires) { EXPECT_EQ(JsonString("é\"\\\n"), R"("é\"\\\u000a")"); }
+
+TEST(FormatBytes, PicksTheUnit) {
+  EXPECT_EQ(FormatBytes(1023), "1023 B");
+  EXPECT_EQ(FormatBytes(3 << 19), "1.5 MiB");
+  EXPECT_EQ(FormatBytes(UINT64_MAX), "16.0 EiB");
+}
+
+}  // namespace
+}  // namespace sparch

@@ -1,0 +1,172 @@
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/pool.h"
+#include "kernels/cpu/scan.h"
+#include "kernels/cpu/targets.h"
+#include "kernels/half.h"
+#include "kernels/reference.h"
+#include "tests/support/tables.h"
+
+namespace sparch::test {
+namespace {
+
+class CpuKernel : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    ASSERT_TRUE(cpu::UseTarget(GetParam()));
+    ASSERT_EQ(cpu::ActiveTarget(), GetParam());
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(On, CpuKernel, testing::ValuesIn(cpu::Targets()),
+                         [](const auto& test) { return test.param; });
+
+// Pools `task` into the middle of wider rows, and checks those and the columns around them.
+testing::AssertionResult PoolsRight(PoolTask task, uint32_t shares = 1) {
+  constexpr uint32_t kMargin = 3;
+  const size_t width = task.table.dim + 2 * kMargin;
+  const size_t size = SizeOf(task.output_type);
+  std::vector<std::byte> out(task.bags.num_bags * width * size, std::byte{0xFF});
+  const Destination destination{out.data(), width * size, kMargin};
+  task.destinations = &destination;
+  task.num_destinations = 1;
+  for (uint32_t share = 0; share < shares; ++share) cpu::Pool({&task, 1}, {share, shares});
+
+  for (uint32_t bag = 0; bag < task.bags.num_bags; ++bag) {
+    std::vector<reference::Value> row = reference::PoolBag(task.table, task.bags, bag, task.mean);
+    row.insert(row.begin(), kMargin, {std::nan("")});
+    row.resize(width, {std::nan("")});
+    for (size_t column = 0; column < width; ++column) {
+      const double actual =
+          reference::ReadElement(out.data(), task.output_type, bag * width + column);
+      if (reference::Matches(actual, row[column], task.output_type)) continue;
+      return testing::AssertionFailure() << "bag " << bag << ", column " << column << ": " << actual
+                                         << ", not " << row[column].exact;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST_P(CpuKernel, EveryFormatAndDimMatchesTheReference) {
+  Random random(1);
+  const std::vector<uint32_t> offsets = {0, 1, 1, 4, 21, 54, 55};
+  std::vector<int64_t> wide(55);
+  std::vector<float> weights(55);
+  for (int64_t& id : wide) id = random.Int(-1, 8);
+  for (float& weight : weights) weight = random.Float(-2, 2);
+  wide[0] = 8;  // the last row, next to the slack
+  const std::vector<int32_t> narrow(wide.begin(), wide.end());
+
+  for (const RowFormat format : kFormats) {
+    for (uint32_t dim = 1; dim <= 640;
+         dim += dim < 80 ? 1 : random.Pick<uint32_t>({16 - dim % 16, 27})) {
+      const TestTable table = RandomTable(format, dim, 9, random, random.Pick<size_t>({0, 0, 1}));
+      PoolTask task{.table = table.view(),
+                    .bags = {wide.data(), offsets.data(), nullptr, 6, 55},
+                    .output_type = random.OneIn(2) ? DataType::kFp32 : random.Pick(kOutputTypes),
+                    .mean = random.OneIn(2)};
+      if (random.OneIn(2))
+        task.bags = {narrow.data(), offsets.data(), nullptr, 6, 55, DataType::kInt32};
+      if (random.OneIn(2)) task.bags.weights = weights.data();
+      ASSERT_TRUE(PoolsRight(task, random.Pick<uint32_t>({1, 1, 4, 9})))
+          << "format " << static_cast<int>(format) << ", dim " << dim;
+    }
+  }
+}
+
+// Scales and biases are summed apart. Left to grow, they would cancel and lose ten bits here.
+TEST_P(CpuKernel, LongQuantisedBagKeepsItsPrecision) {
+  Random random(2);
+  TestTable table = RandomTable(RowFormat::kInt8, 16, 2, random);
+  const std::array header = {FloatToFp16(0.00787F), FloatToFp16(-0.00787F * 128)};
+  for (const size_t row : {0, 1}) {
+    std::memcpy(&table.bytes[row * table.stride], header.data(), 4);
+    std::fill_n(&table.bytes[row * table.stride + 4], 16, std::byte(row == 0 ? 37 : 219));
+  }
+  std::vector<int64_t> ids(20'000);
+  for (size_t i = 1; i < ids.size(); i += 2) ids[i] = 1;
+  const std::array<uint32_t, 2> offsets = {0, 20'000};
+  std::array<float, 16> out{};
+  const Destination destination{reinterpret_cast<std::byte*>(out.data())};
+  const PoolTask task{
+      table.view(), {ids.data(), offsets.data(), nullptr, 1, 20'000}, &destination, 1};
+  cpu::Pool({&task, 1});
+  // Running sums stay below 32, where an fp32 addition is off by at most 2^-20.
+  EXPECT_NEAR(out[0], reference::PoolBag(task.table, task.bags, 0, false)[0].exact,
+              20'000 * 0x1p-20);
+}
+
+TEST_P(CpuKernel, RowAddressesAre64Bit) {
+  constexpr int64_t kRow = (int64_t{1} << 32) + 1;
+  constexpr size_t kBytes = (kRow + 1) * sizeof(float) + kTableSlack;
+  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) GTEST_SKIP() << "cannot reserve 16 GiB of addresses";
+  auto* rows = static_cast<float*>(memory);
+  rows[kRow] = 7;
+  rows[INT32_MAX] = 5;
+  const int64_t wide = kRow;
+  const int32_t narrow = INT32_MAX;
+  const TableView table{static_cast<std::byte*>(memory), sizeof(float), 1};
+  EXPECT_TRUE(PoolsRight({table, {&wide, nullptr, nullptr, 1, 1}}));
+  EXPECT_TRUE(PoolsRight({table, {&narrow, nullptr, nullptr, 1, 1, DataType::kInt32}}));
+  munmap(memory, kBytes);
+}
+
+template <typename Id>
+void CheckScans(DataType type) {
+  for (uint32_t count = 1; count <= 40; ++count) {
+    std::vector<Id> ids(count, 9);
+    const Bags bags{.ids = ids.data(), .num_ids = count, .id_type = type};
+    ASSERT_TRUE(cpu::AllInRange(bags, 10));
+    ASSERT_TRUE(cpu::AllInRange(bags, int64_t{1} << 40));
+    ASSERT_FALSE(cpu::Contains(bags, (int64_t{1} << 32) + 9));
+    for (Id& id : ids) {
+      for (const Id bad :
+           {Id{10}, Id{-1}, std::numeric_limits<Id>::min(), std::numeric_limits<Id>::max()}) {
+        id = bad;
+        ASSERT_FALSE(cpu::AllInRange(bags, 10));
+        ASSERT_TRUE(cpu::Contains(bags, bad));
+      }
+      id = 9;
+    }
+  }
+}
+
+TEST_P(CpuKernel, ScansFindAStrayIdAnywhere) {
+  CheckScans<int32_t>(DataType::kInt32);
+  CheckScans<int64_t>(DataType::kInt64);
+}
+
+TEST(Half, ConversionsAreExactAtEveryBoundary) {
+  for (const DataType type : {DataType::kFp16, DataType::kBf16}) {
+    const auto narrow = type == DataType::kFp16 ? FloatToFp16 : FloatToBf16;
+    const auto widen = type == DataType::kFp16 ? Fp16ToFloat : Bf16ToFloat;
+    for (uint32_t bits = 0; bits < 0xFFFF; ++bits) {
+      const auto half = static_cast<uint16_t>(bits);
+      const double exact =
+          reference::ReadElement(reinterpret_cast<const std::byte*>(&half), type, 0);
+      ASSERT_TRUE(reference::Matches(widen(half), {exact}, DataType::kFp32)) << bits;
+      const auto tie = static_cast<float>((exact + widen(static_cast<uint16_t>(bits + 1))) / 2);
+      for (const float value :
+           {widen(half), tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)}) {
+        ASSERT_TRUE(reference::Matches(widen(narrow(value)), {value}, type)) << value;
+      }
+    }
+  }
+}
+
+TEST(Reference, RefusesWhatRoundingCannotExplain) {
+  EXPECT_TRUE(reference::Matches(1 + 0x1p-23, {1, 0x1p-23}, DataType::kFp32));
+  EXPECT_FALSE(reference::Matches(1 + 0x1p-22, {1, 0x1p-23}, DataType::kFp32));
+  EXPECT_FALSE(reference::Matches(2050, {2049}, DataType::kFp16));
+  EXPECT_FALSE(reference::Matches(std::nan(""), {0, 1}, DataType::kFp32));
+}
+
+}  // namespace
+}  // namespace sparch::test

@@ -1,0 +1,85 @@
+// A program of its own, because it replaces operator new.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <deque>
+
+#include "sparse_arch/executors/cpu_executor.h"
+#include "tests/support/backend.h"
+#include "tests/support/random_case.h"
+
+namespace {
+
+std::atomic<size_t> allocations = 0;
+
+void* Allocate(size_t size, size_t alignment) {
+  ++allocations;
+  return std::aligned_alloc(alignment, (size / alignment + 1) * alignment);
+}
+
+}  // namespace
+
+// Not inlined, or the compiler pairs the caller's new with free and warns.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+[[gnu::noinline]] void* operator new(size_t size) { return Allocate(size, 16); }
+[[gnu::noinline]] void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  return Allocate(size, 16);
+}
+[[gnu::noinline]] void* operator new(size_t size, std::align_val_t to) {
+  return Allocate(size, size_t(to));
+}
+[[gnu::noinline]] void operator delete(void* p) noexcept { std::free(p); }
+[[gnu::noinline]] void operator delete(void* p, size_t /*size*/) noexcept { std::free(p); }
+[[gnu::noinline]] void operator delete(void* p, std::align_val_t /*to*/) noexcept { std::free(p); }
+[[gnu::noinline]] void operator delete(void* p, size_t /*size*/, std::align_val_t /*to*/) noexcept {
+  std::free(p);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+namespace sparch::test {
+namespace {
+
+// Allocations in one pass over `requests`, on a cold engine and then on a warm one.
+std::pair<size_t, size_t> CountAllocations(const TestModel& model,
+                                           const std::deque<EncodedRequest>& requests) {
+  const auto engine = model.Load({.executor = MakeCpuExecutor(2)});
+  BufferPool outputs(1 << 30, [](size_t bytes) {
+    ++allocations;
+    return AllocatePages(bytes);
+  });
+  Result result;
+  const auto pass = [&] {
+    const size_t before = allocations;
+    for (const EncodedRequest& request : requests) {
+      EXPECT_TRUE(engine->Run(request.get(), outputs, result).ok());
+    }
+    return allocations - before;
+  };
+  const size_t cold = pass();
+  pass();  // the last request's buffer is first released here
+  return {cold, pass()};
+}
+
+TEST(WarmEngine, AllocatesNothing) {
+  for (uint64_t seed = 1; seed <= 40; ++seed) {
+    Random random(seed);
+    const TestModel model = RandomModel(random);
+    std::deque<EncodedRequest> requests;
+    for (int n = 0; n < 8; ++n) requests.emplace_back(RandomRequest(model, random));
+    const auto [cold, warm] = CountAllocations(model, requests);
+    EXPECT_GT(cold, 0U);
+    EXPECT_EQ(warm, 0U) << "seed " << seed;
+  }
+}
+
+TEST(WarmEngine, AllocatesNothingWhenThreadsShareARequest) {
+  TestRequest large = SmallRequest();
+  large.candidates = {200'000};
+  large.candidate_features[0].bags.assign(200'000, {1, 2});
+  std::deque<EncodedRequest> requests;
+  requests.emplace_back(large);
+  EXPECT_EQ(CountAllocations(SmallRanker(), requests).second, 0U);
+}
+
+}  // namespace
+}  // namespace sparch::test

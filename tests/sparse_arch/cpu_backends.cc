@@ -1,0 +1,19 @@
+#include "kernels/cpu/targets.h"
+#include "sparse_arch/executors/cpu_executor.h"
+#include "tests/support/backend.h"
+
+namespace sparch::test {
+
+std::vector<Backend> Backends() {
+  std::vector<Backend> backends;
+  for (const std::string& target : cpu::Targets()) {
+    backends.push_back({target, [target] {
+                          EXPECT_TRUE(cpu::UseTarget(target));
+                          EXPECT_EQ(cpu::ActiveTarget(), target);
+                          return MakeCpuExecutor(3);
+                        }});
+  }
+  return backends;
+}
+
+}  // namespace sparch::test

@@ -1,0 +1,145 @@
+// The seams for tables that are not in RAM: stores that answer later, and several executors.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+#include "sparse_arch/executors/cpu_executor.h"
+#include "sparse_arch/tables/row_store.h"
+#include "tests/support/backend.h"
+#include "tests/support/oracle.h"
+#include "tests/support/random_case.h"
+#include "tests/support/spy_executor.h"
+#include "tests/support/status.h"
+
+namespace sparch::test {
+namespace {
+
+// Answers each fetch on a thread of its own, once it is opened.
+class DelayedStore final : public RowStore {
+ public:
+  explicit DelayedStore(TableFile file) : file_(std::move(file)) {}
+
+  void Open(absl::Status outcome = {}) { gate_.set_value(std::move(outcome)); }
+
+  void Fetch(std::span<const int64_t> keys, std::span<std::byte> out, const Context& /*context*/,
+             Done done) override {
+    fetched.assign(keys.begin(), keys.end());
+    threads_.emplace_back([=, this, opened = opened_] {
+      absl::Status status = opened.get();
+      std::vector<std::byte> row(file_.info().stride);
+      const size_t size = out.size() / keys.size();
+      for (size_t i = 0; i < keys.size(); ++i) {
+        status.Update(file_.ReadRows(keys[i], row));
+        std::copy_n(row.begin(), size, &out[i * size]);
+      }
+      done(status);
+    });
+  }
+
+  std::vector<int64_t> fetched;
+
+ private:
+  TableFile file_;
+  std::promise<absl::Status> gate_;
+  std::shared_future<absl::Status> opened_ = gate_.get_future();
+  std::vector<std::jthread> threads_;
+};
+
+// "far" is in the store and pooled by the first executor; "near" is in the second's memory.
+class SplitModel : public testing::Test {
+ protected:
+  SplitModel() {
+    engine_ = model_.Load({.place = [&](const TableFile& file) {
+      const size_t index = file.info().name == "far" ? 0 : 1;
+      Placement placement{
+          std::make_shared<SpyExecutor>(MakeCpuExecutor(), [this, index](const Work& work) {
+            tasks_[index] += work.tasks.size();
+            EXPECT_FALSE(work.sole_writer);
+          })};
+      if (index == 0) placement.store = store_ = std::make_shared<DelayedStore>(file);
+      return placement;
+    }});
+    engine_->Run(encoded_.get(), {.cancelled = &cancelled_}, outputs_, result_,
+                 [this](absl::Status status) { done_.set_value(std::move(status)); });
+  }
+
+  Random random_{5};
+  const TestModel model_{R"(
+      tables { name: "far" out_of_range: SKIP }
+      collections { name: "user" request_only: true
+        lookups { feature: "u" table: "far" pooling: MEAN }
+        lookups { feature: "u" table: "near" } }
+      collections { name: "candidate"
+        lookups { feature: "i" table: "near" }
+        lookups { feature: "j" table: "far" weighted: true } }
+      groups { name: "all" keys: ["u@near", "j", "i", "u@far", "j"] })",
+                         {{"far", RandomTable(RowFormat::kInt4, 7, 10, random_, 2)},
+                          {"near", RandomTable(RowFormat::kFp32, 3, 10, random_)}}};
+  const TestRequest request_{
+      .candidates = {1, 2},
+      .request_features = {{"u", {{9, 2, 9}, {}}}},
+      .candidate_features = {{"i", {{1}, {2}, {3}}}, {"j", {{2, 77}, {5}, {9}}, {1, 2, 3, 4}}},
+      .id_type = DataType::kInt32};
+  const EncodedRequest encoded_{request_};
+  std::atomic<bool> cancelled_ = false;
+  std::array<size_t, 2> tasks_{};
+  PoisonedOutputs outputs_;
+  Result result_;
+  std::promise<absl::Status> done_;
+  std::future<absl::Status> outcome_ = done_.get_future();
+  std::shared_ptr<DelayedStore> store_;
+  std::unique_ptr<Engine> engine_;
+};
+
+TEST_F(SplitModel, DelayedStoreAndTwoExecutorsFillOneOutput) {
+  EXPECT_EQ(outcome_.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  EXPECT_EQ(store_->fetched, (std::vector<int64_t>{2, 5, 9}));
+  store_->Open();
+  ASSERT_TRUE(IsOk(outcome_.get()));
+  EXPECT_TRUE(MatchesOracle(result_, model_, request_));
+  EXPECT_EQ(tasks_, (std::array<size_t, 2>{2, 2}));
+}
+
+TEST_F(SplitModel, StoreFailureFailsTheRequest) {
+  store_->Open(absl::UnavailableError("down"));
+  EXPECT_EQ(outcome_.get(), absl::UnavailableError("down"));
+  EXPECT_TRUE(result_.outputs.empty());
+}
+
+TEST_F(SplitModel, RequestCancelledWhileWaitingIsNotPooled) {
+  cancelled_ = true;
+  store_->Open();
+  EXPECT_TRUE(absl::IsCancelled(outcome_.get()));
+  EXPECT_EQ(tasks_, (std::array<size_t, 2>{0, 0}));
+}
+
+TEST_F(SplitModel, EngineWaitsForRunsInFlight) {
+  store_->Open();
+  engine_ = nullptr;
+  EXPECT_TRUE(MatchesOracle(result_, model_, request_));
+}
+
+TEST(Placement, DoesNotChangeResults) {
+  for (uint64_t seed = 1; seed <= 60; ++seed) {
+    Random random(seed);
+    const TestModel model = RandomModel(random);
+    const std::array executors = {MakeCpuExecutor(), MakeCpuExecutor()};
+    const auto engine = model.Load({.place = [&](const TableFile& file) {
+      const auto store = std::make_shared<DelayedStore>(file);
+      store->Open();
+      return Placement{random.Pick(executors), random.OneIn(2) ? store : nullptr};
+    }});
+    PoisonedOutputs outputs;
+    Result result;
+    for (int n = 0; n < 3; ++n) {
+      const TestRequest request = RandomRequest(model, random);
+      ASSERT_TRUE(IsOk(engine->Run(EncodedRequest(request).get(), outputs, result)));
+      ASSERT_TRUE(MatchesOracle(result, model, request)) << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sparch::test

@@ -1,0 +1,123 @@
+#include <gtest/gtest.h>
+
+#include "tests/support/backend.h"
+#include "tests/support/oracle.h"
+#include "tests/support/status.h"
+
+namespace sparch::test {
+namespace {
+
+class Requests : public testing::Test {
+ protected:
+  absl::Status Run(const Request& request, const Context& context = {}) {
+    return engine_->Run(request, outputs_, result_, context);
+  }
+  absl::Status Run() { return Run(EncodedRequest(request_).get()); }
+
+  std::unique_ptr<Engine> engine_ = SmallRanker().Load({.limits = {1000, 16'000}});
+  BufferPool outputs_{1 << 20};
+  TestRequest request_ = SmallRequest();
+  Result result_;
+};
+
+TEST_F(Requests, UnknownFeaturesAreIgnoredAndCounted) {
+  request_.candidate_features.push_back({"colour", {{-4}, {1 << 30}}, {3, 4}});
+  request_.request_features.insert(request_.request_features.begin(), {"age", {{5}}});
+  ASSERT_TRUE(IsOk(Run()));
+  EXPECT_EQ(Values(result_, "pair", 4), (Matrix{{3, 8}, {3, 0}}));
+  EXPECT_EQ(result_.stats.unknown_features, 2U);
+  EXPECT_EQ(result_.stats.features[0].ids, 2U);
+  EXPECT_EQ(result_.stats.features[2].empty_bags, 1U);
+}
+
+TEST_F(Requests, FeatureSentTwice) {
+  request_.candidate_features.push_back(request_.candidate_features[0]);
+  EXPECT_TRUE(IsInvalid(Run(), {"\"item\" is sent twice"}));
+  request_.one_tensor = false;
+  EXPECT_TRUE(IsInvalid(Run(), {"\"item\" is sent twice"}));
+}
+
+TEST_F(Requests, FeatureOnTheWrongSide) {
+  request_.candidate_features.clear();
+  request_.request_features.push_back({"item", {{1}}});
+  EXPECT_TRUE(IsInvalid(Run(), {"\"item\"", "per-candidate in the model", "sent as request-only"}));
+}
+
+TEST_F(Requests, EmptyWeightedFeatureNeedsNoWeights) {
+  request_.request_features[1] = {"interests", {{}}};
+  ASSERT_TRUE(IsOk(Run()));
+  EXPECT_EQ(Values(result_, "user", 4), Matrix{{0}});
+}
+
+TEST_F(Requests, BadCounts) {
+  request_.candidates = {};
+  EXPECT_TRUE(IsInvalid(Run(), {"\"candidates\""}));
+  request_.candidates = {3, -1};
+  EXPECT_TRUE(IsInvalid(Run(), {"request 1 has -1"}));
+  request_.candidates = {INT32_MAX, INT32_MAX, 4};
+  EXPECT_TRUE(IsInvalid(Run(), {"4294967298 candidates", "limit of 1000"}));
+  request_.candidates.assign(1001, 0);
+  EXPECT_TRUE(IsInvalid(Run(), {"1001 ranking requests"}));
+}
+
+TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeAllocation) {
+  BufferPool never(1 << 20, [](size_t /*bytes*/) { return absl::InternalError("allocated"); });
+  request_.candidates = {1000};
+  request_.outputs = {"history"};
+  request_.groups = {{"wide", {"history", "item"}}};
+  request_.candidate_features[0].bags.resize(1000);
+  EXPECT_TRUE(IsInvalid(engine_->Run(EncodedRequest(request_).get(), never, result_),
+                        {"31.3 KiB", "limit of 15.6 KiB"}));
+}
+
+TEST_F(Requests, BadOutputs) {
+  const auto run = [&](std::vector<std::string> outputs, std::vector<TestGroup> groups) {
+    request_.outputs = std::move(outputs);
+    request_.groups = std::move(groups);
+    return Run();
+  };
+  EXPECT_TRUE(IsInvalid(run({"nope"}, {}), {"\"nope\"", "neither"}));
+  EXPECT_TRUE(IsInvalid(run({"pair", "pair"}, {}), {"\"pair\"", "twice"}));
+  EXPECT_TRUE(IsInvalid(run({"pair"}, {{"pair", {"item"}}}), {"\"pair\"", "twice"}));
+  EXPECT_TRUE(IsInvalid(run({}, {{"g", {"pair"}}}), {"\"g\"", "unknown key \"pair\""}));
+  EXPECT_TRUE(IsInvalid(run({}, {{"g", {}}}), {"\"g\"", "no keys"}));
+  EXPECT_TRUE(IsInvalid(run({}, {{"a\nb", {"item"}}}), {"a\\x0ab", "printable"}));
+}
+
+TEST_F(Requests, BadTypesAndBuffers) {
+  EncodedRequest request(request_);
+  KeyedJagged& tensor = request.candidate_tensor(0);
+  const KeyedJagged good = tensor;
+  tensor.values_type = DataType::kFp32;
+  EXPECT_TRUE(IsInvalid(Run(request.get()), {"\"item\"", "int32 or int64"}));
+  tensor = good;
+  tensor.values = good.values.subspan(4);
+  EXPECT_TRUE(IsInvalid(Run(request.get()), {"\"item\"", "aligned"}));
+  tensor = good;
+  tensor.keys = {};
+  EXPECT_TRUE(IsInvalid(Run(request.get()), {"no keys"}));
+  request_.output_type = DataType::kInt32;
+  EXPECT_TRUE(IsInvalid(Run(), {"output type"}));
+}
+
+TEST_F(Requests, ExpiredAndCancelledRequestsDoNotRun) {
+  const EncodedRequest request(request_);
+  const std::atomic<bool> cancelled = true;
+  EXPECT_TRUE(absl::IsCancelled(Run(request.get(), {.cancelled = &cancelled})));
+  EXPECT_TRUE(absl::IsDeadlineExceeded(Run(request.get(), {.deadline = Context::Clock::now()})));
+  EXPECT_EQ(outputs_.leased_bytes(), 0U);
+}
+
+TEST_F(Requests, ResultOutlivesTheEngineAndThePool) {
+  {
+    BufferPool pool(1 << 20);
+    request_.groups = {{"a name too long for a short string", {"item"}}};
+    ASSERT_TRUE(IsOk(engine_->Run(EncodedRequest(request_).get(), pool, result_)));
+  }
+  engine_ = nullptr;
+  const Result moved = std::move(result_);
+  EXPECT_EQ(Values(moved, "a name too long for a short string", 4), (Matrix{{8}, {0}}));
+}
+
+}  // namespace
+}  // namespace sparch::test

@@ -1,0 +1,34 @@
+#include "sparse_arch/executors/thread_team.h"
+
+#include <gtest/gtest.h>
+
+#include <latch>
+
+namespace sparch {
+namespace {
+
+// It would never end if the rounds ran one after another.
+TEST(ThreadTeam, UsesEveryIdleCore) {
+  ThreadTeam team(4);
+  std::latch all_running(4);
+  team.For(4, [&](uint32_t /*round*/) { all_running.arrive_and_wait(); });
+  EXPECT_TRUE(all_running.try_wait());
+}
+
+TEST(ThreadTeam, RunsEachRoundOnceForEveryCaller) {
+  ThreadTeam team(3);
+  std::vector<std::jthread> callers;
+  callers.reserve(4);
+  for (int caller = 0; caller < 4; ++caller) {
+    callers.emplace_back([&] {
+      for (uint32_t count = 0; count < 200; ++count) {
+        std::vector<int> runs(count);
+        team.For(count, [&](uint32_t round) { ++runs[round]; });
+        ASSERT_EQ(runs, std::vector<int>(count, 1));
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace sparch

@@ -1,0 +1,30 @@
+#include "tests/support/backend.h"
+
+#include <algorithm>
+
+#include "tests/support/oracle.h"
+
+namespace sparch::test {
+
+absl::StatusOr<Lease> PoisonedOutputs::Allocate(size_t bytes) {
+  absl::StatusOr<Lease> lease = pool_.Allocate(bytes);
+  if (lease.ok()) std::ranges::fill(lease->bytes().first(bytes), std::byte{0xFF});
+  return lease;
+}
+
+void Conformance::Load(const TestModel& model, const Limits& limits) {
+  engine_ = model.Load({.limits = limits, .executor = executor_});
+}
+
+absl::Status Conformance::Run(const Request& request) {
+  return engine_->Run(request, outputs_, result_);
+}
+
+testing::AssertionResult Conformance::RunsRight(const TestModel& model,
+                                                const TestRequest& request) {
+  const absl::Status status = Run(request);
+  return status.ok() ? MatchesOracle(result_, model, request)
+                     : testing::AssertionFailure() << status;
+}
+
+}  // namespace sparch::test

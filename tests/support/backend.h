@@ -1,0 +1,56 @@
+// The conformance suite runs on every backend that its test program lists.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "sparse_arch/engine.h"
+#include "sparse_arch/memory/buffer_pool.h"
+#include "tests/support/test_model.h"
+#include "tests/support/test_request.h"
+
+namespace sparch::test {
+
+struct Backend {
+  std::string name;
+  // Called at the start of each test.
+  std::function<std::shared_ptr<Executor>()> open;
+  BufferPool::Source output_memory = AllocatePages;
+};
+
+// Each test program that links the suite defines this.
+std::vector<Backend> Backends();
+
+// Fills each buffer with NaN, so that a byte that nobody writes shows.
+class PoisonedOutputs final : public OutputAllocator {
+ public:
+  explicit PoisonedOutputs(BufferPool::Source source = AllocatePages)
+      : pool_(size_t{1} << 30, std::move(source)) {}
+
+  absl::StatusOr<Lease> Allocate(size_t bytes) override;
+
+ private:
+  BufferPool pool_;
+};
+
+class Conformance : public testing::TestWithParam<Backend> {
+ protected:
+  void Load(const TestModel& model, const Limits& limits = {});
+  absl::Status Run(const Request& request);
+  absl::Status Run(const TestRequest& request) { return Run(EncodedRequest(request).get()); }
+  // Runs `request`, and compares the result with the oracle's.
+  testing::AssertionResult RunsRight(const TestModel& model, const TestRequest& request);
+
+  std::shared_ptr<Executor> executor_ = GetParam().open();
+  PoisonedOutputs outputs_{GetParam().output_memory};
+  std::unique_ptr<Engine> engine_;
+  Result result_;
+};
+
+inline void PrintTo(const Backend& backend, std::ostream* out) { *out << backend.name; }
+
+}  // namespace sparch::test

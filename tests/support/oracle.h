@@ -1,0 +1,24 @@
+// The contract done the slow way, as TorchRec would: pool every lookup, repeat, concatenate. It
+// works from the config and shares nothing with the engine's schema or plan.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "sparse_arch/result.h"
+#include "tests/support/test_model.h"
+#include "tests/support/test_request.h"
+
+namespace sparch::test {
+
+// `request` must be valid for `model`.
+testing::AssertionResult MatchesOracle(const Result& result, const TestModel& model,
+                                       const TestRequest& request);
+
+using Matrix = std::vector<std::vector<double>>;
+
+// Every `step`th column of an output; a single row for lengths. Throws if there is no such output.
+Matrix Values(const Result& result, std::string_view name, size_t step = 1);
+
+}  // namespace sparch::test

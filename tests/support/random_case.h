@@ -1,0 +1,15 @@
+// Random valid models and requests, which between them use the whole contract.
+#pragma once
+
+#include "tests/support/random.h"
+#include "tests/support/test_model.h"
+#include "tests/support/test_request.h"
+
+namespace sparch::test {
+
+TestModel RandomModel(Random& random);
+
+// For a model from RandomModel.
+TestRequest RandomRequest(const TestModel& model, Random& random);
+
+}  // namespace sparch::test

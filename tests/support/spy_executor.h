@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "sparse_arch/executors/executor.h"
+
+namespace sparch::test {
+
+// Shows each piece of work to `spy`, then passes it on.
+class SpyExecutor final : public Executor {
+ public:
+  SpyExecutor(std::shared_ptr<Executor> real, std::function<void(const Work&)> spy)
+      : real_(std::move(real)), spy_(std::move(spy)) {}
+
+  absl::StatusOr<Table> Load(const TableFile& file) override { return real_->Load(file); }
+
+  void Pool(const Work& work, const Context& context, Done done) override {
+    spy_(work);
+    real_->Pool(work, context, std::move(done));
+  }
+
+ private:
+  std::shared_ptr<Executor> real_;
+  std::function<void(const Work&)> spy_;
+};
+
+}  // namespace sparch::test

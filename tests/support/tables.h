@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+#include "kernels/pool_task.h"
+#include "tests/support/random.h"
+
+namespace sparch::test {
+
+inline constexpr std::array kFormats = {RowFormat::kFp32, RowFormat::kFp16, RowFormat::kBf16,
+                                        RowFormat::kFp8,  RowFormat::kInt8, RowFormat::kInt4,
+                                        RowFormat::kInt2};
+inline constexpr std::array kOutputTypes = {DataType::kFp32, DataType::kFp16, DataType::kBf16};
+
+struct TestTable {
+  TableView view() const { return {bytes.data(), stride, dim, format}; }
+
+  RowFormat format;
+  uint32_t dim;
+  size_t rows;
+  size_t stride;
+  // The rows, then kTableSlack. Padding and slack are all ones, which is NaN in the float formats.
+  std::vector<std::byte> bytes;
+};
+
+// `padding` is in units of four bytes a row.
+TestTable RandomTable(RowFormat format, uint32_t dim, size_t rows, Random& random,
+                      size_t padding = 0);
+
+// Row i holds value(i) in every column. Any format but FP8; the value must be exact in it.
+TestTable ConstantRows(RowFormat format, uint32_t dim, size_t rows,
+                       const std::function<float(size_t)>& value);
+
+// Ten FP32 rows of dim 4, where row i holds i + 1.
+TestTable CountingTable();
+
+}  // namespace sparch::test

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "sparch/v1/model_config.pb.h"
+#include "sparse_arch/engine.h"
+#include "tests/support/tables.h"
+#include "tests/support/temp_dir.h"
+
+namespace sparch::test {
+
+using TestTables = std::map<std::string, TestTable>;
+
+// A real model folder named "model", in a temporary directory.
+class TestModel {
+ public:
+  // Adds the format's version to `config`, and an entry, a format and a dim for each of `tables`.
+  TestModel(v1::ModelConfig config, TestTables tables);
+  TestModel(const std::string& config, TestTables tables);
+
+  const std::string& path() const { return path_; }
+  const v1::ModelConfig& config() const { return config_; }
+  const TestTables& tables() const { return tables_; }
+
+  // Throws if it does not load.
+  std::unique_ptr<Engine> Load(const EngineOptions& options = {}) const;
+
+ private:
+  TempDir dir_;
+  std::string path_;
+  v1::ModelConfig config_;
+  TestTables tables_;
+};
+
+// On CountingTable "t": request-only "history" (MEAN) and "interests" (weighted), per-candidate
+// "item", and the groups "user" = [interests] and "pair" = [history, item].
+TestModel SmallRanker();
+
+}  // namespace sparch::test
