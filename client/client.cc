@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "client/tensors.h"
+#include "proto/keep_grpc_running.h"
 #include "sparch/v1/inference.grpc.pb.h"
 
 namespace sparch::client {
@@ -14,6 +15,7 @@ class Client::Connection {
 
   Connection(const std::string& target, const ClientOptions& options)
       : target_(target), options_(options) {
+    KeepGrpcRunning();
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);
     stub_ = v1::Inference::NewStub(

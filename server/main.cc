@@ -31,7 +31,8 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
       ->type_name("DIR")
       ->default_str("");
   app.add_option("--listen", options.listen, "Where to serve gRPC: HOST:PORT or unix:PATH");
-  app.add_option("--metrics-listen", options.metrics_listen, "Where to serve /metrics: HOST:PORT");
+  app.add_option("--metrics-listen", options.metrics_listen,
+                 "Where to serve /metrics: HOST:PORT or off");
   app.add_option("--device", options.device, "Where tables live")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   app.add_option("--threads", options.threads, "Requests run at once; 0 means one per usable core")
@@ -72,8 +73,10 @@ int Main(int argc, char** argv) {
     return 1;
   }
   serving = true;
-  spdlog::info("serving gRPC on {} and metrics on http://{}/metrics", (*server)->address(),
-               (*server)->metrics_address());
+  if (const std::string& address = (*server)->metrics_address(); !address.empty()) {
+    spdlog::info("serving metrics on http://{}/metrics", address);
+  }
+  spdlog::info("serving gRPC on {}", (*server)->address());
   while (sem_wait(&stop) != 0) {
   }
   spdlog::info("stopping");

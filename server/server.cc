@@ -5,10 +5,12 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <spdlog/spdlog.h>
 
+#include <optional>
 #include <thread>
 
 #include "base/cores.h"
 #include "base/status.h"
+#include "proto/keep_grpc_running.h"
 #include "server/device.h"
 #include "server/event.h"
 #include "server/listen_address.h"
@@ -66,6 +68,7 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Serve(const ListenAddress& address) {
+    KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
@@ -116,6 +119,18 @@ class GrpcServer final : public Server {
   std::vector<std::jthread> pollers_;
 };
 
+absl::StatusOr<std::optional<ListenAddress>> ProbeMetrics(const std::string& text,
+                                                          const ListenAddress& grpc) {
+  if (text == "off") return std::nullopt;
+  absl::StatusOr<ListenAddress> address = ListenAddress::Probe(text);
+  if (!address.ok()) return address.status();
+  if (address->is_unix()) return Invalid("expected HOST:PORT");
+  if (address->numeric() == grpc.numeric() && !grpc.numeric().ends_with(":0")) {
+    return Invalid(grpc.numeric(), " is also given to --listen");
+  }
+  return *std::move(address);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
@@ -125,12 +140,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   // Before the models, which may take minutes.
   const auto address = ListenAddress::Probe(options.listen);
   if (!address.ok()) return At(address.status(), "--listen");
-  const auto metrics = ListenAddress::Probe(options.metrics_listen);
+  const auto metrics = ProbeMetrics(options.metrics_listen, *address);
   if (!metrics.ok()) return At(metrics.status(), "--metrics-listen");
-  if (metrics->is_unix()) return Invalid("--metrics-listen: expected HOST:PORT");
-  if (metrics->numeric() == address->numeric() && !metrics->numeric().ends_with(":0")) {
-    return Invalid("--listen and --metrics-listen are both ", address->numeric());
-  }
 
   const int threads = options.threads > 0 ? options.threads : UsableCores();
   const absl::StatusOr<Device> device = OpenDevice(options.device, threads);
@@ -139,7 +150,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
   auto server = std::make_unique<GrpcServer>(options, *device, threads);
   absl::Status status = server->LoadModels();
-  if (status.ok()) status = server->ServeMetrics(*metrics);
+  if (status.ok() && metrics->has_value()) status = server->ServeMetrics(**metrics);
   if (status.ok()) status = server->Serve(*address);
   if (!status.ok()) return status;
   return server;

@@ -14,7 +14,7 @@ struct ServerOptions {
   std::vector<std::string> model_folders;
   // Port 0 lets the system choose.
   std::string listen = "127.0.0.1:8001";
-  std::string metrics_listen = "127.0.0.1:8002";
+  std::string metrics_listen = "127.0.0.1:8002";  // or "off"
   // "auto", "cpu" or "cuda".
   std::string device = "auto";
   // Requests that run at once. 0 means one for each core that the process may use.
@@ -35,6 +35,7 @@ class Server {
   virtual ~Server() = default;
 
   virtual const std::string& address() const = 0;
+  // Empty if off.
   virtual const std::string& metrics_address() const = 0;
 };
 

@@ -31,8 +31,7 @@ class Served : public testing::Test {
     return client_->Predict(ToWire(EncodedRequest(request).get()), reply_);
   }
 
-  server::ServerOptions options_{
-      .listen = "127.0.0.1:0", .metrics_listen = "127.0.0.1:0", .threads = 2};
+  server::ServerOptions options_{.listen = "127.0.0.1:0", .metrics_listen = "off", .threads = 2};
   std::unique_ptr<server::Server> server_;
   std::optional<client::Client> client_;
   v1::PredictResponse reply_;
@@ -162,6 +161,7 @@ TEST_F(Served, AddressInUseIsRefusedByName) {
   const TempDir dir;
   for (const std::string& listen : {std::string("127.0.0.1:0"), "unix:" + dir.path() + "/socket"}) {
     options_.listen = listen;
+    options_.metrics_listen = "127.0.0.1:0";
     Serve(model);
     server::ServerOptions second = options_;
     second.listen = server_->address();

@@ -1,0 +1,100 @@
+// The engine behind a C interface, so that a Python benchmark can run it and its peers in turn, in
+// one process and on the same requests. bridge.py is the other half.
+#include <cstdio>
+#include <deque>
+
+#include "client/cli/workload.h"
+#include "kernels/cpu/targets.h"
+#include "sparse_arch/engine.h"
+#include "sparse_arch/memory/buffer_pool.h"
+
+namespace sparch {
+namespace {
+
+class Side {
+ public:
+  explicit Side(cli::SideSample sample)
+      : sample_(std::move(sample)),
+        keys_(sample_.keys.begin(), sample_.keys.end()),
+        tensor_{keys_, std::as_bytes(std::span(sample_.lengths)),
+                std::as_bytes(std::span(sample_.ids))} {}
+
+  const KeyedJagged& tensor() const { return tensor_; }
+
+ private:
+  cli::SideSample sample_;
+  std::vector<std::string_view> keys_;
+  KeyedJagged tensor_;
+};
+
+struct Bench {
+  cli::Workload workload;
+  std::unique_ptr<Engine> engine;
+  std::mt19937_64 random{1};
+  std::deque<int32_t> counts;
+  std::deque<Side> sides;
+  std::vector<Request> requests;
+  BufferPool outputs{size_t{4} << 30};
+  Result result;
+};
+
+bool Succeeded(const absl::Status& status) {
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.ToString().c_str());
+  return status.ok();
+}
+
+struct Bytes {
+  Bytes(std::span<const std::byte> bytes) : data(bytes.data()), size(bytes.size()) {}  // NOLINT
+  const void* data;
+  size_t size;
+};
+
+}  // namespace
+
+extern "C" {
+
+// `folder` holds `workload` at `scale`. Null on failure.
+void* BenchOpen(const char* workload, double scale, const char* folder) {
+  auto shape = cli::MakeWorkload(workload, scale);
+  auto engine = Engine::Load(folder);
+  if (!Succeeded(shape.status()) || !Succeeded(engine.status())) return nullptr;
+  return new Bench{*std::move(shape), *std::move(engine)};
+}
+
+void BenchClose(void* bench) { delete static_cast<Bench*>(bench); }
+
+bool BenchUseTarget(const char* target) { return cpu::UseTarget(target); }
+
+const char* BenchBestTarget() { return cpu::Targets().front().c_str(); }
+
+// Adds a random request. `buffers` gets the user's lengths and ids, then the candidates'.
+void BenchAddRequest(void* handle, int32_t candidates, bool uniform_ids, void* buffers) {
+  Bench& bench = *static_cast<Bench*>(handle);
+  auto* out = static_cast<Bytes*>(buffers);
+  const auto sample = [&](bool request_only, int32_t bags) {
+    const KeyedJagged& tensor = bench.sides
+                                    .emplace_back(cli::SampleSide(bench.workload, request_only,
+                                                                  bags, uniform_ids, bench.random))
+                                    .tensor();
+    *out++ = tensor.lengths;
+    *out++ = tensor.values;
+    return std::span(&tensor, 1);
+  };
+  bench.requests.push_back({.candidates = {&bench.counts.emplace_back(candidates), 1},
+                            .request_features = sample(true, 1),
+                            .candidate_features = sample(false, candidates)});
+}
+
+// The whole of Engine::Run, checks included.
+bool BenchRun(void* handle, size_t request) {
+  Bench& bench = *static_cast<Bench*>(handle);
+  return Succeeded(bench.engine->Run(bench.requests[request], bench.outputs, bench.result));
+}
+
+// From the last run.
+void BenchOutput(void* handle, const char* name, void* buffer) {
+  *static_cast<Bytes*>(buffer) = static_cast<Bench*>(handle)->result.Find(name)->data;
+}
+
+}  // extern "C"
+}  // namespace sparch

@@ -1,0 +1,76 @@
+"""The engine, loaded into this process. bridge.cc is the other half."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_double, c_int32, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+BUILD = Path(__file__).resolve().parents[1] / "build/release"
+
+library = ctypes.CDLL(str(BUILD / "benchmarks/libsparch_bench_bridge.so"))
+for function, result, arguments in [
+    (library.BenchOpen, c_void_p, [c_char_p, c_double, c_char_p]),
+    (library.BenchClose, None, [c_void_p]),
+    (library.BenchUseTarget, c_bool, [c_char_p]),
+    (library.BenchBestTarget, c_char_p, []),
+    (library.BenchAddRequest, None, [c_void_p, c_int32, c_bool, c_void_p]),
+    (library.BenchRun, c_bool, [c_void_p, c_size_t]),
+    (library.BenchOutput, None, [c_void_p, c_char_p, c_void_p]),
+]:
+    function.restype, function.argtypes = result, arguments
+
+
+class Bytes(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t))
+
+    def copy(self, dtype: torch.dtype) -> torch.Tensor:
+        out = torch.empty(self.size // dtype.itemsize, dtype=dtype)
+        ctypes.memmove(out.data_ptr(), self.data, self.size)
+        return out
+
+
+@dataclass
+class Side:
+    lengths: torch.Tensor
+    ids: torch.Tensor
+
+
+def use_target(target: str | None) -> str:
+    """Makes the kernels use an instruction set, by default the best, and returns its name."""
+    name: str = target or library.BenchBestTarget().decode()
+    if not library.BenchUseTarget(name.encode()):
+        raise SystemExit(f"this CPU cannot run {name}")
+    return name
+
+
+class Engine:
+    """A synthetic model, pooled on the calling thread."""
+
+    def __init__(self, workload: str, scale: float, folder: Path) -> None:
+        self.handle = library.BenchOpen(workload.encode(), scale, bytes(folder))
+        if not self.handle:
+            raise SystemExit(f"cannot load {folder}")
+
+    def __del__(self) -> None:
+        library.BenchClose(self.handle)
+
+    def add_request(self, candidates: int, uniform_ids: bool) -> dict[str, Side]:
+        """Makes the next request, and returns a copy of each side for the peers."""
+        buffers = (Bytes * 4)()
+        library.BenchAddRequest(self.handle, candidates, uniform_ids, buffers)
+        return {
+            side: Side(buffers[at].copy(torch.int32), buffers[at + 1].copy(torch.int64))
+            for side, at in (("user", 0), ("candidate", 2))
+        }
+
+    def run(self, request: int) -> None:
+        if not library.BenchRun(self.handle, request):
+            raise SystemExit(f"request {request} failed")
+
+    def output(self, name: str) -> torch.Tensor:
+        """From the last run, flat."""
+        buffer = Bytes()
+        library.BenchOutput(self.handle, name.encode(), ctypes.byref(buffer))
+        return buffer.copy(torch.float32)

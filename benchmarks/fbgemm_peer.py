@@ -1,0 +1,67 @@
+"""FBGEMM arranged by hand: one table-batched op per side, so user features are looked up once."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import torch
+from bridge import BUILD, Side
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+)
+from safetensors.torch import load_file
+
+Inputs = tuple[torch.Tensor, torch.Tensor]
+
+
+def prepare(side: Side) -> Inputs:
+    return side.ids, torch.cat([side.ids.new_zeros(1), side.lengths.cumsum(0)])
+
+
+class FbgemmSide:
+    """Calls the raw ops, without the module's Python or its bounds check."""
+
+    def __init__(self, folder: Path, request_only: bool) -> None:
+        inspect = [str(BUILD / "bin/sparch"), "inspect", "--json", str(folder)]
+        model = json.loads(subprocess.check_output(inspect))
+        by_name = {table["name"]: table for table in model["tables"]}
+        features = [f for f in model["features"] if f["request_only"] == request_only]
+        tables = [by_name[feature["tables"][0]] for feature in features]
+        self.module = IntNBitTableBatchedEmbeddingBagsCodegen(
+            [
+                (t["name"], int(t["rows"]), int(t["dim"]), SparseType[t["format"]], EmbeddingLocation.HOST)
+                for t in tables
+            ],
+            device="cpu",
+            output_dtype=SparseType.FP32,
+            bounds_check_mode=BoundsCheckMode.NONE,
+        )
+        self.module.initialize_weights()
+        stored = load_file(folder / "tables.safetensors")
+        rows = self.module.split_embedding_weights(split_scale_shifts=False)
+        for table, (weights, _) in zip(tables, rows, strict=True):
+            weights.copy_(stored[table["name"]])
+
+        tbe = self.module
+        self.tables = (
+            tbe.weights_host, tbe.weights_uvm, tbe.weights_placements, tbe.weights_offsets,
+            tbe.weights_tys, tbe.D_offsets, tbe.total_D, tbe.max_int2_D, tbe.max_int4_D,
+            tbe.max_int8_D, tbe.max_float16_D, tbe.max_float32_D,
+        )  # fmt: skip
+        self.options = (int(tbe.pooling_mode), None, tbe.output_dtype, None, None, None, tbe.row_alignment)
+        self.lookup_op = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
+
+        keys = [[feature["name"] for feature in features]]
+        dims = [[int(table["dim"]) for table in tables]]
+        self.regrouping = torch.ops.fbgemm.kt_regroup_arguments(torch.empty(0), keys, dims, keys)
+        self.regroup_op = torch.ops.fbgemm.permute_multi_embedding.default
+
+    def lookup(self, inputs: Inputs) -> torch.Tensor:
+        pooled: torch.Tensor = self.lookup_op(*self.tables, *inputs, *self.options)
+        return pooled
+
+    def lookup_and_regroup(self, inputs: Inputs) -> torch.Tensor:
+        group: torch.Tensor = self.regroup_op([self.lookup(inputs)], *self.regrouping)[0]
+        return group

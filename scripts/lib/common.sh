@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# What all scripts share: where things are, and how missing ones get installed.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+# Outside the checkout, so that a fresh clone starts warm.
+cache=${SPARCH_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sparch}
+venv=$cache/venv
+export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+export PYTHONPYCACHEPREFIX=$cache/pycache
+
+# shellcheck source=scripts/lib/packages.sh
+source "$root/scripts/lib/packages.sh"
+
+say() { printf '\n== %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+# Shows a command's output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { printf '%s\n' "$output" >&2 && return 1; }
+}
+
+# need_packages NAME...: installs the Debian or Ubuntu packages that are missing.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not Debian or Ubuntu, so these or their like must be installed already: $*" >&2
+    return
+  fi
+  local name missing=() as_root=()
+  for name in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null) == installed ]] ||
+      missing+=("$name")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "run as root, or install these first: ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "Installing ${missing[*]}"
+  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+  # One unreachable third-party source fails the update, but need not fail the install.
+  quietly "${apt[@]}" update || true
+  quietly "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
+}
+
+# need_python SET [PIP_FLAG...]: installs scripts/requirements/SET.txt into $venv, once.
+need_python() {
+  local list=$root/scripts/requirements/$1.txt stamp=$venv/installed-$1.txt
+  if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+    need_packages python3 python3-venv ca-certificates
+    PATH=/usr/bin:$PATH python3 -m venv --clear "$venv"
+  fi
+  [[ -f $stamp && $(<"$stamp") == "$(<"$list")" ]] && return
+  say "Installing Python packages: $1"
+  quietly "$venv/bin/python" -m pip install "${@:2}" -r "$list"
+  cp "$list" "$stamp"
+}
+
+need_torch() {
+  need_python torch
+  # Its metadata asks for FBGEMM's CUDA build, which overwrites the CPU one and needs a driver.
+  need_python torchrec --no-deps
+}
+
+# build PRESET [TARGET...]: with no target, everything.
+build() {
+  local preset=$1
+  need_packages "${build_packages[@]}"
+  say "Building $preset"
+  (cd "$root" && quietly cmake --preset "$preset" "-DSPARCH_WERROR=${SPARCH_WERROR:-OFF}")
+  ninja -C "$root/build/$preset" -j "${SPARCH_JOBS:-$(nproc)}" "${@:2}" >&2
+}

@@ -1,0 +1,13 @@
+import pytest
+from programs import serve, write_documented_model
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return write_documented_model(tmp_path_factory.mktemp("models") / "ranker")
+
+
+@pytest.fixture(scope="session")
+def server(model):
+    with serve("--model", model) as running:
+        yield running
