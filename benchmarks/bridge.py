@@ -4,13 +4,14 @@ import ctypes
 from ctypes import c_bool, c_char_p, c_double, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 BUILD = Path(__file__).resolve().parents[1] / "build/release"
 
 library = ctypes.CDLL(str(BUILD / "benchmarks/libsparch_bench_bridge.so"))
-for function, result, arguments in [
+SIGNATURES: list[tuple[Any, Any, list[Any]]] = [
     (library.BenchOpen, c_void_p, [c_char_p, c_double, c_char_p]),
     (library.BenchClose, None, [c_void_p]),
     (library.BenchUseTarget, c_bool, [c_char_p]),
@@ -18,7 +19,8 @@ for function, result, arguments in [
     (library.BenchAddRequest, None, [c_void_p, c_int32, c_bool, c_void_p]),
     (library.BenchRun, c_bool, [c_void_p, c_size_t]),
     (library.BenchOutput, None, [c_void_p, c_char_p, c_void_p]),
-]:
+]
+for function, result, arguments in SIGNATURES:
     function.restype, function.argtypes = result, arguments
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import bridge
 import torch
-from fbgemm_peer import FbgemmSide, prepare
+from fbgemm_peer import FbgemmSide, prepare, require_vector_kernels
 
 
 def time_in_turn(
@@ -29,7 +30,14 @@ def time_in_turn(
 
 
 def measure(folder: Path, scale: float, arguments: argparse.Namespace) -> dict[str, float]:
-    synth = [str(bridge.BUILD / "bin/sparch"), "synth", "ranking", str(folder), "--scale", str(scale)]
+    synth = [
+        str(bridge.BUILD / "bin/sparch"),
+        "synth",
+        "ranking",
+        str(folder),
+        "--scale",
+        str(scale),
+    ]
     subprocess.check_output(synth)
     engine = bridge.Engine("ranking", scale, folder)
     peers = {side: FbgemmSide(folder, side == "user") for side in ("user", "candidate")}
@@ -37,6 +45,8 @@ def measure(folder: Path, scale: float, arguments: argparse.Namespace) -> dict[s
     sides = (engine.add_request(arguments.candidates, arguments.uniform) for _ in range(count))
     inputs = [[(peers[name], prepare(side)) for name, side in request.items()] for request in sides]
 
+    for name, (peer, side) in zip(peers, inputs[0], strict=True):
+        print(f"the peer regroups {name} with {peer.choose_fastest_regroup(side)}", file=sys.stderr)
     for request in range(0, count, 50):
         engine.run(request)
         for name, (peer, side) in zip(peers, inputs[request], strict=True):
@@ -61,6 +71,7 @@ def main() -> None:
     parser.add_argument("--target", help="sparch's instruction set, such as AVX2")
     arguments = parser.parse_args()
 
+    require_vector_kernels()
     torch.set_num_threads(1)
     target = bridge.use_target(arguments.target)
     with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():

@@ -1,9 +1,13 @@
 """FBGEMM arranged by hand: one table-batched op per side, so user features are looked up once."""
 
+import ctypes
 import json
 import subprocess
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 
+import fbgemm_gpu
 import torch
 from bridge import BUILD, Side
 from fbgemm_gpu.split_embedding_configs import SparseType
@@ -14,6 +18,14 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
 from safetensors.torch import load_file
 
 Inputs = tuple[torch.Tensor, torch.Tensor]
+
+
+def require_vector_kernels() -> None:
+    """A comparison with FBGEMM's reference loops, some twenty times slower, would mean nothing."""
+    library = ctypes.CDLL(str(Path(fbgemm_gpu.__file__).with_name("fbgemm.so")))
+    instruction_set = library["_ZN6fbgemm20fbgemmInstructionSetEv"]
+    if instruction_set() == 0:
+        raise SystemExit("FBGEMM detects no vector instructions with this PyTorch or on this CPU")
 
 
 def prepare(side: Side) -> Inputs:
@@ -31,7 +43,13 @@ class FbgemmSide:
         tables = [by_name[feature["tables"][0]] for feature in features]
         self.module = IntNBitTableBatchedEmbeddingBagsCodegen(
             [
-                (t["name"], int(t["rows"]), int(t["dim"]), SparseType[t["format"]], EmbeddingLocation.HOST)
+                (
+                    t["name"],
+                    int(t["rows"]),
+                    int(t["dim"]),
+                    SparseType[t["format"]],
+                    EmbeddingLocation.HOST,
+                )
                 for t in tables
             ],
             device="cpu",
@@ -50,18 +68,44 @@ class FbgemmSide:
             tbe.weights_tys, tbe.D_offsets, tbe.total_D, tbe.max_int2_D, tbe.max_int4_D,
             tbe.max_int8_D, tbe.max_float16_D, tbe.max_float32_D,
         )  # fmt: skip
-        self.options = (int(tbe.pooling_mode), None, tbe.output_dtype, None, None, None, tbe.row_alignment)
+        self.options = (
+            int(tbe.pooling_mode),
+            None,
+            tbe.output_dtype,
+            None,
+            None,
+            None,
+            tbe.row_alignment,
+        )
         self.lookup_op = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
 
         keys = [[feature["name"] for feature in features]]
-        dims = [[int(table["dim"]) for table in tables]]
-        self.regrouping = torch.ops.fbgemm.kt_regroup_arguments(torch.empty(0), keys, dims, keys)
-        self.regroup_op = torch.ops.fbgemm.permute_multi_embedding.default
+        dims = [int(table["dim"]) for table in tables]
+        ops = torch.ops.fbgemm
+        arguments = ops.kt_regroup_arguments(torch.empty(0), keys, [dims], keys)
+        offsets, order = torch.tensor([0, *dims]).cumsum(0), torch.arange(len(dims))
+        self.regroups: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+            "permute_multi_embedding": lambda x: ops.permute_multi_embedding([x], *arguments)[0],
+            "permute_pooled_embs": lambda x: ops.permute_pooled_embs(
+                x, offsets, order, offsets, order
+            ),
+            "split_and_cat": lambda x: torch.cat(x.split_with_sizes(dims, 1), 1),
+        }
+        self.regroup = self.regroups["split_and_cat"]
+
+    def choose_fastest_regroup(self, inputs: Inputs) -> str:
+        pooled = self.lookup(inputs)
+
+        def seconds(name: str) -> float:
+            return min(timeit.repeat(lambda: self.regroups[name](pooled), number=5, repeat=5))
+
+        name = min(self.regroups, key=seconds)
+        self.regroup = self.regroups[name]
+        return name
 
     def lookup(self, inputs: Inputs) -> torch.Tensor:
         pooled: torch.Tensor = self.lookup_op(*self.tables, *inputs, *self.options)
         return pooled
 
     def lookup_and_regroup(self, inputs: Inputs) -> torch.Tensor:
-        group: torch.Tensor = self.regroup_op([self.lookup(inputs)], *self.regrouping)[0]
-        return group
+        return self.regroup(self.lookup(inputs))

@@ -29,7 +29,9 @@ def rating_weights(user: User) -> list[float]:
     return [(rating - 3) / len(user.ratings) ** 0.5 for rating in user.ratings]
 
 
-def jagged(bags: dict[str, list[list[int]]], weights: list[float] | None = None) -> KeyedJaggedTensor:
+def jagged(
+    bags: dict[str, list[list[int]]], weights: list[float] | None = None
+) -> KeyedJaggedTensor:
     every_bag = [bag for feature in bags.values() for bag in feature]
     return KeyedJaggedTensor(
         keys=list(bags),
@@ -58,7 +60,9 @@ class SparseArch(nn.Module):
         genres = max(genre for film in data.films.values() for genre in film.genres) + 1
         occupations = max(user.occupation for user in data.users.values()) + 1
 
-        def table(name: str, rows: int, dim: int, *names: str, mean: bool = False) -> EmbeddingBagConfig:
+        def table(
+            name: str, rows: int, dim: int, *names: str, mean: bool = False
+        ) -> EmbeddingBagConfig:
             pooling = PoolingType.MEAN if mean else PoolingType.SUM
             return EmbeddingBagConfig(rows, dim, name, feature_names=list(names), pooling=pooling)
 

@@ -10,7 +10,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/cpu/codec-inl.h"
-#include "kernels/cpu/prefetch.h"
+#include "kernels/cpu/run.h"
 #include "kernels/cpu/store-inl.h"
 #include "kernels/pool_task.h"
 
@@ -20,14 +20,6 @@ namespace sparch::cpu::HWY_NAMESPACE {
 // Biases are summed as scalars, which leaves one multiply-add per vector. Adding their sum to the
 // vectors every so many rows keeps the two from growing apart and cancelling.
 inline constexpr uint32_t kRowsPerBias = 16;
-
-// Some bags of a task, and the columns from `first_vector` on that fit in registers.
-struct Tile {
-  uint32_t begin_bag;
-  uint32_t end_bag;
-  size_t first_vector;
-  uint32_t prefetch_depth;
-};
 
 template <RowFormat kFormat, size_t kVectors, bool kWeighted>
 class Accumulator {
@@ -77,47 +69,76 @@ class Accumulator {
   size_t first_vector_;
 };
 
+// Pools the columns of `run` that fit in kVectors registers, from `first_vector` on.
 template <RowFormat kFormat, size_t kVectors, typename Id, bool kWeighted>
-void PoolTile(const PoolTask& task, const Tile& tile) {
+void PoolTile(const Run& run, size_t first_vector) {
   // Copies, because the compiler must assume that stores to the output change the task.
-  const TableView table = task.table;
-  const Bags bags = task.bags;
-  const Destination only = task.destinations[0];
-  const bool mean = task.mean;
-  const auto [begin_bag, end_bag, first_vector, depth] = tile;
-  const auto* ids = static_cast<const Id*>(bags.ids);
+  const PoolTask& task = *run.task;
+  const size_t stride = task.table.stride;
+  const std::byte* const rows = task.table.rows;
+  const auto* const ids = static_cast<const Id*>(task.bags.ids);
+  const float* const weights = task.bags.weights;
+  const size_t tail = run.tail;
+  const size_t depth = run.depth;
+
+  const size_t skipped_bytes = Codec<kFormat>::Offset(first_vector) - HeaderBytes(kFormat);
+  const uintptr_t tiles = reinterpret_cast<uintptr_t>(rows) + skipped_bytes;
+  using Sum = Accumulator<kFormat, kVectors, kWeighted>;
+  const auto add = [&](Sum& sum, size_t i) HWY_ATTR __attribute__((always_inline)) {
+    if (HWY_LIKELY(i < tail)) {
+      Prefetch<RowBytes(kFormat, kVectors * kLanes)>(
+          tiles + static_cast<uintptr_t>(ids[i + depth]) * stride);
+    } else if (first_vector == 0) {
+      Prefetch(run.beyond[i - tail]);
+    }
+    if (HWY_LIKELY(ids[i] >= 0)) {
+      sum.Add(rows + static_cast<size_t>(ids[i]) * stride, kWeighted ? weights[i] : 1.0F);
+    }
+  };
 
   const size_t first_column = first_vector * kLanes;
-  const size_t columns = std::min(kVectors * kLanes, table.dim - first_column);
+  const size_t columns = std::min(kVectors * kLanes, task.table.dim - first_column);
+  const Destination& only = task.destinations[0];
   const bool direct = task.num_destinations == 1 && only.repeats == nullptr &&
                       task.output_type == DataType::kFp32 && columns == kVectors * kLanes;
-  const size_t direct_offset = (only.column + first_column) * sizeof(float);
-  constexpr size_t kTileBytes =
-      HeaderBytes(kFormat) + (kVectors * Codec<kFormat>::kVectorBits + 7) / 8;
-  const size_t tile_offset = Codec<kFormat>::Offset(first_vector) - HeaderBytes(kFormat);
+  HWY_ALIGN float staged[kVectors * kLanes];
+  auto* out = reinterpret_cast<std::byte*>(staged);
+  if (direct)
+    out =
+        only.base + run.begin_bag * only.row_stride + (only.column + first_column) * sizeof(float);
+  const size_t out_step = direct ? only.row_stride : 0;
+  const auto store = [&](Sum& sum, uint32_t bag, uint32_t divisor) HWY_ATTR
+      __attribute__((always_inline)) {
+        sum.Store(divisor, reinterpret_cast<float*>(out));
+        out += out_step;
+        if (!direct) StoreBag(task, bag, first_column, {staged, columns});
+      };
 
-  size_t i = BagStart(bags, begin_bag);
-  for (uint32_t bag = begin_bag; bag < end_bag; ++bag) {
-    const size_t end = BagStart(bags, bag + 1);
+  const uint32_t* const offsets = task.bags.offsets;
+  const uint32_t end_bag = run.end_bag;
+  if (offsets == nullptr) {
+    for (uint32_t bag = run.begin_bag; bag < end_bag; ++bag) {
+      Sum sum(first_vector);
+      add(sum, bag);
+      sum.FoldBias();
+      store(sum, bag, 1);
+    }
+    return;
+  }
+  const bool mean = task.mean;
+  size_t i = offsets[run.begin_bag];
+  for (uint32_t bag = run.begin_bag; bag < end_bag; ++bag) {
+    const size_t end = offsets[bag + 1];
     const auto length = static_cast<uint32_t>(end - i);
-    Accumulator<kFormat, kVectors, kWeighted> sum(first_vector);
+    Sum sum(first_vector);
     while (i < end) {
       const size_t stop = HasScale(kFormat) ? std::min(end, i + kRowsPerBias) : end;
-      for (; i < stop; ++i) {
-        if (HWY_LIKELY(i + depth < bags.num_ids)) {
-          Prefetch(RowAddress(table, ids[i + depth]) + tile_offset, kTileBytes);
-        }
-        if (HWY_UNLIKELY(ids[i] < 0)) continue;
-        sum.Add(table.rows + static_cast<size_t>(ids[i]) * table.stride,
-                kWeighted ? bags.weights[i] : 1.0F);
-      }
+      do {
+        add(sum, i);
+      } while (++i < stop);
       sum.FoldBias();
     }
-    HWY_ALIGN float staged[kVectors * kLanes];
-    sum.Store(mean ? length : 1,
-              direct ? reinterpret_cast<float*>(only.base + bag * only.row_stride + direct_offset)
-                     : staged);
-    if (!direct) StoreBag(task, bag, first_column, {staged, columns});
+    store(sum, bag, mean ? length : 1);
   }
 }
 

@@ -1,5 +1,5 @@
-// Pooling waits on memory, so rows are asked for long before they are read: by the pooling loop
-// within a task, and by Pool for the first rows of the tasks to come.
+// Pooling waits on memory, so each row is asked for long before it is read, one request for every
+// row pooled. The pace matters: processors drop prefetches that come in a burst.
 #pragma once
 
 #include <algorithm>
@@ -11,29 +11,42 @@
 namespace sparch::cpu {
 
 inline constexpr size_t kCacheLine = 64;
+inline constexpr uint32_t kMaxPrefetchDepth = 256;
 
-// How much is asked for ahead of the row being read.
-inline constexpr size_t kPrefetchBytes = 8192;
-
-// The same in rows.
+// How many rows ahead to ask.
 constexpr uint32_t PrefetchDepth(const TableView& table) {
-  const size_t row_bytes = std::max(RowBytes(table.format, table.dim), kCacheLine);
-  return static_cast<uint32_t>(std::max<size_t>(kPrefetchBytes / row_bytes, 4));
+  constexpr size_t kBytesInFlight = 16 << 10;
+  const size_t rows = kBytesInFlight / (RowBytes(table.format, table.dim) + kCacheLine);
+  return static_cast<uint32_t>(std::clamp<size_t>(rows, 4, kMaxPrefetchDepth));
 }
 
 // Addresses are integers here, because a skipped id's row lies before the table.
+struct Extent {
+  uintptr_t address;
+  size_t size;
+};
+
 inline uintptr_t RowAddress(const TableView& table, int64_t id) {
   return reinterpret_cast<uintptr_t>(table.rows) + static_cast<uintptr_t>(id) * table.stride;
 }
 
-// Asks for every line of [address, address + size), wherever in a line that starts.
-[[gnu::always_inline]] inline void Prefetch(uintptr_t address, size_t size) {
-  const auto line = [](uintptr_t at) __attribute__((always_inline)) {
-    __builtin_prefetch(reinterpret_cast<const void*>(at));  // NOLINT(performance-no-int-to-ptr)
-  };
+[[gnu::always_inline]] inline void PrefetchLine(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Asks for every line of an extent, wherever in a line it starts.
+template <size_t kSize>
+[[gnu::always_inline]] inline void Prefetch(uintptr_t address) {
 #pragma GCC unroll 17
-  for (size_t offset = 0; offset < size; offset += kCacheLine) line(address + offset);
-  line(address + size - 1);
+  for (size_t offset = 0; offset < kSize; offset += kCacheLine) PrefetchLine(address + offset);
+  PrefetchLine(address + kSize - 1);
+}
+
+[[gnu::always_inline]] inline void Prefetch(Extent extent) {
+  for (size_t offset = 0; offset < extent.size; offset += kCacheLine) {
+    PrefetchLine(extent.address + offset);
+  }
+  PrefetchLine(extent.address + extent.size - 1);
 }
 
 }  // namespace sparch::cpu

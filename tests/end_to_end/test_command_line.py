@@ -38,7 +38,9 @@ def test_chosen_outputs(server, precision):
     ],
 )
 def test_bad_requests_fail_with_their_cause(server, text, words):
-    result = run("sparch", "predict", "--target", server.target, "--model", "ranker", "-", stdin=text)
+    result = run(
+        "sparch", "predict", "--target", server.target, "--model", "ranker", "-", stdin=text
+    )
     assert (result.returncode, result.stdout) == (1, "")
     assert words in result.stderr
 
@@ -104,4 +106,6 @@ def test_the_server_names_what_stops_it(server, model, tmp_path):
     free = ["--listen", "127.0.0.1:0"]
     assert "already in use" in refusal("--model", model, "--listen", server.target)
     assert "model.pbtxt: No such file" in refusal("--model", tmp_path, *free)
-    assert 'two model folders are named "ranker"' in refusal("--model", model, "--model", model, *free)
+    assert 'two model folders are named "ranker"' in refusal(
+        "--model", model, "--model", model, *free
+    )

@@ -21,20 +21,28 @@ def channel(server):
 
 @pytest.mark.parametrize("service", ["", "sparch.v1.Inference", "ranker"])
 def test_health(channel, service):
-    reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
+    reply = health_pb2_grpc.HealthStub(channel).Check(
+        health_pb2.HealthCheckRequest(service=service)
+    )
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
 def test_predict_through_reflection(channel):
     database = ProtoReflectionDescriptorDatabase(channel)
     assert {"sparch.v1.Inference", "grpc.health.v1.Health"} <= set(database.get_services())
-    method = descriptor_pool.DescriptorPool(database).FindMethodByName("sparch.v1.Inference.Predict")
+    method = descriptor_pool.DescriptorPool(database).FindMethodByName(
+        "sparch.v1.Inference.Predict"
+    )
     request = message_factory.GetMessageClass(method.input_type)(
         model="ranker",
         candidates=[2],
         outputs=["item_vec"],
         request_features=[
-            {"keys": ["history"], "lengths": np.int32([1]).tobytes(), "values": np.int64([4]).tobytes()}
+            {
+                "keys": ["history"],
+                "lengths": np.int32([1]).tobytes(),
+                "values": np.int64([4]).tobytes(),
+            }
         ],
         candidate_features=[
             {
