@@ -9,6 +9,15 @@
 
 namespace sparch::client {
 
+namespace {
+
+bool IsLoopback(std::string_view target) {
+  return target.starts_with("127.") || target.starts_with("localhost:") ||
+         target.starts_with("[::1]:");
+}
+
+}  // namespace
+
 class Client::Connection {
  public:
   using Stub = v1::Inference::Stub;
@@ -18,15 +27,23 @@ class Client::Connection {
     KeepGrpcRunning();
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);
-    stub_ = v1::Inference::NewStub(
-        grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments));
+    // gRPC would send even these through $http_proxy.
+    if (IsLoopback(target)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+    channel_ = grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+    stub_ = v1::Inference::NewStub(channel_);
   }
 
   template <typename In, typename Out>
   absl::Status Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const In&, Out*),
                     const In& request, Out& reply) const {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + options_.timeout);
+    const auto now = std::chrono::system_clock::now();
+    context.set_deadline(now + options_.timeout);
+    // If this gives up, the call itself says why.
+    if (channel_->GetState(/*try_to_connect=*/true) != GRPC_CHANNEL_READY) {
+      channel_->WaitForConnected(now + std::min(options_.connect_timeout, options_.timeout / 2));
+    }
     const grpc::Status status = (*stub_.*method)(&context, request, &reply);
     const absl::Status result(static_cast<absl::StatusCode>(status.error_code()),
                               status.error_message());
@@ -37,6 +54,7 @@ class Client::Connection {
  private:
   const std::string target_;
   const ClientOptions options_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<Stub> stub_;
 };
 

@@ -19,6 +19,8 @@ namespace sparch::client {
 struct ClientOptions {
   // For each call.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
+  // How much of that, at most half, a call waits for a server that is not listening yet.
+  std::chrono::milliseconds connect_timeout = std::chrono::seconds(3);
 };
 
 // Thread-safe; calls share one connection, which is made on first use. Errors keep the server's

@@ -31,9 +31,6 @@ struct Destination {
   std::byte* base = nullptr;
   size_t row_stride = 0;  // bytes
   uint32_t column = 0;
-  // Null: bag b goes to row b. Otherwise it goes to rows [repeats[b], repeats[b + 1]), which is
-  // how a request-only result reaches each of its request's candidates.
-  const uint32_t* repeats = nullptr;
 };
 
 struct Bags {
@@ -61,6 +58,10 @@ struct PoolTask {
   Bags bags;
   const Destination* destinations = nullptr;
   uint32_t num_destinations = 0;
+  // Bag b goes to row b of a destination, except that in the last `num_repeated` it goes to rows
+  // [repeats[b], repeats[b + 1]): that is how a request-only result reaches each candidate.
+  uint32_t num_repeated = 0;
+  const uint32_t* repeats = nullptr;
   DataType output_type = DataType::kFp32;
   bool mean = false;  // divide by the bag's length; an empty bag gives zeros either way
 };

@@ -53,7 +53,7 @@ absl::Status TryBind(const addrinfo& address) {
                              : ErrnoError("bind");
 }
 
-// Returns the first numeric address that can be bound.
+// Returns a numeric address that can be bound, IPv4 if there is one.
 absl::StatusOr<std::string> ProbeTcp(const std::string& text) {
   const size_t colon = text.rfind(':');
   uint32_t port = 0;
@@ -72,9 +72,9 @@ absl::StatusOr<std::string> ProbeTcp(const std::string& text) {
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   absl::StatusOr<std::string> result;
   for (const addrinfo* address = found; address != nullptr; address = address->ai_next) {
-    const absl::Status status = TryBind(*address);
+    absl::Status status = TryBind(*address);
     if (absl::IsAlreadyExists(status)) return status;
-    if (result.ok()) continue;
+    if (result.ok() && (!status.ok() || !result->starts_with('['))) continue;
     if (!status.ok()) {
       result = status;
       continue;

@@ -124,7 +124,9 @@ absl::StatusOr<std::optional<ListenAddress>> ProbeMetrics(const std::string& tex
   if (text == "off") return std::nullopt;
   absl::StatusOr<ListenAddress> address = ListenAddress::Probe(text);
   if (!address.ok()) return address.status();
-  if (address->is_unix()) return Invalid("expected HOST:PORT");
+  if (address->is_unix() || address->numeric().starts_with('[')) {
+    return Invalid("metrics are served on IPv4 only, not ", Escape(text));
+  }
   if (address->numeric() == grpc.numeric() && !grpc.numeric().ends_with(":0")) {
     return Invalid(grpc.numeric(), " is also given to --listen");
   }

@@ -48,7 +48,8 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder,
                                                       const EngineOptions& options = {});
 
-  // Waits for the runs in flight.
+  // Waits until the runs in flight have their results. Their `done` may not have been called yet,
+  // which is what lets it drop the last hold on the engine.
   ~Engine();
 
   const Schema& schema() const;

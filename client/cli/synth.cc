@@ -8,11 +8,14 @@
 #include "base/status.h"
 #include "client/cli/commands.h"
 #include "client/cli/workload.h"
+#include "sparse_arch/files/config.h"
 
 namespace sparch::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kRequestFile = "request.json";
 
 std::string JsonRow(const SideSample& row) {
   std::string text = "{";
@@ -34,19 +37,29 @@ std::string ExampleRequest(const Workload& workload, int32_t candidates, uint64_
   return text + "]}\n";
 }
 
+// Renames `staging` to `folder`. If that exists it may be a mount point or someone's current
+// folder, so it stays and the files move, with the config, which makes it a model, last.
+void MoveInto(const fs::path& staging, const fs::path& folder, std::error_code& error) {
+  if (staging.parent_path() != folder) return fs::rename(staging, folder, error);
+  for (const std::string_view name : {kDefaultTableFile, kRequestFile, kConfigFile}) {
+    if (!error) fs::rename(staging / name, folder / name, error);
+  }
+  if (!error) fs::remove(staging, error);
+}
+
 // Has `write` fill a folder that then appears at `path` whole, or not at all.
 absl::Status PublishFolder(const fs::path& path, uint64_t bytes,
                            const std::function<absl::Status(const std::string&)>& write) {
   std::error_code error;
   const auto failure = [&] { return Invalid(Escape(path.string()), ": ", error.message()); };
   const fs::path folder = (fs::absolute(path, error) / "").lexically_normal().parent_path();
-  if (fs::exists(folder, error) &&
-      !(fs::is_directory(folder, error) && fs::is_empty(folder, error))) {
+  const bool exists = fs::exists(folder, error);
+  if (exists && !(fs::is_directory(folder, error) && fs::is_empty(folder, error))) {
     return absl::AlreadyExistsError(
         Cat(Escape(path.string()), " exists, and is not an empty folder"));
   }
   const fs::path staging =
-      folder.parent_path() / Cat(".", folder.filename().string(), ".", getpid());
+      (exists ? folder : folder.parent_path()) / Cat(".sparch-synth-", getpid());
   if (fs::create_directories(staging, error); error) return failure();
 
   absl::Status status;
@@ -57,7 +70,7 @@ absl::Status PublishFolder(const fs::path& path, uint64_t bytes,
     status = write(staging);
   }
   if (status.ok()) {
-    if (fs::rename(staging, folder, error); error) status = failure();
+    if (MoveInto(staging, folder, error); error) status = failure();
   }
   if (!status.ok()) fs::remove_all(staging, error);
   return status;
@@ -75,7 +88,8 @@ absl::Status Synth(const SynthOptions& options, std::ostream& out) {
   absl::Status status = PublishFolder(options.folder, bytes, [&](const std::string& folder) {
     absl::Status written = WriteModel(*workload, folder, options.seed);
     if (!written.ok()) return written;
-    return WriteText(folder + "/request.json", ExampleRequest(*workload, candidates, options.seed));
+    return WriteText(Cat(folder, "/", kRequestFile),
+                     ExampleRequest(*workload, candidates, options.seed));
   });
   if (!status.ok()) return status;
   out << "wrote " << Escape(options.folder) << ": " << workload->tables.size() << " tables, "

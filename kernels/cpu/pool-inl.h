@@ -99,7 +99,7 @@ void PoolTile(const Run& run, size_t first_vector) {
   const size_t first_column = first_vector * kLanes;
   const size_t columns = std::min(kVectors * kLanes, task.table.dim - first_column);
   const Destination& only = task.destinations[0];
-  const bool direct = task.num_destinations == 1 && only.repeats == nullptr &&
+  const bool direct = task.num_destinations == 1 && task.num_repeated == 0 &&
                       task.output_type == DataType::kFp32 && columns == kVectors * kLanes;
   HWY_ALIGN float staged[kVectors * kLanes];
   auto* out = reinterpret_cast<std::byte*>(staged);

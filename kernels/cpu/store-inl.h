@@ -53,13 +53,16 @@ HWY_NOINLINE inline void StoreBag(const PoolTask& task, uint32_t bag, size_t fir
     from = reinterpret_cast<const std::byte*>(halves);
   }
   const size_t element = SizeOf(task.output_type);
-  for (const Destination& to : std::span(task.destinations, task.num_destinations)) {
-    const size_t begin = to.repeats != nullptr ? to.repeats[bag] : bag;
-    const size_t end = to.repeats != nullptr ? to.repeats[bag + 1] : bag + 1;
-    const size_t offset = (to.column + first_column) * element;
-    for (size_t row = begin; row < end; ++row) {
-      CopyShort(to.base + row * to.row_stride + offset, from, values.size() * element);
-    }
+  const auto store = [&](const Destination& to, size_t row) HWY_ATTR {
+    CopyShort(to.base + row * to.row_stride + (to.column + first_column) * element, from,
+              values.size() * element);
+  };
+  const std::span destinations(task.destinations, task.num_destinations);
+  for (const Destination& to : destinations.first(task.num_destinations - task.num_repeated))
+    store(to, bag);
+  if (task.num_repeated == 0) return;
+  for (size_t row = task.repeats[bag], end = task.repeats[bag + 1]; row < end; ++row) {
+    for (const Destination& to : destinations.last(task.num_repeated)) store(to, row);
   }
 }
 

@@ -99,9 +99,10 @@ class PredictCall final : public Scheduler::Job {
 
  private:
   struct Rpc {
+    Rpc() : responder(&context) {}
     grpc::ServerContext context;
     grpc::ByteBuffer request;
-    grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder{&context};
+    grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder;
   };
 
   void OnArrived(bool ok) {
@@ -124,8 +125,9 @@ class PredictCall final : public Scheduler::Job {
     rpc_->request.Clear();
     if (!status.ok()) return status;
     absl::StatusOr<ModelHandle> model = backend_.registry.Find(decoder.model(), decoder.version());
-    if (model.ok()) model_ = *std::move(model);
-    return model_ != nullptr ? absl::OkStatus() : model.status();
+    if (!model.ok()) return model.status();
+    model_ = *std::move(model);
+    return absl::OkStatus();
   }
 
   void Finish(const absl::Status& status) {

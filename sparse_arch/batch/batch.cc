@@ -36,14 +36,20 @@ absl::Status Batch::Prepare(const Request& request) {
     if (!status.ok()) return status;
   }
   absl::Status status = inputs_.Read(schema, request, model_.limits, arena_, result_->stats);
-  if (status.ok()) status = ResolveSteps();
   if (!status.ok()) return status;
-  return layout_.Compute(schema, *plan_, inputs_, bags_, output_type_, model_.limits);
+  const auto lay_out = [&] {
+    return layout_.Compute(schema, *plan_, inputs_, bags_, output_type_, model_.limits);
+  };
+  // First with every sequence empty, so that most outputs past the limit are refused before ids
+  // are copied.
+  bags_.assign(plan_->steps().size(), {});
+  status = lay_out();
+  if (status.ok()) status = ResolveSteps();
+  return status.ok() ? lay_out() : status;
 }
 
 absl::Status Batch::ResolveSteps() {
   const Schema& schema = model_.schema;
-  bags_.assign(plan_->steps().size(), {});
   for (size_t i = 0; i < bags_.size(); ++i) {
     const Plan::Step& step = plan_->steps()[i];
     const Lookup& lookup = schema.lookups[step.lookup];
@@ -110,16 +116,7 @@ void Batch::Pool() {
     if (tasks_[i].bags.num_bags == 0) continue;
     const Plan::Step& step = plan_->steps()[i];
     const Lookup& lookup = model_.schema.lookups[step.lookup];
-    const bool request_only = model_.schema.features[lookup.feature].request_only;
-    const std::span<Destination> destinations = arena_.Allocate<Destination>(step.places.size());
-    for (size_t d = 0; d < destinations.size(); ++d) {
-      destinations[d] = layout_.Locate(step.places[d], outputs.data());
-      if (request_only && !plan_->outputs()[step.places[d].output].request_only) {
-        destinations[d].repeats = inputs_.first_candidates();
-      }
-    }
-    tasks_[i].destinations = destinations.data();
-    tasks_[i].num_destinations = static_cast<uint32_t>(destinations.size());
+    SetDestinations(step, model_.schema.features[lookup.feature].request_only, tasks_[i]);
     tasks_by_executor_[model_.tables[lookup.table].executor].push_back(tasks_[i]);
   }
 
@@ -132,6 +129,19 @@ void Batch::Pool() {
     if (!works_[e].tasks.empty()) model_.executors[e]->Pool(works_[e], context_, Branch());
   }
   Join(absl::OkStatus());
+}
+
+void Batch::SetDestinations(const Plan::Step& step, bool request_only, PoolTask& task) {
+  const std::span<Destination> destinations = arena_.Allocate<Destination>(step.places.size());
+  task.destinations = destinations.data();
+  task.num_destinations = static_cast<uint32_t>(destinations.size());
+  size_t plain = 0;
+  for (const Plan::Place& place : step.places) {
+    const bool repeated = request_only && !plan_->outputs()[place.output].request_only;
+    destinations[repeated ? destinations.size() - ++task.num_repeated : plain++] =
+        layout_.Locate(place, result_->lease.bytes().data());
+  }
+  if (task.num_repeated > 0) task.repeats = inputs_.first_candidates();
 }
 
 void Batch::Publish() {

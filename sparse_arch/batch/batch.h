@@ -32,6 +32,7 @@ class Batch {
   void MakeTasks();
   void GatherRows();
   void Pool();
+  void SetDestinations(const Plan::Step& step, bool request_only, PoolTask& task);
   void Publish();
   void Finish(absl::Status status);
 

@@ -1,6 +1,7 @@
 #include "sparse_arch/batch/output_layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/status.h"
 
@@ -57,13 +58,21 @@ absl::Status OutputLayout::Compute(const Schema& schema, const Plan& plan, const
 
 absl::Status OutputLayout::MatchSequences(const Schema& schema, const Plan& plan,
                                           std::span<const Bags> bags) {
+  agrees_with_.resize(bags.size());
+  std::iota(agrees_with_.begin(), agrees_with_.end(), 0);
+  const auto root = [this](size_t step) {
+    while (agrees_with_[step] != step) step = agrees_with_[step] = agrees_with_[agrees_with_[step]];
+    return step;
+  };
   for (size_t step = 0; step < bags.size(); ++step) {
     const Lookup& lookup = schema.lookups[plan.steps()[step].lookup];
     if (lookup.pooling != Pooling::kNone) continue;
     for (const Plan::Place& place : plan.steps()[step].places) {
       Slot& slot = slots_[place.output];
       if (slot.sequence == nullptr) slot = {.sequence = &bags[step], .feature = lookup.feature};
-      if (slot.sequence == &bags[step]) continue;
+      const size_t other = root(static_cast<size_t>(slot.sequence - bags.data()));
+      if (other == root(step)) continue;
+      agrees_with_[root(step)] = other;
       for (uint32_t bag = 0; bag < bags[step].num_bags; ++bag) {
         if (Length(bags[step], bag) == Length(*slot.sequence, bag)) continue;
         return Invalid("features ", Quote(schema.features[slot.feature].name), " and ",

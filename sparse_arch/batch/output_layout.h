@@ -26,7 +26,7 @@ class OutputLayout {
   size_t pooled_bytes() const { return pooled_bytes_; }
   size_t total_bytes() const { return total_bytes_; }
 
-  // `place` in a buffer that starts at `base`, without repeats.
+  // `place` in a buffer that starts at `base`.
   Destination Locate(const Plan::Place& place, std::byte* base) const {
     const Slot& slot = slots_[place.output];
     return {base + slot.offset, slot.row_stride, place.column};
@@ -49,6 +49,8 @@ class OutputLayout {
   absl::Status MatchSequences(const Schema& schema, const Plan& plan, std::span<const Bags> bags);
 
   std::vector<Slot> slots_;
+  // A forest over the steps: those in one tree are known to have the same lengths.
+  std::vector<size_t> agrees_with_;
   DataType type_ = DataType::kFp32;
   size_t pooled_bytes_ = 0;
   size_t total_bytes_ = 0;

@@ -1,8 +1,8 @@
 #include "sparse_arch/memory/arena.h"
 
-#include <sanitizer/asan_interface.h>
-
 #include <algorithm>
+
+#include "sparse_arch/memory/poison.h"
 
 namespace sparch {
 namespace {
@@ -18,7 +18,7 @@ void Arena::Reset() {
   const bool keep = lines * sizeof(Line) <= kMaxKeptBytes;
   if (keep && blocks_.size() == 1) {
     free_ = {blocks_[0].get(), lines};
-    ASAN_POISON_MEMORY_REGION(free_.data(), free_.size_bytes());
+    Poison(free_.data(), free_.size_bytes());
     return;
   }
   blocks_.clear();
@@ -33,14 +33,14 @@ std::byte* Arena::AllocateBytes(size_t bytes) {
   if (lines > free_.size()) AddBlock(std::max(lines, lines_ / 2 + 1024));
   auto* start = reinterpret_cast<std::byte*>(free_.data());
   free_ = free_.subspan(lines);
-  ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+  Unpoison(start, bytes);
   return start;
 }
 
 void Arena::AddBlock(size_t lines) {
   free_ = {blocks_.emplace_back(std::make_unique_for_overwrite<Line[]>(lines)).get(), lines};
   lines_ += lines;
-  ASAN_POISON_MEMORY_REGION(free_.data(), free_.size_bytes());
+  Poison(free_.data(), free_.size_bytes());
 }
 
 }  // namespace sparch

@@ -1,9 +1,9 @@
 #include "sparse_arch/memory/pages.h"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include "base/text.h"
+#include "sparse_arch/memory/poison.h"
 
 namespace sparch {
 
@@ -23,9 +23,9 @@ absl::StatusOr<Memory> AllocatePages(size_t bytes) {
   madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 
   auto* data = static_cast<std::byte*>(start);
-  ASAN_POISON_MEMORY_REGION(data + bytes, room - bytes);
-  return Memory(data, [=]([[maybe_unused]] std::byte* freed) {
-    ASAN_UNPOISON_MEMORY_REGION(freed, room);
+  Poison(data + bytes, room - bytes);
+  return Memory(data, [=](std::byte* freed) {
+    Unpoison(freed, room);
     munmap(base, mapped);
   });
 }

@@ -1,4 +1,5 @@
 import json
+import socket
 
 import numpy as np
 import pytest
@@ -55,6 +56,14 @@ def test_request_files_as_editors_save_them(server, tmp_path):
     assert "request.json: it is UTF-16" in run("sparch", *command).stderr
 
 
+def test_loopback_calls_ignore_a_proxy(server, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent_proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{silent_proxy.getsockname()[1]}")
+        for name in ("no_proxy", "no_grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        assert "model ranker" in sparch("inspect", "--target", server.target, "--timeout", 5)
+
+
 def test_a_missing_server_is_named(tmp_path):
     result = run("sparch", "inspect", "--target", f"unix:{tmp_path}/nobody")
     assert result.returncode == 1
@@ -87,6 +96,13 @@ def test_synthetic_models_serve_their_own_request(tmp_path, workload, shapes):
         reply = server.predict(workload, json.loads((folder / "request.json").read_text()))
     assert {name: np.shape(rows) for name, rows in reply["outputs"].items()} == shapes
     assert 0.1 < np.std(reply["outputs"]["candidate"]) < 10
+
+
+def test_synth_fills_an_empty_folder_in_place(tmp_path):
+    inode = tmp_path.stat().st_ino
+    sparch("synth", "ranking", tmp_path, "--scale", 0.001)
+    assert tmp_path.stat().st_ino == inode
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_synth_overwrites_nothing(model):

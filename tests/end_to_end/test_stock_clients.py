@@ -15,7 +15,7 @@ PREDICT = "/sparch.v1.Inference/Predict"
 
 @pytest.fixture
 def channel(server):
-    with grpc.insecure_channel(server.target) as opened:
+    with grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as opened:
         yield opened
 
 

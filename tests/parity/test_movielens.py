@@ -29,7 +29,8 @@ def run_example(folder, steps):
 def test_every_user_gets_torchrecs_reply():
     report = run_example(REAL_DATA, steps=100)
     assert report["fp32"][0] == report["int8"][0] == 943
-    assert max(report["fp32"][1], report["int8"][1]) < 1e-5
+    assert report["fp32"][1] == 0
+    assert report["int8"][1] < 1e-5
 
 
 def test_a_made_up_folder_in_the_original_layout(tmp_path):

@@ -24,7 +24,7 @@ class Served : public testing::Test {
   void Serve(const TestModel& model) {
     options_.model_folders = {model.path()};
     server_ = server::Server::Start(options_).value();
-    client_.emplace(server_->address());
+    client_.emplace(server_->address(), client::ClientOptions{.connect_timeout = {}});
   }
 
   absl::Status Predict(const TestRequest& request) {
@@ -60,9 +60,9 @@ TEST_F(Served, GoodAndBadRequestsAtOnceDoNotAffectEachOther) {
   Random random(11);
   const TestModel model = RandomModel(random);
   Serve(model);
-  std::vector<std::jthread> callers;
-  for (uint64_t seed = 0; seed < 8; ++seed) {
-    callers.emplace_back([&, seed] {
+  std::vector<std::jthread> callers(8);
+  for (uint64_t seed = 0; seed < callers.size(); ++seed) {
+    callers[seed] = std::jthread([&, seed] {
       Random own(seed);
       v1::PredictResponse reply;
       for (int n = 0; n < 25; ++n) {
@@ -173,6 +173,17 @@ TEST_F(Served, AddressInUseIsRefusedByName) {
                       {"--metrics-listen", server_->metrics_address(), "in use"}));
     EXPECT_TRUE(IsOk(Predict(SmallRequest())));
   }
+}
+
+TEST_F(Served, ClientWaitsForAServerThatIsStarting) {
+  const TempDir dir;
+  options_.listen = "unix:" + dir.path() + "/socket";
+  const std::jthread starter([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    Serve(SmallRanker());
+  });
+  const client::Client early(options_.listen, {.connect_timeout = std::chrono::seconds(15)});
+  EXPECT_TRUE(IsOk(early.ListModels().status()));
 }
 
 TEST_F(Served, MalformedAddressesAreRefused) {

@@ -116,8 +116,10 @@ TEST_F(SplitModel, RequestCancelledWhileWaitingIsNotPooled) {
 }
 
 TEST_F(SplitModel, EngineWaitsForRunsInFlight) {
+  const std::future<void> destroyed = std::async(std::launch::async, [this] { engine_ = nullptr; });
+  EXPECT_EQ(destroyed.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
   store_->Open();
-  engine_ = nullptr;
+  destroyed.wait();
   EXPECT_TRUE(MatchesOracle(result_, model_, request_));
 }
 

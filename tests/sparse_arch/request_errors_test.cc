@@ -70,6 +70,36 @@ TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeAllocation) {
                         {"31.3 KiB", "limit of 15.6 KiB"}));
 }
 
+TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeIdsAreRead) {
+  request_.candidates = {1000};
+  request_.candidate_features[0].bags.resize(1000, {99});
+  EXPECT_TRUE(IsInvalid(Run(), {"over the limit"}));
+}
+
+// Each would take far longer than the suite may if it cost bags times keys.
+TEST(LargestRequests, CostFollowsTheirBytes) {
+  const TestModel model(
+      R"(collections { name: "u" request_only: true lookups { feature: "u" table: "t" } }
+      collections { name: "c" lookups { feature: "c" table: "t" }
+        lookups { feature: "a" table: "t" pooling: NONE } lookups { feature: "b" table: "t" pooling: NONE } })",
+      {{"t", CountingTable()}});
+  const auto engine = model.Load();
+  BufferPool outputs(1 << 30);
+  Result result;
+  const std::vector<std::vector<int64_t>> empty(1'000'000);
+  TestRequest sequences{{1'000'000}, {}, {{"a", empty}, {"b", empty}}, {}, {{"g", {999'999, "b"}}}};
+  sequences.groups[0].keys[0] = "a";
+  ASSERT_TRUE(IsOk(engine->Run(EncodedRequest(sequences).get(), outputs, result)));
+  EXPECT_EQ(result.Find("g")->rows, 0);
+
+  TestRequest repeats{
+      std::vector(1'000'000, 0), {{"u", empty}}, {{"c", {{4}}}}, {}, {{"g", {999'999, "u"}}}};
+  repeats.candidates[0] = 1;
+  repeats.groups[0].keys[0] = "c";
+  ASSERT_TRUE(IsOk(engine->Run(EncodedRequest(repeats).get(), outputs, result)));
+  EXPECT_EQ(Values(result, "g", 2'000'000), (Matrix{{5, 0}}));
+}
+
 TEST_F(Requests, BadOutputs) {
   const auto run = [&](std::vector<std::string> outputs, std::vector<TestGroup> groups) {
     request_.outputs = std::move(outputs);

@@ -69,6 +69,19 @@ TEST_P(Conformance, GroupedSequencesMustAgree) {
   EXPECT_TRUE(IsInvalid(Run(request), {"\"a\" and \"b\"", "lengths 2 and 1"}));
 }
 
+TEST_P(Conformance, EveryPairOfGroupedSequencesIsCompared) {
+  Load({R"(collections { name: "c"
+             lookups { feature: "a" table: "t" pooling: NONE }
+             lookups { feature: "b" table: "t" pooling: NONE }
+             lookups { feature: "c" table: "t" pooling: NONE } }
+           groups { name: "ac" keys: ["a", "c"] }
+           groups { name: "bc" keys: ["b", "c"] })",
+        {{"t", CountingTable()}}});
+  EXPECT_TRUE(IsInvalid(
+      Run({.candidates = {1}, .candidate_features = {{"a", {{1}}}, {"b", {{1, 2}}}, {"c", {{3}}}}}),
+      {"\"b\" and \"c\""}));
+}
+
 TEST_P(Conformance, OnlyTheFeaturesOfAskedOutputsAreNeeded) {
   Load(SmallRanker());
   TestRequest request = SmallRequest();

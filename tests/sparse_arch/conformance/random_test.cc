@@ -30,9 +30,9 @@ TEST_P(Conformance, ConcurrentRequestsDoNotMix) {
   Random random(7);
   const TestModel model = RandomModel(random);
   Load(model);
-  std::vector<std::jthread> callers;
-  for (uint64_t seed = 0; seed < 6; ++seed) {
-    callers.emplace_back([&, seed] {
+  std::vector<std::jthread> callers(6);
+  for (uint64_t seed = 0; seed < callers.size(); ++seed) {
+    callers[seed] = std::jthread([&, seed] {
       Random own(seed);
       Result result;
       for (int n = 0; n < 15; ++n) {
