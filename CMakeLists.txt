@@ -3,9 +3,11 @@ project(sparch VERSION 0.1.0 LANGUAGES CXX)
 
 option(SPARCH_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SPARCH_WERROR "Treat warnings as errors" OFF)
+option(SPARCH_CUDA "Build the GPU backend if a CUDA toolkit is found" ON)
 set(SPARCH_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize takes them")
 
 include(cmake/Compiler.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
 # Each folder may use only those before it.

@@ -1,4 +1,18 @@
-add_library(sparch_bench_bridge MODULE bridge.cc)
-target_link_libraries(sparch_bench_bridge PRIVATE sparch_workload)
-# PyTorch brings its own copies of some of the same libraries into the process.
-target_link_options(sparch_bench_bridge PRIVATE -Wl,--exclude-libs,ALL)
+add_library(sparch_bench_objects OBJECT bridge.cc)
+target_link_libraries(sparch_bench_objects PUBLIC sparch_workload)
+
+# The benchmarks for one GPU backend, with `suffix` on their names.
+function(sparch_benchmarks suffix gpu)
+  add_library(sparch_bench_bridge${suffix} MODULE)
+  target_link_libraries(sparch_bench_bridge${suffix} PRIVATE sparch_bench_objects ${gpu})
+  # PyTorch brings its own copies of some of the same libraries into the process.
+  target_link_options(sparch_bench_bridge${suffix} PRIVATE -Wl,--exclude-libs,ALL)
+
+  if(suffix OR SPARCH_HAS_CUDA)
+    add_executable(gpu_bandwidth${suffix} gpu_bandwidth.cc)
+    target_link_libraries(gpu_bandwidth${suffix} PRIVATE sparch_test_tables ${gpu})
+  endif()
+endfunction()
+
+sparch_benchmarks("" sparch_gpu)
+sparch_benchmarks(-simulated sparch_simulated_gpu)

@@ -6,7 +6,7 @@
 #include "client/cli/workload.h"
 #include "kernels/cpu/targets.h"
 #include "sparse_arch/engine.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparse_arch/executors/cuda/cuda_executor.h"
 
 namespace sparch {
 namespace {
@@ -30,11 +30,12 @@ class Side {
 struct Bench {
   cli::Workload workload;
   std::unique_ptr<Engine> engine;
+  BufferPool outputs;
   std::mt19937_64 random{1};
   std::deque<int32_t> counts;
   std::deque<Side> sides;
   std::vector<Request> requests;
-  BufferPool outputs{size_t{4} << 30};
+
   Result result;
 };
 
@@ -54,11 +55,14 @@ struct Bytes {
 extern "C" {
 
 // `folder` holds `workload` at `scale`. Null on failure.
-void* BenchOpen(const char* workload, double scale, const char* folder) {
+void* BenchOpen(const char* workload, double scale, const char* folder, bool on_gpu) {
   auto shape = cli::MakeWorkload(workload, scale);
-  auto engine = Engine::Load(folder);
-  if (!Succeeded(shape.status()) || !Succeeded(engine.status())) return nullptr;
-  return new Bench{*std::move(shape), *std::move(engine)};
+  const absl::StatusOr<Gpu> gpu = on_gpu ? OpenGpu() : Gpu{.output_memory = AllocatePages};
+  if (!Succeeded(shape.status()) || !Succeeded(gpu.status())) return nullptr;
+  auto engine = Engine::Load(folder, {.executor = gpu->executor});
+  if (!Succeeded(engine.status())) return nullptr;
+  return new Bench{*std::move(shape), *std::move(engine),
+                   BufferPool(size_t{4} << 30, gpu->output_memory)};
 }
 
 void BenchClose(void* bench) { delete static_cast<Bench*>(bench); }

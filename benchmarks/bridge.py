@@ -3,16 +3,17 @@
 import ctypes
 from ctypes import c_bool, c_char_p, c_double, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+from synthetic import BUILD, Model
 
-BUILD = Path(__file__).resolve().parents[1] / "build/release"
+# Up to 400 roundings of sums that stay below 64, which are 2**-19 each at most.
+FP32_TOLERANCE = 400 * 2**-19
 
 library = ctypes.CDLL(str(BUILD / "benchmarks/libsparch_bench_bridge.so"))
 SIGNATURES: list[tuple[Any, Any, list[Any]]] = [
-    (library.BenchOpen, c_void_p, [c_char_p, c_double, c_char_p]),
+    (library.BenchOpen, c_void_p, [c_char_p, c_double, c_char_p, c_bool]),
     (library.BenchClose, None, [c_void_p]),
     (library.BenchUseTarget, c_bool, [c_char_p]),
     (library.BenchBestTarget, c_char_p, []),
@@ -48,12 +49,14 @@ def use_target(target: str | None) -> str:
 
 
 class Engine:
-    """A synthetic model, pooled on the calling thread."""
+    """A synthetic model, pooled on the calling thread or on the GPU."""
 
-    def __init__(self, workload: str, scale: float, folder: Path) -> None:
-        self.handle = library.BenchOpen(workload.encode(), scale, bytes(folder))
+    def __init__(self, model: Model, on_gpu: bool = False) -> None:
+        self.handle = library.BenchOpen(
+            model.workload.encode(), model.scale, bytes(model.folder), on_gpu
+        )
         if not self.handle:
-            raise SystemExit(f"cannot load {folder}")
+            raise SystemExit(f"cannot load {model.folder}")
 
     def __del__(self) -> None:
         library.BenchClose(self.handle)

@@ -2,45 +2,21 @@
 
 import argparse
 import json
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import bridge
 import torch
 from fbgemm_peer import FbgemmSide, prepare, require_vector_kernels
+from synthetic import Model
+from timing import print_times, time_in_turn
 
 
-def time_in_turn(
-    contenders: dict[str, Callable[[int], object]], requests: int, passes: int
-) -> dict[str, float]:
-    """Microseconds per request: the median of the passes, after one to warm up."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(passes + 1):
-        for name, run in contenders.items():
-            start = time.perf_counter()
-            for request in range(requests):
-                run(request)
-            times[name].append((time.perf_counter() - start) / requests * 1e6)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
-
-
-def measure(folder: Path, scale: float, arguments: argparse.Namespace) -> dict[str, float]:
-    synth = [
-        str(bridge.BUILD / "bin/sparch"),
-        "synth",
-        "ranking",
-        str(folder),
-        "--scale",
-        str(scale),
-    ]
-    subprocess.check_output(synth)
-    engine = bridge.Engine("ranking", scale, folder)
-    peers = {side: FbgemmSide(folder, side == "user") for side in ("user", "candidate")}
+def measure(model: Model, arguments: argparse.Namespace) -> dict[str, float]:
+    engine = bridge.Engine(model)
+    peers = {side: FbgemmSide(tables, torch.device("cpu")) for side, tables in model.sides.items()}
     count = 300 if arguments.quick else 1000
     sides = (engine.add_request(arguments.candidates, arguments.uniform) for _ in range(count))
     inputs = [[(peers[name], prepare(side)) for name, side in request.items()] for request in sides]
@@ -51,8 +27,9 @@ def measure(folder: Path, scale: float, arguments: argparse.Namespace) -> dict[s
         engine.run(request)
         for name, (peer, side) in zip(peers, inputs[request], strict=True):
             expected = peer.lookup_and_regroup(side).flatten()
-            # Up to 400 roundings of sums that stay below 64, which are 2**-19 each at most.
-            torch.testing.assert_close(engine.output(name), expected, rtol=0, atol=400 * 2**-19)
+            torch.testing.assert_close(
+                engine.output(name), expected, rtol=0, atol=bridge.FP32_TOLERANCE
+            )
 
     contenders: dict[str, Callable[[int], object]] = {
         "sparch": engine.run,
@@ -75,14 +52,13 @@ def main() -> None:
     torch.set_num_threads(1)
     target = bridge.use_target(arguments.target)
     with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
-        times = measure(Path(scratch, "ranking"), 0.2 if arguments.quick else 1, arguments)
+        times = measure(Model("ranking", 0.2 if arguments.quick else 1, Path(scratch)), arguments)
     ratios = {"vs_torchrec_split": times["fbgemm_split"] / times["sparch"]}
     if arguments.json:
         print(json.dumps({"target": target, "microseconds": times, "ratios": ratios}))
         return
     print(f"ranking, {arguments.candidates} candidates, one thread, {target}")
-    for name, micros in times.items():
-        print(f"{name:28}{micros:8.0f} us{micros / times['sparch']:8.2f} x")
+    print_times(times)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,19 @@
 """FBGEMM arranged by hand: one table-batched op per side, so user features are looked up once."""
 
 import ctypes
-import json
-import subprocess
 import timeit
 from collections.abc import Callable
 from pathlib import Path
 
 import fbgemm_gpu
 import torch
-from bridge import BUILD, Side
+from bridge import Side
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
-from safetensors.torch import load_file
+from synthetic import Table
 
 Inputs = tuple[torch.Tensor, torch.Tensor]
 
@@ -35,36 +33,23 @@ def prepare(side: Side) -> Inputs:
 class FbgemmSide:
     """Calls the raw ops, without the module's Python or its bounds check."""
 
-    def __init__(self, folder: Path, request_only: bool) -> None:
-        inspect = [str(BUILD / "bin/sparch"), "inspect", "--json", str(folder)]
-        model = json.loads(subprocess.check_output(inspect))
-        by_name = {table["name"]: table for table in model["tables"]}
-        features = [f for f in model["features"] if f["request_only"] == request_only]
-        tables = [by_name[feature["tables"][0]] for feature in features]
+    def __init__(self, tables: list[Table], device: torch.device) -> None:
+        location = EmbeddingLocation.DEVICE if device.type == "cuda" else EmbeddingLocation.HOST
         self.module = IntNBitTableBatchedEmbeddingBagsCodegen(
-            [
-                (
-                    t["name"],
-                    int(t["rows"]),
-                    int(t["dim"]),
-                    SparseType[t["format"]],
-                    EmbeddingLocation.HOST,
-                )
-                for t in tables
-            ],
-            device="cpu",
+            [(t.feature, len(t.packed), t.dim, SparseType.INT8, location) for t in tables],
+            device=torch.cuda.current_device() if device.type == "cuda" else device,
             output_dtype=SparseType.FP32,
             bounds_check_mode=BoundsCheckMode.NONE,
         )
         self.module.initialize_weights()
-        stored = load_file(folder / "tables.safetensors")
         rows = self.module.split_embedding_weights(split_scale_shifts=False)
         for table, (weights, _) in zip(tables, rows, strict=True):
-            weights.copy_(stored[table["name"]])
+            weights[:, : table.packed.shape[1]].copy_(table.packed)
 
         tbe = self.module
         self.tables = (
-            tbe.weights_host, tbe.weights_uvm, tbe.weights_placements, tbe.weights_offsets,
+            tbe.weights_dev if device.type == "cuda" else tbe.weights_host,
+            tbe.weights_uvm, tbe.weights_placements, tbe.weights_offsets,
             tbe.weights_tys, tbe.D_offsets, tbe.total_D, tbe.max_int2_D, tbe.max_int4_D,
             tbe.max_int8_D, tbe.max_float16_D, tbe.max_float32_D,
         )  # fmt: skip
@@ -79,11 +64,12 @@ class FbgemmSide:
         )
         self.lookup_op = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
 
-        keys = [[feature["name"] for feature in features]]
-        dims = [int(table["dim"]) for table in tables]
+        keys = [[table.feature for table in tables]]
+        dims = [table.dim for table in tables]
         ops = torch.ops.fbgemm
-        arguments = ops.kt_regroup_arguments(torch.empty(0), keys, [dims], keys)
-        offsets, order = torch.tensor([0, *dims]).cumsum(0), torch.arange(len(dims))
+        arguments = ops.kt_regroup_arguments(torch.empty(0, device=device), keys, [dims], keys)
+        offsets = torch.tensor([0, *dims], device=device).cumsum(0)
+        order = torch.arange(len(dims), device=device)
         self.regroups: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
             "permute_multi_embedding": lambda x: ops.permute_multi_embedding([x], *arguments)[0],
             "permute_pooled_embs": lambda x: ops.permute_pooled_embs(

@@ -9,5 +9,8 @@ sparch_library(sparch_server
   PUBLIC sparch_server_core sparch_inference_grpc spdlog::spdlog
   PRIVATE gRPC::grpc++_reflection)
 
-add_executable(sparch-server main.cc)
-target_link_libraries(sparch-server PRIVATE sparch_server CLI11::CLI11)
+add_library(sparch_server_main OBJECT main.cc)
+target_link_libraries(sparch_server_main PUBLIC sparch_server PRIVATE CLI11::CLI11)
+
+add_executable(sparch-server)
+target_link_libraries(sparch-server PRIVATE sparch_server_main sparch_gpu)

@@ -17,7 +17,9 @@ struct Device {
   BufferPool::Source output_memory = AllocatePages;
 };
 
-// `choice` is "auto", "cpu" or "cuda".
-absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores);
+// `choice` is "auto", "cpu" or "cuda". `on_broken` is called, during a request, if the device fails
+// for good.
+absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores,
+                                  std::function<void(const absl::Status&)> on_broken);
 
 }  // namespace sparch::server

@@ -7,6 +7,7 @@
 #include <prometheus/registry.h>
 
 #include "base/text.h"
+#include "sparse_arch/engine.h"
 #include "sparse_arch/plan/schema.h"
 
 namespace sparch::server {
@@ -118,11 +119,11 @@ absl::StatusOr<int> Metrics::Listen(const std::string& address) {
 }
 
 std::unique_ptr<ModelMetrics> Metrics::AddModel(const std::string& name, int64_t version,
-                                                const Schema& schema, const std::string& device) {
+                                                const Engine& engine, const std::string& device) {
   families_->table_bytes.Add({{"model", name}, {"device", device}})
-      .Set(static_cast<double>(TableBytes(schema)));
+      .Set(static_cast<double>(engine.table_bytes()));
   families_->version.Add({{"model", name}}).Set(static_cast<double>(version));
-  return std::make_unique<Series>(*families_, name, schema);
+  return std::make_unique<Series>(*families_, name, engine.schema());
 }
 
 void Metrics::RecordUnrouted(absl::StatusCode code) { families_->Requests("", code).Increment(); }

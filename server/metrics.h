@@ -13,7 +13,7 @@ class Exposer;
 }
 
 namespace sparch {
-struct Schema;
+class Engine;
 }
 
 namespace sparch::server {
@@ -36,7 +36,7 @@ class Metrics {
   absl::StatusOr<int> Listen(const std::string& address);
 
   std::unique_ptr<ModelMetrics> AddModel(const std::string& name, int64_t version,
-                                         const Schema& schema, const std::string& device);
+                                         const Engine& engine, const std::string& device);
 
   // For an RPC that failed before it reached a model.
   void RecordUnrouted(absl::StatusCode code);

@@ -17,7 +17,7 @@ absl::StatusOr<ModelHandle> Registry::Load(const std::string& folder) {
   if (models_.contains(model->name)) {
     return absl::AlreadyExistsError(Cat("two model folders are named ", Quote(model->name)));
   }
-  model->metrics = metrics_.AddModel(model->name, model->version, model->engine->schema(), device_);
+  model->metrics = metrics_.AddModel(model->name, model->version, *model->engine, device_);
   return models_[model->name] = model;
 }
 

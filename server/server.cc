@@ -22,6 +22,9 @@ namespace {
 
 constexpr std::chrono::seconds kDrainTime(10);
 
+// Lets a device, which is opened first, tell the health service that it has failed.
+using HealthSlot = std::atomic<grpc::HealthCheckServiceInterface*>;
+
 class GrpcServer final : public Server {
  public:
   GrpcServer(const ServerOptions& options, const Device& device, int threads)
@@ -55,7 +58,8 @@ class GrpcServer final : public Server {
       const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
       const Schema& schema = (*model)->engine->schema();
       spdlog::info("loaded model {} in {:.2f} s: {} tables, {}", Quote((*model)->name),
-                   time.count(), schema.tables.size(), FormatBytes(TableBytes(schema)));
+                   time.count(), schema.tables.size(),
+                   FormatBytes((*model)->engine->table_bytes()));
     }
     return absl::OkStatus();
   }
@@ -67,7 +71,7 @@ class GrpcServer final : public Server {
     return absl::OkStatus();
   }
 
-  absl::Status Serve(const ListenAddress& address) {
+  absl::Status Serve(const ListenAddress& address, HealthSlot& health_slot) {
     KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -88,6 +92,7 @@ class GrpcServer final : public Server {
     address_ = address.WithPort(port);
 
     grpc::HealthCheckServiceInterface& health = *grpc_->GetHealthCheckService();
+    health_slot = &health;
     health.SetServingStatus(NativeService::kName, true);
     for (const ModelHandle& model : registry_.List()) health.SetServingStatus(model->name, true);
     // One more than may compute: see Scheduler.
@@ -146,14 +151,18 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   if (!metrics.ok()) return At(metrics.status(), "--metrics-listen");
 
   const int threads = options.threads > 0 ? options.threads : UsableCores();
-  const absl::StatusOr<Device> device = OpenDevice(options.device, threads);
+  const auto health = std::make_shared<HealthSlot>();
+  const auto device = OpenDevice(options.device, threads, [health](const absl::Status& failure) {
+    spdlog::critical("{}", std::string(failure.message()));
+    health->load()->Shutdown();  // every name becomes NOT_SERVING
+  });
   if (!device.ok()) return device.status();
-  spdlog::info("running on {}; {} requests at a time", device->description, threads);
+  spdlog::info("pooling on {}; {} request threads", device->description, threads);
 
   auto server = std::make_unique<GrpcServer>(options, *device, threads);
   absl::Status status = server->LoadModels();
   if (status.ok() && metrics->has_value()) status = server->ServeMetrics(**metrics);
-  if (status.ok()) status = server->Serve(*address);
+  if (status.ok()) status = server->Serve(*address, *health);
   if (!status.ok()) return status;
   return server;
 }

@@ -22,4 +22,6 @@ sparch_library(sparse_arch
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
   PRIVATE simdjson::simdjson)
 set_property(SOURCE version.cc APPEND PROPERTY
-  COMPILE_DEFINITIONS SPARCH_VERSION="${PROJECT_VERSION}")
+  COMPILE_DEFINITIONS SPARCH_VERSION="${PROJECT_VERSION}" SPARCH_CUDA_BUILD="${SPARCH_CUDA_BUILD}")
+
+add_subdirectory(executors/cuda)

@@ -11,17 +11,34 @@
 namespace sparch {
 namespace {
 
-absl::Status PlaceTable(const TableFile& file, const Placement& placement, Model& model) {
-  Model::PlacedTable& table = model.tables.emplace_back();
-  const auto known = std::ranges::find(model.executors, placement.executor);
-  table.executor = static_cast<uint32_t>(known - model.executors.begin());
-  if (known == model.executors.end()) model.executors.push_back(placement.executor);
-  table.store = placement.store;
-  if (table.store != nullptr) return absl::OkStatus();
+void PlaceTables(std::span<const TableFile> files, const EngineOptions& options, Model& model) {
+  const auto own = options.executor != nullptr ? options.executor : MakeCpuExecutor();
+  for (const TableFile& file : files) {
+    const Placement placement = options.place ? options.place(file) : Placement();
+    const auto& executor = placement.executor != nullptr ? placement.executor : own;
+    const auto index = static_cast<uint32_t>(std::ranges::find(model.executors, executor) -
+                                             model.executors.begin());
+    if (index == model.executors.size()) model.executors.push_back(executor);
+    model.tables.push_back({.executor = index, .store = placement.store});
+  }
+}
 
-  absl::StatusOr<Table> loaded = placement.executor->Load(file);
-  if (!loaded.ok()) return At(loaded.status(), "table ", Quote(file.info().name));
-  table.resident = *std::move(loaded);
+absl::Status LoadTables(std::span<const TableFile> files, Model& model) {
+  std::vector<std::vector<TableInfo>> by_executor(model.executors.size());
+  for (size_t t = 0; t < files.size(); ++t) {
+    if (model.tables[t].store == nullptr)
+      by_executor[model.tables[t].executor].push_back(files[t].info());
+  }
+  for (size_t e = 0; e < by_executor.size(); ++e) {
+    if (auto status = model.executors[e]->CheckRoom(by_executor[e]); !status.ok()) return status;
+  }
+  for (size_t t = 0; t < files.size(); ++t) {
+    Model::PlacedTable& table = model.tables[t];
+    if (table.store != nullptr) continue;
+    absl::StatusOr<Table> loaded = model.executors[table.executor]->Load(files[t]);
+    if (!loaded.ok()) return At(loaded.status(), "table ", Quote(files[t].info().name));
+    table.resident = *std::move(loaded);
+  }
   return absl::OkStatus();
 }
 
@@ -62,12 +79,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const std::string& folder,
   model.limits = options.limits;
   if (auto status = model.default_plan.Compile(model.schema, {}, {}); !status.ok()) return status;
 
-  const auto executor = options.executor != nullptr ? options.executor : MakeCpuExecutor();
-  for (const TableFile& file : opened->tables) {
-    Placement placement = options.place ? options.place(file) : Placement();
-    if (placement.executor == nullptr) placement.executor = executor;
-    if (auto status = PlaceTable(file, placement, model); !status.ok()) return status;
-  }
+  PlaceTables(opened->tables, options, model);
+  if (auto status = LoadTables(opened->tables, model); !status.ok()) return status;
   return std::unique_ptr<Engine>(new Engine(std::move(state)));
 }
 
@@ -76,6 +89,12 @@ Engine::Engine(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Engine::~Engine() = default;
 
 const Schema& Engine::schema() const { return state_->model.schema; }
+
+size_t Engine::table_bytes() const {
+  size_t bytes = 0;
+  for (const Model::PlacedTable& table : state_->model.tables) bytes += table.resident.bytes;
+  return bytes;
+}
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {

@@ -28,8 +28,7 @@ struct Schema;
 struct Placement {
   // Pools from the table. Null means the engine's own executor.
   std::shared_ptr<Executor> executor;
-  // If set, the rows are not loaded: each batch gathers those it needs into host memory, which the
-  // executor must be able to read.
+  // If set, the rows are not loaded: each batch gathers those it needs.
   std::shared_ptr<RowStore> store;
 };
 
@@ -53,6 +52,8 @@ class Engine {
   ~Engine();
 
   const Schema& schema() const;
+  // The memory that the loaded tables take on their devices.
+  size_t table_bytes() const;
 
   // Fills `result` and calls `done`: before it returns if every table is in RAM, else perhaps
   // later and on another thread. `allocator`, `result` and all that `request` points at must last

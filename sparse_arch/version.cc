@@ -5,7 +5,8 @@
 namespace sparch {
 
 std::string Version() {
-  return "sparch " SPARCH_VERSION " (CPU kernels: " + cpu::ActiveTarget() + ")";
+  return "sparch " SPARCH_VERSION " (CPU kernels: " + cpu::ActiveTarget() +
+         "; " SPARCH_CUDA_BUILD ")";
 }
 
 }  // namespace sparch

@@ -4,7 +4,7 @@
 
 namespace sparch {
 
-// The release, and what this build can run on: "sparch 0.1.0 (CPU kernels: AVX2)".
+// The release, and what this build can run on: "sparch 0.1.0 (CPU kernels: AVX2; no CUDA)".
 std::string Version();
 
 }  // namespace sparch

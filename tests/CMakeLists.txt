@@ -12,6 +12,8 @@ function(sparch_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(support/cuda_simulator)
+
 sparch_library(sparch_test_tables SOURCES support/tables.cc PUBLIC sparch_reference)
 sparch_library(sparch_test_support
   SOURCES
@@ -25,6 +27,7 @@ sparch_library(sparch_test_support
 # The whole contract. A program that links it defines Backends().
 add_library(sparch_conformance OBJECT
   sparse_arch/conformance/contract_test.cc
+  sparse_arch/conformance/placement_test.cc
   sparse_arch/conformance/random_test.cc
   sparse_arch/conformance/reported_faults_test.cc)
 target_link_libraries(sparch_conformance PUBLIC sparch_test_support)
@@ -32,7 +35,18 @@ target_link_libraries(sparch_conformance PUBLIC sparch_test_support)
 sparch_test(base_test SOURCES base/text_test.cc LIBRARIES sparch_base)
 sparch_test(kernels_test SOURCES kernels/cpu_test.cc LIBRARIES sparch_kernels sparch_test_tables)
 sparch_test(cpu_conformance_test SOURCES sparse_arch/cpu_backends.cc LIBRARIES sparch_conformance)
-sparch_test(allocation_test SOURCES sparse_arch/allocation_test.cc LIBRARIES sparch_test_support)
+sparch_test(simulated_conformance_test
+  SOURCES sparse_arch/cuda/simulated_backends.cc
+  LIBRARIES sparch_conformance sparch_simulated_gpu)
+sparch_test(simulated_gpu_test
+  SOURCES
+    sparse_arch/cuda/executor_test.cc
+    sparse_arch/cuda/failure_test.cc
+    sparse_arch/cuda/simulator_test.cc
+  LIBRARIES sparch_test_support sparch_simulated_gpu)
+sparch_test(allocation_test
+  SOURCES sparse_arch/allocation_test.cc
+  LIBRARIES sparch_test_support sparch_simulated_gpu)
 sparch_test(sparse_arch_test
   SOURCES
     sparse_arch/memory_test.cc
@@ -46,4 +60,14 @@ sparch_test(client_test
   LIBRARIES sparch_commands)
 sparch_test(server_test
   SOURCES server/codec_test.cc server/scheduler_test.cc server/server_test.cc
-  LIBRARIES sparch_server sparch_client sparch_test_support)
+  LIBRARIES sparch_server sparch_client sparch_test_support sparch_simulated_gpu)
+
+# For scripts/gpu-check. They fail where there is no GPU, so they are not among CTest's tests.
+add_library(sparch_gpu_backends OBJECT sparse_arch/cuda/gpu_backends.cc)
+target_link_libraries(sparch_gpu_backends PUBLIC sparch_test_support)
+add_executable(gpu_conformance_test)
+add_executable(gpu_conformance_test-simulated)
+target_link_libraries(gpu_conformance_test
+  PRIVATE sparch_gpu_backends sparch_conformance GTest::gtest_main sparch_gpu)
+target_link_libraries(gpu_conformance_test-simulated
+  PRIVATE sparch_gpu_backends sparch_conformance GTest::gtest_main sparch_simulated_gpu)

@@ -67,11 +67,24 @@ need_torch() {
   need_python torchrec --no-deps
 }
 
-# build PRESET [TARGET...]: with no target, everything.
+has_gpu() { [[ -e /dev/nvidiactl ]] || nvidia-smi -L >/dev/null 2>&1; }
+
+# Looks where cmake/Cuda.cmake does.
+find_nvcc() { command -v "${CUDACXX:-nvcc}" || command -v nvcc || command -v /usr/local/cuda/bin/nvcc; }
+
+# build PRESET [TARGET...]: with no target, everything. With with_tests=OFF, tests and benchmarks
+# are left out, and so is what only they need.
 build() {
-  local preset=$1
+  local preset=$1 tests=${with_tests:-ON}
   need_packages "${build_packages[@]}"
+  [[ $tests == OFF ]] || need_packages "${test_packages[@]}"
+  if has_gpu && ! find_nvcc >/dev/null; then
+    say "This host has a GPU but no CUDA toolkit, so sparch will use only the CPU. To use the GPU,
+   install cuda-toolkit-13-0 (or any from 12 that the driver supports) from NVIDIA's repository,
+   https://developer.nvidia.com/cuda-downloads, and run this again."
+  fi
   say "Building $preset"
-  (cd "$root" && quietly cmake --preset "$preset" "-DSPARCH_WERROR=${SPARCH_WERROR:-OFF}")
+  (cd "$root" &&
+    quietly cmake --preset "$preset" "-DSPARCH_TESTS=$tests" "-DSPARCH_WERROR=${SPARCH_WERROR:-OFF}")
   ninja -C "$root/build/$preset" -j "${SPARCH_JOBS:-$(nproc)}" "${@:2}" >&2
 }

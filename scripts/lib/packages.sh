@@ -2,8 +2,9 @@
 # The same names serve Debian 12 and Ubuntu 24.04.
 build_packages=(
   ccache cmake g++ ninja-build pkg-config
-  libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libgtest-dev libhwy-dev
+  libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev
   libprotobuf-dev libsimdjson-dev libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev
   protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
+test_packages=(libboost-context-dev libgtest-dev)
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)

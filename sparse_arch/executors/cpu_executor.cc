@@ -48,7 +48,7 @@ class CpuExecutor final : public Executor {
     for (const absl::Status& status : pieces) {
       if (!status.ok()) return status;
     }
-    return Table{{memory->get(), info.stride, info.dim, info.format}, *memory};
+    return Table{{memory->get(), info.stride, info.dim, info.format}, *memory, info.bytes()};
   }
 
   void Pool(const Work& work, const Context& context, Done done) override {

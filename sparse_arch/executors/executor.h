@@ -11,7 +11,7 @@
 
 namespace sparch {
 
-// One executor's part of a batch. All pointers but the tables' rows are to host memory.
+// One executor's part of a batch. All pointers but the rows of its own tables are to host memory.
 struct Work {
   std::span<const PoolTask> tasks;  // at least one, each with at least one bag
   // Every destination lies in here.
@@ -24,6 +24,10 @@ struct Work {
 class Executor {
  public:
   virtual ~Executor() = default;
+
+  // Asked before a model's first Load, so that one that cannot fit fails at once, with its whole
+  // size.
+  virtual absl::Status CheckRoom(std::span<const TableInfo> /*tables*/) { return absl::OkStatus(); }
 
   // Reads the rows into this device's memory. The table may outlive the executor.
   virtual absl::StatusOr<Table> Load(const TableFile& file) = 0;

@@ -56,10 +56,4 @@ struct Schema {
   NameIndex group_index;
 };
 
-inline size_t TableBytes(const Schema& schema) {
-  size_t bytes = 0;
-  for (const TableInfo& table : schema.tables) bytes += table.bytes();
-  return bytes;
-}
-
 }  // namespace sparch

@@ -10,6 +10,7 @@ namespace sparch {
 struct Table {
   TableView view;
   Memory memory;
+  size_t bytes = 0;
 };
 
 }  // namespace sparch

@@ -7,7 +7,7 @@ def model(tmp_path_factory):
     return write_documented_model(tmp_path_factory.mktemp("models") / "ranker")
 
 
-@pytest.fixture(scope="session")
-def server(model):
-    with serve("--model", model) as running:
+@pytest.fixture(scope="session", params=["sparch-server", "sparch-server-simulated"])
+def server(model, request):
+    with serve("--model", model, program=request.param) as running:
         yield running

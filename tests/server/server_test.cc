@@ -9,6 +9,7 @@
 #include "client/client.h"
 #include "client/request_builder.h"
 #include "client/tensors.h"
+#include "tests/support/cuda_simulator/control.h"
 #include "tests/support/oracle.h"
 #include "tests/support/random_case.h"
 #include "tests/support/status.h"
@@ -19,8 +20,14 @@ namespace {
 
 using absl::StatusCode;
 
-class Served : public testing::Test {
+// On the CPU, and on the simulated GPU.
+class Served : public testing::TestWithParam<std::string> {
  protected:
+  Served() {
+    simulator::Reset();
+    options_.device = GetParam();
+  }
+
   void Serve(const TestModel& model) {
     options_.model_folders = {model.path()};
     server_ = server::Server::Start(options_).value();
@@ -37,7 +44,13 @@ class Served : public testing::Test {
   v1::PredictResponse reply_;
 };
 
-TEST_F(Served, BuilderRequestGetsItsTensors) {
+class ServedOnce : public Served {};
+
+INSTANTIATE_TEST_SUITE_P(On, Served, testing::Values("cpu", "cuda"),
+                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(On, ServedOnce, testing::Values("cpu"));
+
+TEST_P(Served, BuilderRequestGetsItsTensors) {
   Serve(SmallRanker());
   using Ids = std::vector<int64_t>;
   client::RequestBuilder builder;
@@ -54,9 +67,11 @@ TEST_F(Served, BuilderRequestGetsItsTensors) {
             (std::vector<float>{3, 3, 3, 3, 8, 8, 8, 8, 3, 3, 3, 3, 0, 0, 0, 0}));
   EXPECT_TRUE(IsInvalid(client::HalfBits(pair).status(), {"\"pair\" is TYPE_FP32"}));
   EXPECT_EQ(client::FindOutput(reply_, "nope"), nullptr);
+  EXPECT_EQ(simulator::GetCounts().launches, GetParam() == "cuda" ? 1U : 0U);
+  EXPECT_EQ(simulator::GetCounts().pageable_copies, 0U);
 }
 
-TEST_F(Served, GoodAndBadRequestsAtOnceDoNotAffectEachOther) {
+TEST_P(Served, GoodAndBadRequestsAtOnceDoNotAffectEachOther) {
   Random random(11);
   const TestModel model = RandomModel(random);
   Serve(model);
@@ -77,7 +92,7 @@ TEST_F(Served, GoodAndBadRequestsAtOnceDoNotAffectEachOther) {
   }
 }
 
-TEST_F(Served, MetadataAndUnknownModels) {
+TEST_P(ServedOnce, MetadataAndUnknownModels) {
   Serve(SmallRanker());
   EXPECT_EQ(client_->ListModels()->ShortDebugString(), R"(models { name: "model" versions: 1 })");
   EXPECT_EQ(client_->GetModelMetadata("model", 1)->outputs(1).columns(), 8);
@@ -89,7 +104,7 @@ TEST_F(Served, MetadataAndUnknownModels) {
                     {"\"other\"", "has \"model\""}));
 }
 
-TEST_F(Served, LargeRepliesWorkUpToTheLimit) {
+TEST_P(Served, LargeRepliesWorkUpToTheLimit) {
   Random random(1);
   options_.limits.max_output_bytes = size_t{10'000} * 26 * 128 * 4;
   Serve({"collections { name: 'c' lookups { feature: 'f' table: 't' } }",
@@ -109,7 +124,7 @@ TEST_F(Served, LargeRepliesWorkUpToTheLimit) {
   EXPECT_TRUE(IsInvalid(predict(10'001), {"over the limit"}));
 }
 
-TEST_F(Served, MessagesPastTheLimitAreRefused) {
+TEST_P(Served, MessagesPastTheLimitAreRefused) {
   options_.max_request_bytes = 8 << 20;
   Serve(SmallRanker());
   TestRequest request = SmallRequest();
@@ -120,7 +135,7 @@ TEST_F(Served, MessagesPastTheLimitAreRefused) {
   EXPECT_TRUE(IsOk(Predict(SmallRequest())));
 }
 
-TEST_F(Served, AbandonedCallsReleaseTheirMemory) {
+TEST_P(Served, AbandonedCallsReleaseTheirMemory) {
   options_.limits.max_output_bytes = options_.max_reply_memory = 16 << 20;
   Serve(SmallRanker());
   TestRequest request = SmallRequest();
@@ -140,7 +155,7 @@ TEST_F(Served, AbandonedCallsReleaseTheirMemory) {
   EXPECT_TRUE(IsOk(status));
 }
 
-TEST_F(Served, StopsCleanlyUnderLoad) {
+TEST_P(Served, StopsCleanlyUnderLoad) {
   Serve(SmallRanker());
   const v1::PredictRequest wire = ToWire(EncodedRequest(SmallRequest()).get());
   std::atomic<int> served = 0;
@@ -156,7 +171,7 @@ TEST_F(Served, StopsCleanlyUnderLoad) {
   server_ = nullptr;
 }
 
-TEST_F(Served, AddressInUseIsRefusedByName) {
+TEST_P(ServedOnce, AddressInUseIsRefusedByName) {
   const TestModel model = SmallRanker();
   const TempDir dir;
   for (const std::string& listen : {std::string("127.0.0.1:0"), "unix:" + dir.path() + "/socket"}) {
@@ -175,7 +190,7 @@ TEST_F(Served, AddressInUseIsRefusedByName) {
   }
 }
 
-TEST_F(Served, ClientWaitsForAServerThatIsStarting) {
+TEST_P(ServedOnce, ClientWaitsForAServerThatIsStarting) {
   const TempDir dir;
   options_.listen = "unix:" + dir.path() + "/socket";
   const std::jthread starter([&] {
@@ -186,7 +201,7 @@ TEST_F(Served, ClientWaitsForAServerThatIsStarting) {
   EXPECT_TRUE(IsOk(early.ListModels().status()));
 }
 
-TEST_F(Served, MalformedAddressesAreRefused) {
+TEST_P(ServedOnce, MalformedAddressesAreRefused) {
   for (const char* listen : {"127.0.0.1", "8001", "127.0.0.1:99999", "127.0.0.1:http", "unix:"}) {
     options_.listen = listen;
     EXPECT_TRUE(IsInvalid(server::Server::Start(options_).status(), {"--listen", listen}));

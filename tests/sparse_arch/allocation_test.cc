@@ -5,7 +5,9 @@
 #include <deque>
 
 #include "sparse_arch/executors/cpu_executor.h"
+#include "sparse_arch/executors/cuda/cuda_executor.h"
 #include "tests/support/backend.h"
+#include "tests/support/cuda_simulator/control.h"
 #include "tests/support/random_case.h"
 
 namespace {
@@ -13,7 +15,7 @@ namespace {
 std::atomic<size_t> allocations = 0;
 
 void* Allocate(size_t size, size_t alignment) {
-  ++allocations;
+  if (!sparch::simulator::RuntimeScope::active()) ++allocations;
   return std::aligned_alloc(alignment, (size / alignment + 1) * alignment);
 }
 
@@ -39,37 +41,46 @@ void* Allocate(size_t size, size_t alignment) {
 namespace sparch::test {
 namespace {
 
-// Allocations in one pass over `requests`, on a cold engine and then on a warm one.
-std::pair<size_t, size_t> CountAllocations(const TestModel& model,
+// Allocations of any memory in one pass over `requests`, on a cold engine and then on a warm one.
+std::pair<size_t, size_t> CountAllocations(const Backend::Opened& backend, const TestModel& model,
                                            const std::deque<EncodedRequest>& requests) {
-  const auto engine = model.Load({.executor = MakeCpuExecutor(2)});
-  BufferPool outputs(1 << 30, [](size_t bytes) {
+  const auto engine = model.Load({.executor = backend.executor});
+  BufferPool outputs(1 << 30, [&](size_t bytes) {
     ++allocations;
-    return AllocatePages(bytes);
+    return backend.output_memory(bytes);
   });
+  const auto count = [] { return allocations + simulator::GetCounts().allocations; };
   Result result;
   const auto pass = [&] {
-    const size_t before = allocations;
+    const size_t before = count();
     for (const EncodedRequest& request : requests) {
       EXPECT_TRUE(engine->Run(request.get(), outputs, result).ok());
     }
-    return allocations - before;
+    return count() - before;
   };
   const size_t cold = pass();
   pass();  // the last request's buffer is first released here
   return {cold, pass()};
 }
 
-TEST(WarmEngine, AllocatesNothing) {
+void ExpectNoWarmAllocations(const Backend::Opened& backend) {
   for (uint64_t seed = 1; seed <= 40; ++seed) {
     Random random(seed);
     const TestModel model = RandomModel(random);
     std::deque<EncodedRequest> requests;
     for (int n = 0; n < 8; ++n) requests.emplace_back(RandomRequest(model, random));
-    const auto [cold, warm] = CountAllocations(model, requests);
+    const auto [cold, warm] = CountAllocations(backend, model, requests);
     EXPECT_GT(cold, 0U);
     EXPECT_EQ(warm, 0U) << "seed " << seed;
   }
+}
+
+TEST(WarmEngine, AllocatesNothingOnTheCpu) { ExpectNoWarmAllocations({MakeCpuExecutor(2)}); }
+
+TEST(WarmEngine, AllocatesNothingOnTheSimulatedGpu) {
+  // So small that the slot has to grow while it warms.
+  const Gpu gpu = OpenGpu({.slot_input_bytes = 16, .slot_output_bytes = 16}).value();
+  ExpectNoWarmAllocations({gpu.executor, gpu.output_memory});
 }
 
 TEST(WarmEngine, AllocatesNothingWhenThreadsShareARequest) {
@@ -78,7 +89,7 @@ TEST(WarmEngine, AllocatesNothingWhenThreadsShareARequest) {
   large.candidate_features[0].bags.assign(200'000, {1, 2});
   std::deque<EncodedRequest> requests;
   requests.emplace_back(large);
-  EXPECT_EQ(CountAllocations(SmallRanker(), requests).second, 0U);
+  EXPECT_EQ(CountAllocations({MakeCpuExecutor(2)}, SmallRanker(), requests).second, 0U);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ std::vector<Backend> Backends() {
     backends.push_back({target, [target] {
                           EXPECT_TRUE(cpu::UseTarget(target));
                           EXPECT_EQ(cpu::ActiveTarget(), target);
-                          return MakeCpuExecutor(3);
+                          return Backend::Opened{MakeCpuExecutor(3)};
                         }});
   }
   return backends;

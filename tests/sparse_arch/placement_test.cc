@@ -1,51 +1,17 @@
 // The seams for tables that are not in RAM: stores that answer later, and several executors.
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <future>
-#include <thread>
 
 #include "sparse_arch/executors/cpu_executor.h"
-#include "sparse_arch/tables/row_store.h"
 #include "tests/support/backend.h"
+#include "tests/support/delayed_store.h"
 #include "tests/support/oracle.h"
-#include "tests/support/random_case.h"
 #include "tests/support/spy_executor.h"
 #include "tests/support/status.h"
 
 namespace sparch::test {
 namespace {
-
-// Answers each fetch on a thread of its own, once it is opened.
-class DelayedStore final : public RowStore {
- public:
-  explicit DelayedStore(TableFile file) : file_(std::move(file)) {}
-
-  void Open(absl::Status outcome = {}) { gate_.set_value(std::move(outcome)); }
-
-  void Fetch(std::span<const int64_t> keys, std::span<std::byte> out, const Context& /*context*/,
-             Done done) override {
-    fetched.assign(keys.begin(), keys.end());
-    threads_.emplace_back([=, this, opened = opened_] {
-      absl::Status status = opened.get();
-      std::vector<std::byte> row(file_.info().stride);
-      const size_t size = out.size() / keys.size();
-      for (size_t i = 0; i < keys.size(); ++i) {
-        status.Update(file_.ReadRows(keys[i], row));
-        std::copy_n(row.begin(), size, &out[i * size]);
-      }
-      done(status);
-    });
-  }
-
-  std::vector<int64_t> fetched;
-
- private:
-  TableFile file_;
-  std::promise<absl::Status> gate_;
-  std::shared_future<absl::Status> opened_ = gate_.get_future();
-  std::vector<std::jthread> threads_;
-};
 
 // "far" is in the store and pooled by the first executor; "near" is in the second's memory.
 class SplitModel : public testing::Test {
@@ -121,26 +87,6 @@ TEST_F(SplitModel, EngineWaitsForRunsInFlight) {
   store_->Open();
   destroyed.wait();
   EXPECT_TRUE(MatchesOracle(result_, model_, request_));
-}
-
-TEST(Placement, DoesNotChangeResults) {
-  for (uint64_t seed = 1; seed <= 60; ++seed) {
-    Random random(seed);
-    const TestModel model = RandomModel(random);
-    const std::array executors = {MakeCpuExecutor(), MakeCpuExecutor()};
-    const auto engine = model.Load({.place = [&](const TableFile& file) {
-      const auto store = std::make_shared<DelayedStore>(file);
-      store->Open();
-      return Placement{random.Pick(executors), random.OneIn(2) ? store : nullptr};
-    }});
-    PoisonedOutputs outputs;
-    Result result;
-    for (int n = 0; n < 3; ++n) {
-      const TestRequest request = RandomRequest(model, random);
-      ASSERT_TRUE(IsOk(engine->Run(EncodedRequest(request).get(), outputs, result)));
-      ASSERT_TRUE(MatchesOracle(result, model, request)) << "seed " << seed;
-    }
-  }
 }
 
 }  // namespace

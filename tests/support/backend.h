@@ -16,10 +16,13 @@
 namespace sparch::test {
 
 struct Backend {
+  struct Opened {
+    std::shared_ptr<Executor> executor;
+    BufferPool::Source output_memory = AllocatePages;
+  };
   std::string name;
   // Called at the start of each test.
-  std::function<std::shared_ptr<Executor>()> open;
-  BufferPool::Source output_memory = AllocatePages;
+  std::function<Opened()> open;
 };
 
 // Each test program that links the suite defines this.
@@ -45,8 +48,9 @@ class Conformance : public testing::TestWithParam<Backend> {
   // Runs `request`, and compares the result with the oracle's.
   testing::AssertionResult RunsRight(const TestModel& model, const TestRequest& request);
 
-  std::shared_ptr<Executor> executor_ = GetParam().open();
-  PoisonedOutputs outputs_{GetParam().output_memory};
+  const Backend::Opened backend_ = GetParam().open();
+  std::shared_ptr<Executor> executor_ = backend_.executor;
+  PoisonedOutputs outputs_{backend_.output_memory};
   std::unique_ptr<Engine> engine_;
   Result result_;
 };

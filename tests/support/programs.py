@@ -55,8 +55,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, metrics="off"):
-    command = [BIN / "sparch-server", "--listen", "127.0.0.1:0", "--metrics-listen", metrics]
+def serve(*flags, metrics="off", program="sparch-server"):
+    command = [BIN / program, "--listen", "127.0.0.1:0", "--metrics-listen", metrics]
     with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process)

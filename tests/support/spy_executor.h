@@ -13,6 +13,10 @@ class SpyExecutor final : public Executor {
   SpyExecutor(std::shared_ptr<Executor> real, std::function<void(const Work&)> spy)
       : real_(std::move(real)), spy_(std::move(spy)) {}
 
+  absl::Status CheckRoom(std::span<const TableInfo> tables) override {
+    return real_->CheckRoom(tables);
+  }
+
   absl::StatusOr<Table> Load(const TableFile& file) override { return real_->Load(file); }
 
   void Pool(const Work& work, const Context& context, Done done) override {

@@ -26,6 +26,36 @@ TEST_P(Conformance, RandomModelsMatchTheOracle) {
   }
 }
 
+// Around every size at which a kernel cuts its work differently.
+TEST_P(Conformance, ManyBagsAndLongBagsAtEveryWidth) {
+  Random random(4);
+  TestFeature feature{"f"};
+  for (int b = 0; b < 530; ++b) {
+    const int length =
+        b % 263 < 260 ? random.Int(0, 2) : std::array{64, 65, 1100}.at(b % 263 - 260);
+    for (int64_t& id : feature.bags.emplace_back(length)) id = random.Int(0, 19);
+  }
+  for (const RowFormat format : kFormats) {
+    for (const uint32_t dim : {3U, 33U, 270U}) {
+      const TestModel model(R"(collections { name: "c" lookups { feature: "f" table: "t" } })",
+                            {{"t", RandomTable(format, dim, 20, random)}});
+      Load(model);
+      ASSERT_TRUE(RunsRight(model, {.candidates = {530}, .candidate_features = {feature}}))
+          << "format " << static_cast<int>(format) << ", dim " << dim;
+    }
+  }
+}
+
+TEST_P(Conformance, LargeTableKeepsEveryRow) {
+  Random random(5);
+  const TestModel model(R"(collections { name: "c" lookups { feature: "f" table: "t" } })",
+                        {{"t", RandomTable(RowFormat::kInt8, 2, 500'000, random)}});
+  Load(model);
+  TestFeature feature{"f"};
+  for (int64_t row = 499'999; row >= 0; row -= 499) feature.bags.push_back({row});
+  EXPECT_TRUE(RunsRight(model, {{static_cast<int32_t>(feature.bags.size())}, {}, {feature}}));
+}
+
 TEST_P(Conformance, ConcurrentRequestsDoNotMix) {
   Random random(7);
   const TestModel model = RandomModel(random);

@@ -1,0 +1,134 @@
+// The GPU kernel's memory bandwidth on a large batch, beside a device-to-device copy. Inputs and
+// outputs stay on the device. Only useful bytes count: rows without padding, ids, and outputs.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <stdexcept>
+
+#include "kernels/cuda/device_rows.h"
+#include "kernels/reference.h"
+#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparse_arch/executors/cuda/packer.h"
+#include "sparse_arch/executors/cuda/runtime.h"
+#include "tests/support/tables.h"
+
+namespace sparch::cuda {
+namespace {
+
+constexpr uint32_t kDim = 128;
+constexpr uint32_t kLength = 32;
+// The table is this many random rows, over and over.
+constexpr size_t kDistinctRows = 4096;
+
+struct Size {
+  size_t table_bytes;
+  uint32_t bags;
+};
+
+void Must(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+
+// The median over rounds of ten calls of `enqueue`, in seconds a call.
+template <typename Enqueue>
+double Time(const Stream& stream, const Enqueue& enqueue) {
+  constexpr int kCalls = 10;
+  std::array<double, 5> rounds{};
+  for (double& seconds : rounds) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int call = 0; call < kCalls; ++call) Must(enqueue());
+    Must(stream.Wait());
+    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(rounds);
+  return rounds[rounds.size() / 2] / kCalls;
+}
+
+// Fills `table` with copies of `rows`, and returns how many rows it then has.
+size_t Fill(const Stream& stream, const test::TestTable& rows, std::byte* table,
+            size_t table_bytes) {
+  std::vector<std::byte> laid(kDistinctRows * DeviceStride(rows.format, kDim));
+  LayRows(rows.view(), kDistinctRows, laid.data());
+  const size_t copies = table_bytes / laid.size();
+  for (size_t i = 0; i < copies; ++i) {
+    Must(stream.Copy(table + i * laid.size(), laid.data(), laid.size(), cudaMemcpyHostToDevice));
+  }
+  Must(stream.Wait());
+  return copies * kDistinctRows;
+}
+
+double PoolBytesPerSecond(const Stream& stream, RowFormat format, std::byte* table, Size size) {
+  test::Random random(1);
+  const test::TestTable rows = test::RandomTable(format, kDim, kDistinctRows, random);
+  const size_t num_rows = Fill(stream, rows, table, size.table_bytes);
+  std::vector<int64_t> ids(size_t{size.bags} * kLength);
+  for (int64_t& id : ids) id = static_cast<int64_t>(random.Bits() % num_rows);
+  std::vector<uint32_t> offsets(size.bags + 1);
+  for (uint32_t bag = 0; bag <= size.bags; ++bag) offsets[bag] = bag * kLength;
+
+  std::vector<std::byte> pooled(size_t{size.bags} * kDim * sizeof(float));
+  const Destination destination{pooled.data(), kDim * sizeof(float)};
+  const PoolTask task{{table, DeviceStride(format, kDim), kDim, format},
+                      {ids.data(), offsets.data(), nullptr, size.bags, size.bags * kLength},
+                      &destination,
+                      1};
+  const Work work{{&task, 1}, pooled};
+  const Footprint footprint = Packer::Measure(work);
+  const Memory packed = AllocatePinned(0, footprint.input_bytes()).value();
+  const Memory inputs = AllocateOnDevice(0, footprint.input_bytes(), "inputs").value();
+  const Memory outputs = AllocateOnDevice(0, footprint.output_bytes, "outputs").value();
+  Packer packer;
+  packer.Begin(footprint, packed.get(), inputs.get(), outputs.get());
+  packer.Add(work);
+  Must(stream.Copy(inputs.get(), packed.get(), packer.packed_bytes(), cudaMemcpyHostToDevice));
+  const double seconds =
+      Time(stream, [&] { return Check(LaunchPool(packer.launch(), stream.get()), "launch"); });
+
+  Must(stream.Copy(pooled.data(), outputs.get(), pooled.size(), cudaMemcpyDeviceToHost));
+  Must(stream.Wait());
+  for (int64_t& id : ids) id %= static_cast<int64_t>(kDistinctRows);
+  size_t element = size_t{size.bags - 1} * kDim;
+  for (const reference::Value value :
+       reference::PoolBag(rows.view(), task.bags, size.bags - 1, false)) {
+    const double actual = reference::ReadElement(pooled.data(), DataType::kFp32, element++);
+    if (!reference::Matches(actual, value, DataType::kFp32))
+      throw std::runtime_error("a wrong result");
+  }
+  return static_cast<double>(ids.size() * (RowBytes(format, kDim) + sizeof(int64_t)) +
+                             pooled.size()) /
+         seconds;
+}
+
+void Run(Size size) {
+  std::printf("%s\n", OpenGpu({.slots = 1}).value().description.c_str());
+  const Stream stream = Stream::Create(0).value();
+  const Memory table = AllocateOnDevice(0, size.table_bytes, "the table").value();
+  const std::array<std::pair<const char*, double>, 3> pools = {
+      {{"INT8", PoolBytesPerSecond(stream, RowFormat::kInt8, table.get(), size)},
+       {"FP16", PoolBytesPerSecond(stream, RowFormat::kFp16, table.get(), size)},
+       {"FP32", PoolBytesPerSecond(stream, RowFormat::kFp32, table.get(), size)}}};
+  const size_t half = size.table_bytes / 2;
+  const double copy =
+      static_cast<double>(size.table_bytes) / Time(stream, [&] {
+        return stream.Copy(table.get() + half, table.get(), half, cudaMemcpyDeviceToDevice);
+      });
+  std::printf("copy, reads and writes %8.1f GB/s\n", copy / 1e9);
+  for (const auto& [format, pool] : pools) {
+    std::printf(
+        "%s dim %u, %u bags of %u uniform ids %8.1f GB/s, %.0f%% of the copy (goal: 80%%)\n",
+        format, kDim, size.bags, kLength, pool / 1e9, 100 * pool / copy);
+  }
+}
+
+}  // namespace
+}  // namespace sparch::cuda
+
+int main(int argc, char** argv) try {
+  using sparch::cuda::Size;
+  const bool rehearsal = argc > 1 && std::string_view(argv[1]) == "--rehearsal";
+  sparch::cuda::Run(rehearsal ? Size{size_t{4} << 20, 32} : Size{size_t{4} << 30, 1 << 17});
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "gpu_bandwidth: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,30 @@
+# Sets SPARCH_HAS_CUDA, and SPARCH_CUDA_BUILD for --version.
+set(SPARCH_HAS_CUDA OFF)
+set(SPARCH_CUDA_BUILD "no CUDA")
+if(SPARCH_CUDA)
+  find_program(SPARCH_NVCC NAMES "$ENV{CUDACXX}" nvcc PATHS /usr/local/cuda/bin)
+endif()
+if(NOT SPARCH_CUDA OR NOT SPARCH_NVCC)
+  return()
+endif()
+
+execute_process(COMMAND "${SPARCH_NVCC}" --version OUTPUT_VARIABLE nvcc_version)
+if(NOT nvcc_version MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12)
+  message(WARNING "Building without CUDA: ${SPARCH_NVCC} is older than CUDA 12")
+  unset(SPARCH_NVCC CACHE)
+  return()
+endif()
+set(cuda_release ${CMAKE_MATCH_1})
+
+# Machine code for the oldest supported GPUs, and PTX that the driver compiles for all later ones.
+set(CMAKE_CUDA_ARCHITECTURES 75 CACHE STRING "GPU architectures")
+set(CMAKE_CUDA_COMPILER "${SPARCH_NVCC}")
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+
+set(SPARCH_HAS_CUDA ON)
+string(REGEX REPLACE "([0-9]+)(-[a-z]+)?" "sm_\\1" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+list(JOIN architectures " " architectures)
+set(SPARCH_CUDA_BUILD "CUDA ${cuda_release} for ${architectures}")

@@ -1,0 +1,110 @@
+// One lane's work: the fp32 sum of one piece of some rows.
+#pragma once
+
+#include "kernels/cuda/access.cuh"
+#include "kernels/cuda/device_rows.h"
+#include "kernels/cuda/tiles.h"
+
+namespace sparch::cuda {
+
+// Ids begin, begin + step, ... below end.
+struct IdRange {
+  uint32_t begin;
+  uint32_t end;
+  uint32_t step;
+};
+
+template <RowFormat kFormat>
+class PieceSum {
+ public:
+  static constexpr uint32_t kColumns = PieceColumns(kFormat);
+
+  __device__ __forceinline__ PieceSum(const PoolTask& task, uint32_t piece, IdRange ids) {
+    const uint32_t load_offset = piece / kPiecesPerLoad * kLoadBytes;
+    const auto header_offset = static_cast<uint32_t>(HeaderOffset(kFormat, task.table.dim));
+#pragma unroll 1
+    for (uint32_t first = ids.begin; first < ids.end; first += kRowsInFlight * ids.step) {
+      // Every load of a kind is issued before any is used, so that their latencies overlap.
+      int64_t rows[kRowsInFlight];
+      float weights[kRowsInFlight];
+#pragma unroll
+      for (uint32_t r = 0; r < kRowsInFlight; ++r) {
+        const uint32_t i = first + r * ids.step;
+        rows[r] = i < ids.end ? LoadId(task.bags, i) : kSkippedId;
+        weights[r] = i < ids.end && task.bags.weights != nullptr ? __ldg(task.bags.weights + i) : 1;
+      }
+      uint4 codes[kRowsInFlight] = {};
+      uint32_t headers[kRowsInFlight] = {};
+#pragma unroll
+      for (uint32_t r = 0; r < kRowsInFlight; ++r) {
+        if (rows[r] < 0) {
+          weights[r] = 0;
+          continue;
+        }
+        const std::byte* row = task.table.rows + static_cast<size_t>(rows[r]) * task.table.stride;
+        codes[r] = __ldg(reinterpret_cast<const uint4*>(row + load_offset));
+        if (HasScale(kFormat))
+          headers[r] = __ldg(reinterpret_cast<const uint32_t*>(row + header_offset));
+      }
+      Add(codes, headers, weights, piece % kPiecesPerLoad);
+    }
+  }
+
+  // Columns past the table's last hold nothing of use.
+  float sums[kColumns] = {};
+
+ private:
+  static constexpr uint32_t kRowsInFlight = 4;
+  static constexpr uint32_t kBits = ElementBits(kFormat);
+  static constexpr uint32_t kWords = kColumns * kBits / 32;
+  static constexpr uint32_t kPiecesPerLoad = 4 / kWords;
+
+  __device__ __forceinline__ static float Fp16(uint32_t bits) {
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+  }
+
+  // Selects, because indexing by a variable would move the load out of registers.
+  __device__ __forceinline__ static uint32_t Word(const uint4& load, uint32_t index) {
+    const uint32_t low = index % 2 == 0 ? load.x : load.y;
+    const uint32_t high = index % 2 == 0 ? load.z : load.w;
+    return index < 2 ? low : high;
+  }
+
+  // The element in the lowest bits of `bits`, without scale and bias.
+  __device__ __forceinline__ static float Decode(uint32_t bits) {
+    if constexpr (kFormat == RowFormat::kFp32) {
+      return __uint_as_float(bits);
+    } else if constexpr (kFormat == RowFormat::kFp16) {
+      return Fp16(bits);
+    } else if constexpr (kFormat == RowFormat::kBf16) {
+      return __uint_as_float(bits << 16);
+    } else if constexpr (kFormat == RowFormat::kFp8) {
+      return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120F;
+    } else {
+      // 2^23 + code is exact, and two cheap operations where a conversion is a slow one.
+      return __uint_as_float(0x4B000000 | (bits & ((1U << kBits) - 1))) - 0x1p23F;
+    }
+  }
+
+  // A missing row is all zeros with weight 0, which changes no sum.
+  __device__ __forceinline__ void Add(const uint4* codes, const uint32_t* headers,
+                                      const float* weights, uint32_t part) {
+    float bias = 0;
+#pragma unroll
+    for (uint32_t r = 0; r < kRowsInFlight; ++r) {
+      const float factor = HasScale(kFormat) ? weights[r] * Fp16(headers[r]) : weights[r];
+      if (HasScale(kFormat)) bias = fmaf(weights[r], Fp16(headers[r] >> 16), bias);
+#pragma unroll
+      for (uint32_t c = 0; c < kColumns; ++c) {
+        const uint32_t word = Word(codes[r], part * kWords + c * kBits / 32);
+        sums[c] = fmaf(factor, Decode(word >> (c * kBits % 32)), sums[c]);
+      }
+    }
+    if (HasScale(kFormat)) {
+#pragma unroll
+      for (float& sum : sums) sum += bias;
+    }
+  }
+};
+
+}  // namespace sparch::cuda

@@ -1,0 +1,11 @@
+// Stands in for the rest of this folder in a build without CUDA.
+#include "sparse_arch/executors/cuda/cuda_executor.h"
+
+namespace sparch {
+
+absl::StatusOr<Gpu> OpenGpu(const GpuOptions& /*options*/) {
+  return absl::UnimplementedError(
+      "this build has no CUDA; install the CUDA toolkit, 12 or later, and run scripts/build again");
+}
+
+}  // namespace sparch

@@ -1,0 +1,87 @@
+#include "sparse_arch/executors/cuda/cuda_executor.h"
+
+#include "base/status.h"
+#include "sparse_arch/executors/cuda/launch_queue.h"
+#include "sparse_arch/executors/cuda/uploader.h"
+
+namespace sparch {
+namespace cuda {
+namespace {
+
+class CudaExecutor final : public Executor {
+ public:
+  CudaExecutor(const GpuOptions& options, std::vector<std::unique_ptr<Slot>> slots)
+      : device_(options.device), uploader_(options.device), queue_(options, std::move(slots)) {}
+
+  absl::Status CheckRoom(std::span<const TableInfo> tables) override {
+    size_t bytes = 0;
+    for (const TableInfo& table : tables) bytes += DeviceBytes(table);
+    return CheckFreeMemory(device_, bytes, "the model's tables");
+  }
+
+  absl::StatusOr<Table> Load(const TableFile& file) override {
+    const MutexLock lock(mutex_);
+    return uploader_.Upload(file);
+  }
+
+  void Pool(const Work& work, const Context& context, Done done) override {
+    queue_.Submit(work, context, std::move(done));
+  }
+
+ private:
+  const int device_;
+  Mutex mutex_;
+  Uploader uploader_ ABSL_GUARDED_BY(mutex_);
+  LaunchQueue queue_;
+};
+
+absl::Status FindDevice(int device) {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaErrorInsufficientDriver) {
+    return absl::FailedPreconditionError(
+        Cat("there is no NVIDIA driver, or it is too old for CUDA ", CUDART_VERSION / 1000));
+  }
+  if (error == cudaErrorNoDevice)
+    return absl::FailedPreconditionError("the NVIDIA driver shows no GPU");
+  if (error != cudaSuccess) return Check(error, "cudaGetDeviceCount");
+  if (device < 0 || device >= count) return Invalid("there is no GPU ", device, " among ", count);
+  return UseDevice(device);
+}
+
+absl::StatusOr<std::string> DescribeDevice(int device) {
+  cudaDeviceProp properties{};
+  absl::Status status =
+      Check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  if (!status.ok()) return status;
+  return Cat("GPU ", device, " (", &properties.name[0], ", sm_", properties.major, properties.minor,
+             ", ", FormatBytes(properties.totalGlobalMem), ")");
+}
+
+absl::StatusOr<Gpu> Open(const GpuOptions& options) {
+  if (options.slots < 1 || options.max_waiting < 1)
+    return Invalid("slots and max_waiting must be positive");
+  const int device = options.device;
+  if (auto status = FindDevice(device); !status.ok()) return status;
+  const absl::StatusOr<std::string> description = DescribeDevice(device);
+  if (!description.ok()) return description.status();
+  if (auto status = Check(LoadPoolKernel(), "loading the kernel"); !status.ok())
+    return At(status, *description);
+
+  std::vector<std::unique_ptr<Slot>> slots;
+  for (int i = 0; i < options.slots; ++i) {
+    auto slot = Slot::Create(device, options.slot_input_bytes, options.slot_output_bytes,
+                             options.max_waiting);
+    if (!slot.ok()) return slot.status();
+    slots.push_back(*std::move(slot));
+  }
+  return Gpu{*description, std::make_shared<CudaExecutor>(options, std::move(slots)),
+             [device](size_t bytes) { return AllocatePinnedIfPossible(device, bytes); }};
+}
+
+}  // namespace
+}  // namespace cuda
+
+absl::StatusOr<Gpu> OpenGpu(const GpuOptions& options) { return cuda::Open(options); }
+
+}  // namespace sparch

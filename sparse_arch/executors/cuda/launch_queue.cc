@@ -1,0 +1,108 @@
+#include "sparse_arch/executors/cuda/launch_queue.h"
+
+#include "base/status.h"
+
+namespace sparch::cuda {
+namespace {
+
+// A completion may submit more work, and must not wait for room that only its own thread can make.
+thread_local bool is_queue_thread = false;
+
+}  // namespace
+
+LaunchQueue::LaunchQueue(GpuOptions options, std::vector<std::unique_ptr<Slot>> slots)
+    : options_(std::move(options)), free_slots_(std::move(slots)) {
+  waiting_.reserve(options_.max_waiting);
+  // Two for each slot: while one thread hands out its replies, the slot runs on with another.
+  for (int i = 0; i < 2 * options_.slots; ++i) {
+    // Reserved before the thread starts, so that even its first launch allocates nothing.
+    Scratch scratch;
+    scratch.jobs.reserve(options_.max_waiting);
+    scratch.works.reserve(options_.max_waiting);
+    threads_.emplace_back(&LaunchQueue::Serve, this, std::move(scratch));
+  }
+}
+
+LaunchQueue::~LaunchQueue() {
+  const MutexLock lock(mutex_);
+  stopping_ = true;
+  can_launch_.notify_all();
+}
+
+void LaunchQueue::Submit(const Work& work, const Context& context, Done done) {
+  const Footprint footprint = Packer::Measure(work);
+  MutexLock lock(mutex_);
+  while (waiting_.size() >= options_.max_waiting && !is_queue_thread) lock.Wait(has_room_);
+  waiting_.push_back({&work, &context, footprint, std::move(done)});
+  if (!free_slots_.empty()) can_launch_.notify_one();
+}
+
+void LaunchQueue::Serve(Scratch scratch) {
+  is_queue_thread = true;
+  MutexLock lock(mutex_);
+  while (!stopping_ || !waiting_.empty()) {
+    if (waiting_.empty() || free_slots_.empty()) {
+      lock.Wait(can_launch_);
+      continue;
+    }
+    std::unique_ptr<Slot> slot = std::move(free_slots_.back());
+    free_slots_.pop_back();
+    TakeJobs(scratch.jobs);
+    lock.Without([&] { RunJobs(*slot, scratch); });
+    free_slots_.push_back(std::move(slot));
+    if (!waiting_.empty()) can_launch_.notify_one();
+    lock.Without([&] {
+      for (Job& job : scratch.jobs) job.done(std::move(job.status));
+      scratch.jobs.clear();
+    });
+  }
+  can_launch_.notify_all();
+}
+
+void LaunchQueue::TakeJobs(std::vector<Job>& jobs) {
+  Footprint total;
+  for (Job& job : waiting_) {
+    total += job.footprint;
+    const bool fits = total.input_bytes() <= options_.slot_input_bytes &&
+                      total.output_bytes <= options_.slot_output_bytes;
+    if (!fits && !jobs.empty()) break;
+    job.status = broken_;
+    jobs.push_back(std::move(job));
+  }
+  waiting_.erase(waiting_.begin(), waiting_.begin() + std::ssize(jobs));
+  has_room_.notify_all();
+  if (!waiting_.empty() && !free_slots_.empty()) can_launch_.notify_one();
+}
+
+void LaunchQueue::RunJobs(Slot& slot, Scratch& scratch) {
+  Footprint total;
+  scratch.works.clear();
+  for (Job& job : scratch.jobs) {
+    job.status.Update(job.context->Check());
+    if (!job.status.ok()) continue;
+    scratch.works.push_back(job.work);
+    total += job.footprint;
+  }
+  if (scratch.works.empty()) return;
+  absl::Status status = slot.Run(scratch.works, total);
+  if (status.ok()) return;
+  status = Recover(slot, std::move(status));
+  for (Job& job : scratch.jobs) job.status.Update(status);
+}
+
+absl::Status LaunchQueue::Recover(const Slot& slot, absl::Status failure) {
+  const absl::Status settled = slot.Settle();
+  if (settled.ok()) return failure;
+  absl::Status broken = absl::UnavailableError(Cat(
+      "GPU ", options_.device, " has failed, and the process must restart: ", settled.message()));
+  bool first = false;
+  {
+    const MutexLock lock(mutex_);
+    first = broken_.ok();
+    broken_.Update(broken);
+  }
+  if (first && options_.on_broken) options_.on_broken(broken);
+  return broken;
+}
+
+}  // namespace sparch::cuda

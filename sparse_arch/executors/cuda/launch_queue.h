@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "base/mutex.h"
+#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparse_arch/executors/cuda/slot.h"
+
+namespace sparch::cuda {
+
+// Gives each slot, as soon as it is free, all the work that is waiting and fits. So batches form
+// only under load, and nothing waits on a timer. Thread-safe.
+class LaunchQueue {
+ public:
+  LaunchQueue(GpuOptions options, std::vector<std::unique_ptr<Slot>> slots);
+  // Finishes what was submitted.
+  ~LaunchQueue();
+
+  // As Executor::Pool.
+  void Submit(const Work& work, const Context& context, Done done);
+
+ private:
+  struct Job {
+    const Work* work;
+    const Context* context;
+    Footprint footprint;
+    Done done;
+    absl::Status status;
+  };
+
+  // One thread's own.
+  struct Scratch {
+    std::vector<Job> jobs;
+    std::vector<const Work*> works;
+  };
+
+  void Serve(Scratch scratch);
+  void TakeJobs(std::vector<Job>& jobs) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Sets each job's status.
+  void RunJobs(Slot& slot, Scratch& scratch);
+  absl::Status Recover(const Slot& slot, absl::Status failure);
+
+  const GpuOptions options_;
+  Mutex mutex_;
+  std::condition_variable can_launch_;
+  std::condition_variable has_room_;
+  std::vector<Job> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<Slot>> free_slots_ ABSL_GUARDED_BY(mutex_);
+  absl::Status broken_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace sparch::cuda

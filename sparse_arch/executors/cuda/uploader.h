@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "sparse_arch/executors/cuda/runtime.h"
+#include "sparse_arch/files/table_file.h"
+#include "sparse_arch/tables/table.h"
+
+namespace sparch::cuda {
+
+// The size of a table on the device.
+size_t DeviceBytes(const TableInfo& table);
+
+// Streams tables from their files to a device through two pinned chunks: one is copied while the
+// other is filled. Not thread-safe.
+class Uploader {
+ public:
+  explicit Uploader(int device) : device_(device) {}
+
+  absl::StatusOr<Table> Upload(const TableFile& file);
+
+ private:
+  struct Chunk {
+    std::optional<Stream> stream;
+    Memory pinned;
+    size_t bytes = 0;
+  };
+
+  absl::Status Prepare(Chunk& chunk, size_t bytes) const;
+  absl::Status CopyRows(const TableFile& file, size_t chunk_rows, std::byte* to);
+
+  const int device_;
+  std::array<Chunk, 2> chunks_;
+  std::vector<std::byte> as_stored_;
+};
+
+}  // namespace sparch::cuda

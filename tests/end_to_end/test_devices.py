@@ -1,0 +1,64 @@
+import json
+import subprocess
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from programs import ROOT, documented_request, run, serve
+
+SIMULATED = "sparch-server-simulated"
+
+
+def test_without_a_gpu_auto_takes_the_cpu_and_cuda_says_why(model, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    built_with_cuda = "no CUDA" not in run("sparch-server", "--version").stdout
+    reason = "NVIDIA driver" if built_with_cuda else "install the CUDA toolkit"
+    with serve("--model", model) as server:
+        assert "pooling on the CPU" in server.log
+        assert reason in server.log
+    flags = ["--listen", "127.0.0.1:0", "--metrics-listen", "off", "--device", "cuda"]
+    result = run("sparch-server", "--model", model, *flags)
+    assert result.returncode == 1
+    assert reason in result.stderr
+
+
+def test_with_a_gpu_auto_takes_it_and_cpu_does_not(model):
+    with serve("--model", model, program=SIMULATED, metrics="127.0.0.1:0") as server:
+        assert "pooling on GPU 0 (simulated" in server.log
+        assert server.metrics()['sparch_table_bytes{device="cuda:0",model="ranker"}'] == 20 * 48
+    with serve("--model", model, "--device", "cpu", program=SIMULATED) as server:
+        assert "GPU" not in server.log
+
+
+def test_a_sticky_error_turns_health_to_not_serving(model, monkeypatch):
+    monkeypatch.setenv("SPARCH_SIMULATOR_FAULTING_LAUNCH", "2")
+    with (
+        serve("--model", model, program=SIMULATED) as server,
+        grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+
+        def health():
+            check = health_pb2_grpc.HealthStub(channel).Check
+            names = ("", "sparch.v1.Inference", "ranker")
+            return {check(health_pb2.HealthCheckRequest(service=name)).status for name in names}
+
+        server.predict("ranker", documented_request())
+        assert health() == {health_pb2.HealthCheckResponse.SERVING}
+        predict = ["predict", "--target", server.target, "--model", "ranker", "-"]
+        error = run("sparch", *predict, stdin=json.dumps(documented_request())).stderr
+        assert "UNAVAILABLE" in error
+        assert "must restart" in error
+        assert health() == {health_pb2.HealthCheckResponse.NOT_SERVING}
+
+
+def test_set_up_says_what_to_install_on_a_gpu_host_without_a_toolkit():
+    def set_up(has_gpu, find_nvcc):
+        script = f"""source scripts/lib/common.sh
+            need_packages() {{ :; }}; cmake() {{ :; }}; ninja() {{ :; }}
+            has_gpu() {{ {has_gpu}; }}; find_nvcc() {{ {find_nvcc}; }}
+            build release"""
+        command = ["bash", "-c", script]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
+
+    assert "install cuda-toolkit" in set_up(has_gpu="true", find_nvcc="false")
+    assert "cuda-toolkit" not in set_up(has_gpu="true", find_nvcc="true")
+    assert "cuda-toolkit" not in set_up(has_gpu="false", find_nvcc="false")

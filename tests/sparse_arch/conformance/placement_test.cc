@@ -1,0 +1,26 @@
+#include "sparse_arch/executors/cpu_executor.h"
+#include "tests/support/backend.h"
+#include "tests/support/delayed_store.h"
+#include "tests/support/random_case.h"
+
+namespace sparch::test {
+namespace {
+
+// The backend shares outputs with a CPU executor, and some tables are gathered from a store.
+TEST_P(Conformance, PlacementDoesNotChangeResults) {
+  const std::array executors = {executor_, executor_, MakeCpuExecutor()};
+  for (uint64_t seed = 1; seed <= 40; ++seed) {
+    Random random(seed);
+    const TestModel model = RandomModel(random);
+    engine_ = model.Load({.place = [&](const TableFile& file) {
+      const auto store = std::make_shared<DelayedStore>(file);
+      store->Open();
+      return Placement{random.Pick(executors), random.OneIn(2) ? store : nullptr};
+    }});
+    for (int n = 0; n < 3; ++n)
+      ASSERT_TRUE(RunsRight(model, RandomRequest(model, random))) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace sparch::test

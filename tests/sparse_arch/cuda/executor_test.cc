@@ -1,0 +1,111 @@
+#include <latch>
+
+#include "tests/sparse_arch/cuda/fixture.h"
+
+namespace sparch::test {
+namespace {
+
+using simulator::GetCounts;
+using simulator::Stall;
+
+TEST_F(SimulatedGpu, RequestIsOneCopyInOneLaunchAndOneCopyOut) {
+  ASSERT_TRUE(IsOk(Open()));
+  simulator::Reset();
+  EXPECT_TRUE(IsRight(Start()));
+  EXPECT_EQ(GetCounts().copies_in, 1U);
+  EXPECT_EQ(GetCounts().launches, 1U);
+  EXPECT_EQ(GetCounts().copies_out, 1U);
+  EXPECT_EQ(GetCounts().pageable_copies, 0U);
+}
+
+TEST_F(SimulatedGpu, WaitingRequestsShareALaunch) {
+  ASSERT_TRUE(IsOk(Open()));
+  simulator::Reset();
+  {
+    const Stall stall;
+    Start();
+    Stall::AwaitStreams(1);
+    for (int32_t candidates = 0; candidates < 6; ++candidates) Start(candidates);
+  }
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsRight(pending));
+  EXPECT_EQ(GetCounts().copies_in, 2U);
+  EXPECT_EQ(GetCounts().launches, 2U);
+  EXPECT_EQ(GetCounts().copies_out, 7U);
+}
+
+TEST_F(SimulatedGpu, SlotsOverlap) {
+  options_.slots = 3;
+  ASSERT_TRUE(IsOk(Open()));
+  {
+    const Stall stall;
+    for (int in_flight = 1; in_flight <= 3; ++in_flight) {
+      Start();
+      Stall::AwaitStreams(in_flight);
+    }
+    EXPECT_EQ(GetCounts().launches, 3U);
+  }
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsRight(pending));
+}
+
+TEST_F(SimulatedGpu, SlowReaderHoldsNoSlot) {
+  ASSERT_TRUE(IsOk(Open()));
+  std::latch read(1);
+  const Pending& slow = Start(2, [&] { read.wait(); });
+  slow.status.wait();
+  for (int n = 0; n < 3; ++n) EXPECT_TRUE(IsRight(Start(5)));
+  EXPECT_TRUE(IsRight(slow));
+  read.count_down();
+  Close();
+}
+
+TEST_F(SimulatedGpu, RequestCancelledWhileWaitingIsLeftOutOfTheLaunch) {
+  ASSERT_TRUE(IsOk(Open()));
+  {
+    const Stall stall;
+    Start();
+    Stall::AwaitStreams(1);
+    Start().cancelled = true;
+    Start();
+  }
+  EXPECT_TRUE(absl::IsCancelled(pending_[1].status.get()));
+  EXPECT_TRUE(IsRight(pending_[2]));
+  EXPECT_EQ(GetCounts().copies_out, 2U);
+}
+
+TEST_F(SimulatedGpu, FullQueueHoldsCallersBack) {
+  options_.max_waiting = 2;
+  ASSERT_TRUE(IsOk(Open()));
+  std::future<void> held;
+  {
+    const Stall stall;
+    Start();
+    Stall::AwaitStreams(1);
+    Start();
+    Start();
+    held = std::async(std::launch::async, [this] { Start(); });
+    EXPECT_EQ(held.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  }
+  held.wait();
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsRight(pending));
+}
+
+TEST_F(SimulatedGpu, TablesStreamThroughSmallPinnedChunks) {
+  Random random(1);
+  const TestModel large(R"(collections { name: "c" lookups { feature: "f" table: "t" } })",
+                        {{"t", RandomTable(RowFormat::kInt8, 4, 1'000'000, random)}});
+  const auto engine = large.Load({.executor = OpenGpu(options_)->executor});
+  EXPECT_EQ(engine->table_bytes(), 16'000'000U);
+  EXPECT_EQ(GetCounts().copies_in, 8U);
+  EXPECT_EQ(GetCounts().pageable_copies, 0U);
+  EXPECT_LT(GetCounts().peak_pinned_bytes, 5U << 20);
+}
+
+TEST_F(SimulatedGpu, PageableOutputsWorkToo) {
+  ASSERT_TRUE(IsOk(Open()));
+  outputs_.emplace();
+  EXPECT_TRUE(IsRight(Start()));
+  EXPECT_EQ(GetCounts().pageable_copies, 1U);
+}
+
+}  // namespace
+}  // namespace sparch::test

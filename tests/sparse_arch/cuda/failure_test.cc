@@ -1,0 +1,97 @@
+#include "tests/sparse_arch/cuda/fixture.h"
+
+namespace sparch::test {
+namespace {
+
+using absl::StatusCode;
+
+TEST_F(SimulatedGpu, OpeningSaysWhyItCannot) {
+  simulator::Reset({.has_driver = false});
+  EXPECT_TRUE(Fails(Open(), StatusCode::kFailedPrecondition, {"no NVIDIA driver"}));
+  simulator::Reset({.devices = 0});
+  EXPECT_TRUE(Fails(Open(), StatusCode::kFailedPrecondition, {"shows no GPU"}));
+  simulator::Reset({.devices = 1});
+  EXPECT_TRUE(IsInvalid(Open(), {"no GPU 1 among 1"}));
+  simulator::Reset({.has_kernel_image = false});
+  EXPECT_TRUE(
+      Fails(Open(), StatusCode::kUnavailable, {"sm_75", "cudaErrorNoKernelImageForDevice"}));
+}
+
+TEST_F(SimulatedGpu, ModelThatCannotFitFailsWithTheBytesNeededAndFree) {
+  simulator::Reset({.memory_bytes = (2 << 16) + 200});
+  const TestModel two(R"(collections { name: "c" lookups { feature: "f" table: "t" } })",
+                      {{"t", CountingTable()}, {"u", CountingTable()}});
+  EXPECT_TRUE(Fails(Engine::Load(two.path(), {.executor = OpenGpu(options_)->executor}).status(),
+                    StatusCode::kResourceExhausted,
+                    {"GPU 1", "320 bytes", "200 (200 B) are free"}));
+  EXPECT_EQ(simulator::GetCounts().copies_in, 0U);
+}
+
+TEST_F(SimulatedGpu, RequestThatCannotFitFailsAlone) {
+  simulator::Reset({.memory_bytes = 3 << 16});
+  ASSERT_TRUE(IsOk(Open()));
+  {
+    const simulator::Stall stall;
+    Start();
+    simulator::Stall::AwaitStreams(1);
+    for (const int32_t candidates : {3, 3000, 4}) Start(candidates);
+  }
+  EXPECT_TRUE(IsRight(pending_[1]));
+  EXPECT_TRUE(Fails(pending_[2].status.get(), StatusCode::kResourceExhausted,
+                    {"a request's outputs", "free"}));
+  EXPECT_TRUE(IsRight(pending_[3]));
+}
+
+TEST_F(SimulatedGpu, StickyErrorIsReportedOnceAndEndsAllWork) {
+  std::atomic<int> reports = 0;
+  options_.on_broken = [&](const absl::Status& /*failure*/) { ++reports; };
+  simulator::Reset({.faulting_launch = 2});
+  ASSERT_TRUE(IsOk(Open()));
+  EXPECT_TRUE(IsRight(Start()));
+  for (int n = 0; n < 3; ++n) {
+    EXPECT_TRUE(Fails(Start().status.get(), StatusCode::kUnavailable,
+                      {"must restart", "cudaErrorIllegalAddress"}));
+  }
+  EXPECT_EQ(reports, 1);
+  EXPECT_EQ(simulator::GetCounts().launches, 2U);
+  simulator::Reset();
+}
+
+// Every call of an open, a load and a request is made to fail in turn.
+TEST_F(SimulatedGpu, EveryCallIsChecked) {
+  bool broken = false;
+  options_.on_broken = [&](const absl::Status& /*failure*/) { broken = true; };
+  ASSERT_TRUE(IsOk(Open()));
+  ASSERT_TRUE(IsRight(Start()));
+  const uint64_t calls = simulator::GetCounts().calls;
+  ASSERT_GT(calls, 20U);
+
+  for (const bool sticky : {false, true}) {
+    for (uint64_t call = 1; call <= calls; ++call) {
+      SCOPED_TRACE(testing::Message() << "call " << call << (sticky ? ", sticky" : ""));
+      Close();
+      ASSERT_EQ(simulator::GetCounts().live_objects, 0);
+      simulator::Reset({.failing_call = call, .sticky = sticky});
+      broken = false;
+      if (!Open().ok()) continue;
+      const Pending& first = Start();
+      if (first.status.get().ok()) {
+        // Only the output buffer has a way round.
+        EXPECT_TRUE(IsRight(first));
+        EXPECT_EQ(simulator::GetCounts().pageable_copies, 1U);
+      } else {
+        EXPECT_TRUE(Fails(first.status.get(), StatusCode::kUnavailable, {"simulated error"}));
+      }
+      if (sticky) {
+        EXPECT_TRUE(absl::IsUnavailable(Start().status.get()));
+      } else {
+        EXPECT_TRUE(IsRight(Start()));
+      }
+      EXPECT_EQ(broken, sticky);
+    }
+  }
+  simulator::Reset();
+}
+
+}  // namespace
+}  // namespace sparch::test
