@@ -68,6 +68,8 @@ absl::Status File::Append(std::span<const std::byte> bytes) {
   return absl::OkStatus();
 }
 
+absl::Status File::Sync() const { return fsync(fd_) == 0 ? absl::OkStatus() : ErrnoError(path_); }
+
 absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes) {
   const bool standard_input = path == "-";
   const std::string name = standard_input ? "standard input" : Escape(path);
@@ -93,7 +95,8 @@ absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes) 
 
 absl::Status WriteText(const std::string& path, std::string_view text) {
   absl::StatusOr<File> file = File::Create(path);
-  return file.ok() ? file->Append(std::as_bytes(std::span(text))) : file.status();
+  absl::Status status = file.ok() ? file->Append(std::as_bytes(std::span(text))) : file.status();
+  return status.ok() ? file->Sync() : status;
 }
 
 }  // namespace sparch

@@ -30,6 +30,8 @@ class File {
   // Fills all of `out`, or fails.
   absl::Status ReadAt(uint64_t offset, std::span<std::byte> out) const;
   absl::Status Append(std::span<const std::byte> bytes);
+  // Waits until what was appended is on the disk.
+  absl::Status Sync() const;
 
  private:
   File(int fd, std::string path) : fd_(fd), path_(std::move(path)) {}

@@ -17,8 +17,9 @@ namespace {
 
 constexpr uint32_t kDim = 128;
 constexpr uint32_t kLength = 32;
-// The table is this many random rows, over and over.
-constexpr size_t kDistinctRows = 4096;
+// The table is this many random rows, over and over. It is a prime, so that an address that wrapped
+// at 4 GiB would read a different row.
+constexpr size_t kDistinctRows = 4099;
 
 struct Size {
   size_t table_bytes;
@@ -103,20 +104,22 @@ void Run(Size size) {
   std::printf("%s\n", OpenGpu({.slots = 1}).value().description.c_str());
   const Stream stream = Stream::Create(0).value();
   const Memory table = AllocateOnDevice(0, size.table_bytes, "the table").value();
-  const std::array<std::pair<const char*, double>, 3> pools = {
-      {{"INT8", PoolBytesPerSecond(stream, RowFormat::kInt8, table.get(), size)},
-       {"FP16", PoolBytesPerSecond(stream, RowFormat::kFp16, table.get(), size)},
-       {"FP32", PoolBytesPerSecond(stream, RowFormat::kFp32, table.get(), size)}}};
   const size_t half = size.table_bytes / 2;
   const double copy =
       static_cast<double>(size.table_bytes) / Time(stream, [&] {
         return stream.Copy(table.get() + half, table.get(), half, cudaMemcpyDeviceToDevice);
       });
   std::printf("copy, reads and writes %8.1f GB/s\n", copy / 1e9);
-  for (const auto& [format, pool] : pools) {
+  for (const auto& [name, format] :
+       {std::pair("INT8", RowFormat::kInt8), std::pair("FP16", RowFormat::kFp16),
+        std::pair("FP32", RowFormat::kFp32)}) {
+    std::fflush(stdout);
+    const double pool = PoolBytesPerSecond(stream, format, table.get(), size);
     std::printf(
-        "%s dim %u, %u bags of %u uniform ids %8.1f GB/s, %.0f%% of the copy (goal: 80%%)\n",
-        format, kDim, size.bags, kLength, pool / 1e9, 100 * pool / copy);
+        "%s dim %u (%zu bytes in rows of %zu), %u bags of %u uniform ids %8.1f GB/s, %.0f%% of the "
+        "copy (goal: 80%%)\n",
+        name, kDim, RowBytes(format, kDim), DeviceStride(format, kDim), size.bags, kLength,
+        pool / 1e9, 100 * pool / copy);
   }
 }
 
@@ -126,7 +129,7 @@ void Run(Size size) {
 int main(int argc, char** argv) try {
   using sparch::cuda::Size;
   const bool rehearsal = argc > 1 && std::string_view(argv[1]) == "--rehearsal";
-  sparch::cuda::Run(rehearsal ? Size{size_t{4} << 20, 32} : Size{size_t{4} << 30, 1 << 17});
+  sparch::cuda::Run(rehearsal ? Size{size_t{4} << 20, 32} : Size{size_t{8} << 30, 1 << 17});
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gpu_bandwidth: %s\n", error.what());

@@ -2,48 +2,58 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include <atomic>
+#include <random>
+#include <thread>
+
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "client/tensors.h"
 #include "proto/keep_grpc_running.h"
 #include "sparch/v1/inference.grpc.pb.h"
 
 namespace sparch::client {
-
 namespace {
+
+using Clock = std::chrono::system_clock;
+using Stub = v1::Inference::Stub;
+
+template <typename In, typename Out>
+using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const In&, Out*);
 
 bool IsLoopback(std::string_view target) {
   return target.starts_with("127.") || target.starts_with("localhost:") ||
          target.starts_with("[::1]:");
 }
 
-}  // namespace
+// gRPC's refusal of a message that is too large has the code of an overload.
+bool IsPassing(const absl::Status& status) {
+  return absl::IsUnavailable(status) ||
+         (absl::IsResourceExhausted(status) &&
+          status.message().find("larger than max") == absl::string_view::npos);
+}
 
-class Client::Connection {
+class Server {
  public:
-  using Stub = v1::Inference::Stub;
-
-  Connection(const std::string& target, const ClientOptions& options)
-      : target_(target), options_(options) {
-    KeepGrpcRunning();
+  explicit Server(std::string target) : target_(std::move(target)) {
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);
     // gRPC would send even these through $http_proxy.
-    if (IsLoopback(target)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    if (IsLoopback(target_)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-    channel_ = grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+    arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+    // Despite its name, how long a connection may take.
+    arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 2000);
+    arguments.SetLoadBalancingPolicyName("round_robin");
+    channel_ = grpc::CreateCustomChannel(target_, grpc::InsecureChannelCredentials(), arguments);
     stub_ = v1::Inference::NewStub(channel_);
   }
 
   template <typename In, typename Out>
-  absl::Status Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const In&, Out*),
-                    const In& request, Out& reply) const {
+  absl::Status Call(Method<In, Out> method, const In& request, Out& reply,
+                    Clock::time_point deadline) const {
     grpc::ClientContext context;
-    const auto now = std::chrono::system_clock::now();
-    context.set_deadline(now + options_.timeout);
-    // If this gives up, the call itself says why.
-    if (channel_->GetState(/*try_to_connect=*/true) != GRPC_CHANNEL_READY) {
-      channel_->WaitForConnected(now + std::min(options_.connect_timeout, options_.timeout / 2));
-    }
+    context.set_deadline(deadline);
     const grpc::Status status = (*stub_.*method)(&context, request, &reply);
     const absl::Status result(static_cast<absl::StatusCode>(status.error_code()),
                               status.error_message());
@@ -51,15 +61,64 @@ class Client::Connection {
     return unreachable ? At(result, "server ", Escape(target_)) : result;
   }
 
+  // Reconnecting needs a thread inside gRPC, so this waits there, and ends once it is connected.
+  void Wait(Clock::time_point until) const {
+    if (channel_->GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_READY) {
+      std::this_thread::sleep_until(until);
+    } else {
+      channel_->WaitForConnected(until);
+    }
+  }
+
  private:
-  const std::string target_;
-  const ClientOptions options_;
+  std::string target_;
   std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<Stub> stub_;
 };
 
-Client::Client(const std::string& target, const ClientOptions& options)
-    : connection_(std::make_unique<Connection>(target, options)) {}
+}  // namespace
+
+class Client::Servers {
+ public:
+  Servers(const std::string& targets, const ClientOptions& options) : options_(options) {
+    KeepGrpcRunning();
+    for (const absl::string_view target : absl::StrSplit(targets, ',')) {
+      servers_.emplace_back(std::string(absl::StripAsciiWhitespace(target)));
+    }
+  }
+
+  template <typename In, typename Out>
+  absl::Status Call(Method<In, Out> method, const In& request, Out& reply) {
+    const Clock::time_point deadline = Clock::now() + options_.timeout;
+    const size_t first = turn_++;
+    std::chrono::microseconds backoff = options_.backoff;
+    for (int round = 0;; ++round) {
+      absl::Status passing;
+      absl::Status status;
+      for (size_t i = 0; i < servers_.size(); ++i) {
+        status = servers_[(first + i) % servers_.size()].Call(method, request, reply, deadline);
+        // During a rollout, another server may have the model or the version.
+        if (!IsPassing(status) && !absl::IsNotFound(status)) return status;
+        if (IsPassing(status)) passing = status;
+      }
+      if (passing.ok()) return status;
+      thread_local std::minstd_rand jitter(std::random_device{}());
+      const Clock::time_point next =
+          Clock::now() + backoff * std::uniform_int_distribution(75, 125)(jitter) / 100;
+      if (round >= options_.retries || next >= deadline) return passing;
+      servers_[(first + static_cast<size_t>(round)) % servers_.size()].Wait(next);
+      backoff = std::min<std::chrono::microseconds>(2 * backoff, std::chrono::seconds(2));
+    }
+  }
+
+ private:
+  const ClientOptions options_;
+  std::vector<Server> servers_;
+  std::atomic<size_t> turn_ = 0;
+};
+
+Client::Client(const std::string& targets, const ClientOptions& options)
+    : servers_(std::make_unique<Servers>(targets, options)) {}
 
 Client::~Client() = default;
 
@@ -70,7 +129,7 @@ absl::StatusOr<v1::PredictResponse> Client::Predict(const v1::PredictRequest& re
 }
 
 absl::Status Client::Predict(const v1::PredictRequest& request, v1::PredictResponse& reply) const {
-  absl::Status status = connection_->Call(&Connection::Stub::Predict, request, reply);
+  absl::Status status = servers_->Call(&Stub::Predict, request, reply);
   if (!status.ok()) return status;
   for (const v1::Tensor& tensor : reply.outputs()) status.Update(CheckTensor(tensor));
   return status;
@@ -82,15 +141,14 @@ absl::StatusOr<v1::ModelMetadata> Client::GetModelMetadata(const std::string& mo
   request.set_model(model);
   request.set_version(version);
   v1::ModelMetadata reply;
-  absl::Status status = connection_->Call(&Connection::Stub::GetModelMetadata, request, reply);
+  absl::Status status = servers_->Call(&Stub::GetModelMetadata, request, reply);
   if (!status.ok()) return status;
   return reply;
 }
 
 absl::StatusOr<v1::ListModelsResponse> Client::ListModels() const {
   v1::ListModelsResponse reply;
-  absl::Status status =
-      connection_->Call(&Connection::Stub::ListModels, v1::ListModelsRequest(), reply);
+  absl::Status status = servers_->Call(&Stub::ListModels, v1::ListModelsRequest(), reply);
   if (!status.ok()) return status;
   return reply;
 }

@@ -17,18 +17,20 @@
 namespace sparch::client {
 
 struct ClientOptions {
-  // For each call.
+  // For each call, its retries included.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
-  // How much of that, at most half, a call waits for a server that is not listening yet.
-  std::chrono::milliseconds connect_timeout = std::chrono::seconds(3);
+  // A call that finds a server down or overloaded moves on to the next. After trying all it waits,
+  // twice as long each time up to two seconds, and goes round again up to `retries` times.
+  int retries = 5;
+  std::chrono::milliseconds backoff = std::chrono::milliseconds(100);
 };
 
-// Thread-safe; calls share one connection, which is made on first use. Errors keep the server's
+// Thread-safe; calls take the servers in turn, and connect on first use. Errors keep the server's
 // status code. Replies of any size that the server allows are accepted.
 class Client {
  public:
-  // `target` is HOST:PORT, unix:PATH, or any other gRPC target.
-  explicit Client(const std::string& target, const ClientOptions& options = {});
+  // `targets` is one or more, with commas between, of HOST:PORT, unix:PATH or another gRPC target.
+  explicit Client(const std::string& targets, const ClientOptions& options = {});
   ~Client();
 
   // The data of every tensor in the reply has the size that its shape says.
@@ -42,8 +44,8 @@ class Client {
   absl::StatusOr<v1::ListModelsResponse> ListModels() const;
 
  private:
-  class Connection;
-  std::unique_ptr<Connection> connection_;
+  class Servers;
+  std::unique_ptr<Servers> servers_;
 };
 
 }  // namespace sparch::client

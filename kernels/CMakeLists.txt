@@ -1,5 +1,5 @@
 sparch_library(sparch_kernels
-  SOURCES cpu/pool.cc cpu/scan.cc cpu/targets.cc
+  SOURCES cpu/pool.cc cpu/scan.cc cpu/targets.cc quantize.cc
   PRIVATE PkgConfig::hwy)
 # The kernels keep vectors in arrays, which SVE and RVV do not allow; those CPUs get NEON or the
 # baseline. SSSE3 alone is too rare to be worth its compile time.
@@ -15,6 +15,6 @@ if(SPARCH_HAS_CUDA)
   target_include_directories(sparch_cuda_kernel PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
   # Static, so that the programs start on a host with no driver and no toolkit.
   target_link_libraries(sparch_cuda_kernel PUBLIC CUDA::cudart_static)
-  target_compile_options(sparch_cuda_kernel PRIVATE --expt-relaxed-constexpr
+  target_compile_options(sparch_cuda_kernel PRIVATE --expt-relaxed-constexpr -lineinfo
     "$<$<BOOL:${SPARCH_WERROR}>:-Werror=all-warnings>")
 endif()

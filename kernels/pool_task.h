@@ -50,6 +50,10 @@ constexpr uint32_t BagStart(const Bags& bags, uint32_t bag) {
   return bags.offsets != nullptr ? bags.offsets[bag] : bag;
 }
 
+constexpr uint32_t BagLength(const Bags& bags, uint32_t bag) {
+  return BagStart(bags, bag + 1) - BagStart(bags, bag);
+}
+
 constexpr int64_t IdAt(const Bags& bags, size_t position) {
   return bags.id_type == DataType::kInt64 ? static_cast<const int64_t*>(bags.ids)[position]
                                           : static_cast<const int32_t*>(bags.ids)[position];

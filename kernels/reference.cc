@@ -78,7 +78,7 @@ Element Decode(RowFormat format, const std::byte* row, size_t column) {
 
 std::vector<Value> PoolBag(const TableView& table, const Bags& bags, uint32_t bag, bool mean) {
   const uint32_t begin = BagStart(bags, bag);
-  const uint32_t length = BagStart(bags, bag + 1) - begin;
+  const uint32_t length = BagLength(bags, bag);
   // No term passes through more roundings than this: the additions, of two terms a row where
   // there is a bias, then two products and the mean's division.
   const double roundings = (HasScale(table.format) ? 2.0 : 1.0) * length + 3;

@@ -22,7 +22,7 @@ function(sparch_proto name)
 endfunction()
 
 sparch_proto(sparch_model_proto
-  PROTOS sparch/v1/model_config sparch/v1/model_metadata
+  PROTOS sparch/v1/golden sparch/v1/model_config sparch/v1/model_metadata
   PUBLIC protobuf::libprotobuf)
 sparch_proto(sparch_inference_proto PROTOS sparch/v1/inference PUBLIC sparch_model_proto)
 sparch_proto(sparch_inference_grpc GRPC

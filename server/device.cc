@@ -12,7 +12,8 @@ absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores,
   std::string description = Cat("the CPU, with ", cpu::ActiveTarget(), " kernels");
   if (choice != "cpu") {
     const absl::StatusOr<Gpu> gpu = OpenGpu({.on_broken = std::move(on_broken)});
-    if (gpu.ok()) return Device{"cuda:0", gpu->description, gpu->executor, gpu->output_memory};
+    if (gpu.ok())
+      return Device{"cuda:0", gpu->description, gpu->executor, gpu->output_memory, SIZE_MAX};
     if (choice == "cuda") return At(gpu.status(), "--device cuda");
     description += Cat(" (no GPU: ", gpu.status().message(), ")");
   }

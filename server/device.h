@@ -15,6 +15,8 @@ struct Device {
   std::string description;  // for the log
   std::shared_ptr<Executor> executor;
   BufferPool::Source output_memory = AllocatePages;
+  // Freeing pinned memory stalls the whole GPU, so there it is all kept.
+  size_t max_idle_output_bytes = BufferPool::kUsualIdleBytes;
 };
 
 // `choice` is "auto", "cpu" or "cuda". `on_broken` is called, during a request, if the device fails

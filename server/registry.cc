@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "sparse_arch/files/model_folder.h"
+#include "sparse_arch/golden/golden.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
@@ -12,6 +13,10 @@ absl::StatusOr<ModelHandle> Registry::Load(const std::string& folder) {
   absl::StatusOr<std::unique_ptr<Engine>> engine = Engine::Load(folder, options_);
   if (!engine.ok()) return At(engine.status(), "model ", Quote(model->name));
   model->engine = *std::move(engine);
+  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(*model->engine, outputs_);
+  if (auto status = errors.ok() ? CheckKeyErrors(*errors) : errors.status(); !status.ok()) {
+    return At(status, "model ", Quote(model->name));
+  }
 
   const MutexLock lock(mutex_);
   if (models_.contains(model->name)) {

@@ -28,10 +28,14 @@ using ModelHandle = std::shared_ptr<const ServedModel>;
 class Registry {
  public:
   // `device` names the executor in metrics.
-  Registry(EngineOptions options, std::string device, Metrics& metrics)
-      : options_(std::move(options)), device_(std::move(device)), metrics_(metrics) {}
+  Registry(EngineOptions options, std::string device, Metrics& metrics, OutputAllocator& outputs)
+      : options_(std::move(options)),
+        device_(std::move(device)),
+        metrics_(metrics),
+        outputs_(outputs) {}
 
-  // Serves the model in `folder` under the folder's name, as version 1.
+  // Serves the model in `folder` under the folder's name, as version 1, once it has passed its
+  // golden requests, which also warm it.
   absl::StatusOr<ModelHandle> Load(const std::string& folder);
 
   // Version 0 is the newest. NOT_FOUND says what there is instead.
@@ -44,6 +48,7 @@ class Registry {
   const EngineOptions options_;
   const std::string device_;
   Metrics& metrics_;
+  OutputAllocator& outputs_;
   mutable Mutex mutex_;
   std::map<std::string, ModelHandle, std::less<>> models_ ABSL_GUARDED_BY(mutex_);
 };

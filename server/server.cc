@@ -15,6 +15,7 @@
 #include "server/event.h"
 #include "server/listen_address.h"
 #include "server/native/service.h"
+#include "sparch/v1/golden.pb.h"
 #include "sparse_arch/plan/schema.h"
 
 namespace sparch::server {
@@ -30,8 +31,9 @@ class GrpcServer final : public Server {
   GrpcServer(const ServerOptions& options, const Device& device, int threads)
       : options_(options),
         threads_(threads),
-        outputs_(options.max_reply_memory, device.output_memory),
-        registry_({.limits = options.limits, .executor = device.executor}, device.name, metrics_),
+        outputs_(options.max_reply_memory, device.output_memory, device.max_idle_output_bytes),
+        registry_({.limits = options.limits, .executor = device.executor}, device.name, metrics_,
+                  outputs_),
         scheduler_({.slots = threads}),
         native_(
             NativeService::Create({registry_, scheduler_, metrics_, outputs_, options.limits})) {}
@@ -57,9 +59,10 @@ class GrpcServer final : public Server {
       if (!model.ok()) return model.status();
       const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
       const Schema& schema = (*model)->engine->schema();
-      spdlog::info("loaded model {} in {:.2f} s: {} tables, {}", Quote((*model)->name),
-                   time.count(), schema.tables.size(),
-                   FormatBytes((*model)->engine->table_bytes()));
+      spdlog::info("loaded model {} in {:.2f} s: {} tables, {}, {} golden requests passed",
+                   Quote((*model)->name), time.count(), schema.tables.size(),
+                   FormatBytes((*model)->engine->table_bytes()),
+                   (*model)->engine->golden().requests_size());
     }
     return absl::OkStatus();
   }

@@ -3,24 +3,30 @@ sparch_library(sparse_arch
     batch/batch.cc
     batch/gather.cc
     batch/inputs.cc
+    batch/load_model.cc
     batch/output_layout.cc
     batch/resolve.cc
     engine.cc
     executors/cpu_executor.cc
     executors/thread_team.cc
+    files/checksum.cc
     files/config.cc
     files/model_folder.cc
     files/safetensors.cc
     files/table_file.cc
+    files/tensor_finder.cc
+    golden/golden.cc
+    golden/renew.cc
     memory/arena.cc
     memory/buffer_pool.cc
     memory/pages.cc
     plan/compile_schema.cc
     plan/describe.cc
     plan/plan.cc
+    tables/id_map.cc
     version.cc
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
-  PRIVATE simdjson::simdjson)
+  PRIVATE PkgConfig::xxhash simdjson::simdjson sparch_reference)
 set_property(SOURCE version.cc APPEND PROPERTY
   COMPILE_DEFINITIONS SPARCH_VERSION="${PROJECT_VERSION}" SPARCH_CUDA_BUILD="${SPARCH_CUDA_BUILD}")
 

@@ -23,6 +23,9 @@ class Executor;
 class RowStore;
 class TableFile;
 struct Schema;
+namespace v1 {
+class GoldenRequests;
+}
 
 // Where one table lives.
 struct Placement {
@@ -43,7 +46,7 @@ struct EngineOptions {
 // Thread-safe. Once warm, a run that succeeds allocates nothing.
 class Engine {
  public:
-  // Reads a model folder. The files are not needed afterwards.
+  // Reads a model folder, and checks its checksums. The files are not needed afterwards.
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder,
                                                       const EngineOptions& options = {});
 
@@ -52,10 +55,13 @@ class Engine {
   ~Engine();
 
   const Schema& schema() const;
+  // Those of the folder, perhaps none, for golden/golden.h to replay.
+  const v1::GoldenRequests& golden() const;
   // The memory that the loaded tables take on their devices.
   size_t table_bytes() const;
 
-  // Fills `result` and calls `done`: before it returns if every table is in RAM, else perhaps
+  // Fills `result` and calls `done`: before it returns if every table is in RAM on a CPU
+  // executor, else perhaps
   // later and on another thread. `allocator`, `result` and all that `request` points at must last
   // until then. A request that is wrong or past a limit gets INVALID_ARGUMENT, and has no effect on
   // any other.

@@ -14,11 +14,13 @@ namespace sparch {
 struct Tensor {
   std::string_view name;
   DataType type = DataType::kFp32;
-  // 2, or 1 for the lengths of a sequence, which have no columns.
+  // The shape is [rows] for the lengths of a sequence, [rows, steps, columns] for a padded
+  // sequence, and otherwise [rows, columns].
   int rank = 2;
   int64_t rows = 0;
   int64_t columns = 0;
   std::span<const std::byte> data;  // row-major, aligned to 64 bytes
+  int64_t steps = 1;
 };
 
 struct FeatureStats {

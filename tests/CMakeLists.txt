@@ -49,6 +49,7 @@ sparch_test(allocation_test
   LIBRARIES sparch_test_support sparch_simulated_gpu)
 sparch_test(sparse_arch_test
   SOURCES
+    sparse_arch/golden_test.cc
     sparse_arch/memory_test.cc
     sparse_arch/model_folder_test.cc
     sparse_arch/placement_test.cc
@@ -59,7 +60,7 @@ sparch_test(client_test
   SOURCES client/json_test.cc client/workload_test.cc
   LIBRARIES sparch_commands)
 sparch_test(server_test
-  SOURCES server/codec_test.cc server/scheduler_test.cc server/server_test.cc
+  SOURCES client/retry_test.cc server/codec_test.cc server/scheduler_test.cc server/server_test.cc
   LIBRARIES sparch_server sparch_client sparch_test_support sparch_simulated_gpu)
 
 # For scripts/gpu-check. They fail where there is no GPU, so they are not among CTest's tests.

@@ -1,7 +1,16 @@
 sparch_library(sparch_workload SOURCES workload.cc PUBLIC sparse_arch)
 
 sparch_library(sparch_commands
-  SOURCES inspect.cc json_request.cc json_syntax.cc predict.cc reply_text.cc synth.cc
+  SOURCES
+    inspect.cc
+    json_request.cc
+    json_syntax.cc
+    predict.cc
+    publish_folder.cc
+    quantize.cc
+    reply_text.cc
+    synth.cc
+    verify.cc
   PUBLIC sparch_client sparch_workload
   PRIVATE absl::str_format nlohmann_json::nlohmann_json simdjson::simdjson)
 

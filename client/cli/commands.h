@@ -35,6 +35,19 @@ struct InspectOptions {
 };
 absl::Status Inspect(const InspectOptions& options, std::ostream& out);
 
+struct VerifyOptions {
+  std::string folder;
+};
+absl::Status Verify(const VerifyOptions& options, std::ostream& out);
+
+struct QuantizeOptions {
+  std::string source;
+  std::string folder;
+  std::string format = "int8";
+  std::vector<std::string> tables;  // if empty, every float table
+};
+absl::Status Quantize(const QuantizeOptions& options, std::ostream& out);
+
 struct SynthOptions {
   std::string workload;
   std::string folder;

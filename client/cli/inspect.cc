@@ -43,12 +43,12 @@ const char* Side(bool request_only) { return request_only ? "request" : "candida
 const char* YesNo(bool yes) { return yes ? "yes" : "no"; }
 
 TextTable Tables(const v1::ModelMetadata& model) {
-  TextTable text({"TABLE", "FORMAT", "ROWS", "DIM", "STRIDE", "SIZE", "OUT OF RANGE"});
+  TextTable text({"TABLE", "FORMAT", "ROWS", "DIM", "STRIDE", "SIZE", "OUT OF RANGE", "ID MAP"});
   for (const v1::TableMetadata& table : model.tables()) {
     text.Add({table.name(), v1::RowFormat_Name(table.format()), Cat(table.rows()), Cat(table.dim()),
               Cat(table.stride()),
               FormatBytes(static_cast<uint64_t>(table.rows() * table.stride())),
-              v1::OutOfRange_Name(table.out_of_range())});
+              v1::OutOfRange_Name(table.out_of_range()), YesNo(table.has_id_map())});
   }
   return text;
 }
@@ -67,7 +67,9 @@ TextTable Outputs(const v1::ModelMetadata& model) {
   for (const v1::OutputMetadata& output : model.outputs()) {
     const char* side = Side(output.request_only());
     text.Add({output.name(), output.is_group() ? "group" : "key", YesNo(output.is_default()),
-              output.sequence() ? Cat("id of each ", side) : side, Cat(output.columns())});
+              output.sequence() && output.padded_length() == 0 ? Cat("id of each ", side) : side,
+              Cat(output.padded_length() > 0 ? Cat(output.padded_length(), " x ") : "",
+                  output.columns())});
     if (!output.is_group()) continue;
     for (const v1::ColumnRange& range : output.keys()) {
       text.Add({"  " + range.key(), "", "", "", Cat("[", range.begin(), ", ", range.end(), ")")});

@@ -22,7 +22,8 @@ std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, const char* name, const
 }
 
 void AddRemoteFlags(CLI::App& app, Remote& remote) {
-  app.add_option("--target", remote.target, "The server: HOST:PORT or unix:PATH")
+  app.add_option("--target", remote.target,
+                 "HOST:PORT or unix:PATH; several, with commas, are tried in turn")
       ->capture_default_str();
   app.add_option("--model", remote.model, "The model's name");
   app.add_option("--model-version", remote.version, "The model's version; by default the newest");
@@ -56,6 +57,25 @@ void AddInspect(CLI::App& parent, absl::Status& status) {
   app.add_flag("--json", options.json, "Print one line of JSON per model");
 }
 
+void AddVerify(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "verify", "Check a model's checksums and replay its golden requests", Verify, status);
+  app.add_option("DIR", options.folder, "A model folder")->required();
+}
+
+void AddQuantize(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "quantize", "Copy a model with its float tables in another format", Quantize, status);
+  app.add_option("SOURCE", options.source, "A model folder")->required();
+  app.add_option("DIR", options.folder, "The folder to create")->required();
+  app.add_option("--format", options.format, "The new format")
+      ->check(
+          CLI::IsMember({"int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32"}, CLI::ignore_case))
+      ->capture_default_str();
+  app.add_option("--table", options.tables, "A table to convert; repeatable; by default all")
+      ->allow_extra_args(false);
+}
+
 void AddSynth(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "synth", "Write a model with random rows, and a request for it", Synth, status);
@@ -76,6 +96,8 @@ int Main(int argc, char** argv) {
   absl::Status status;
   AddPredict(app, status);
   AddInspect(app, status);
+  AddVerify(app, status);
+  AddQuantize(app, status);
   AddSynth(app, status);
   CLI11_PARSE(app, argc, argv);
 

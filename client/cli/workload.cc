@@ -1,7 +1,5 @@
 #include "client/cli/workload.h"
 
-#include <google/protobuf/text_format.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -166,17 +164,21 @@ absl::Status WriteModel(const Workload& workload, const std::string& folder, uin
   std::mt19937_64 random(seed);
   std::vector<TensorToWrite> tensors;
   for (const TableInfo& table : workload.tables) {
-    const bool half = table.format == RowFormat::kFp16;
-    tensors.push_back(
-        {table.name, half ? "F16" : "U8", static_cast<uint64_t>(table.rows),
-         half ? table.dim : table.stride,
-         [&](uint64_t /*first_row*/, std::span<std::byte> out) { FillRows(table, out, random); }});
+    const uint64_t width = table.format == RowFormat::kFp16 ? table.dim : table.stride;
+    tensors.push_back({table.name,
+                       std::string(DtypeOf(table.format)),
+                       {static_cast<uint64_t>(table.rows), width},
+                       [&](uint64_t /*first_row*/, std::span<std::byte> out) {
+                         FillRows(table, out, random);
+                         return absl::OkStatus();
+                       }});
   }
-  absl::Status status = WriteSafetensors(Cat(folder, "/", kDefaultTableFile), tensors);
-  if (!status.ok()) return status;
-  std::string text;
-  google::protobuf::TextFormat::PrintToString(MakeConfig(workload), &text);
-  return WriteText(Cat(folder, "/", kConfigFile), text);
+  const auto checksums = WriteSafetensors(Cat(folder, "/", kDefaultTableFile), tensors);
+  if (!checksums.ok()) return checksums.status();
+  v1::ModelConfig config = MakeConfig(workload);
+  for (int t = 0; t < config.tables_size(); ++t)
+    config.mutable_tables(t)->set_checksum((*checksums)[t]);
+  return WriteConfig(folder, config);
 }
 
 SideSample SampleSide(const Workload& workload, bool request_only, int32_t bags, bool uniform_ids,

@@ -1,34 +1,21 @@
-"""Trains the ranker, serves it in FP32 and INT8, and compares every user's reply with TorchRec."""
+"""Trains a ranker, exports it, serves it, and ranks films with it."""
 
 import argparse
-import json
+import contextlib
+import copy
 import random
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import dataset
 import torch
-from model import FILM_DIM, GROUPS, TAG_DIM, Ranker, SparseArch, features, rating_weights
-from safetensors.torch import save_file
+from model import USER_FEATURES, Ranker, features, rating_weights
 from torchrec.inference.modules import quantize_embeddings
 
-CANDIDATES = 12
-DIMS = {"films": FILM_DIM, "tastes": FILM_DIM, "occupations": TAG_DIM, "genres": TAG_DIM}
-COLLECTIONS = """
-collections {
-  name: "user"
-  request_only: true
-  lookups { feature: "history" table: "films" pooling: MEAN }
-  lookups { feature: "rated" table: "tastes" weighted: true }
-  lookups { feature: "occupation" table: "occupations" }
-}
-collections {
-  name: "candidate"
-  lookups { feature: "film" table: "films" pooling: MEAN }
-  lookups { feature: "genres" table: "genres" }
-}
-"""
+import sparch
+from sparch.torch import RemoteSparseArch
 
 
 def train(data: dataset.Dataset, steps: int) -> Ranker:
@@ -53,89 +40,74 @@ def train(data: dataset.Dataset, steps: int) -> Ranker:
     return ranker
 
 
-def write_model(sparse: SparseArch, folder: Path) -> None:
-    """The module's own state_dict, and a config that says how to use it."""
-    tensors = {name: tensor.contiguous() for name, tensor in sparse.state_dict().items()}
-    config = "format_version: 1\n"
-    for name, tensor in tensors.items():
-        table = name.split(".")[-2]
-        packed = f" format: INT8 dim: {DIMS[table]}" if tensor.dtype == torch.uint8 else ""
-        config += f'tables {{ name: "{table}" tensor: "{name}"{packed} }}\n'
-    config += COLLECTIONS
-    for group, keys in GROUPS.items():
-        config += f'groups {{ name: "{group}" keys: {json.dumps(keys)} }}\n'
-    folder.mkdir()
-    (folder / "model.pbtxt").write_text(config)
-    save_file(tensors, folder / "tables.safetensors")
-
-
-def as_json(data: dataset.Dataset, user: dataset.User, films: list[int]) -> dict[str, object]:
-    return {
-        "request": {
-            "history": user.history,
-            "rated": {"ids": user.history, "weights": rating_weights(user)},
-            "occupation": user.occupation,
-        },
-        "candidates": [{"film": film, "genres": data.films[film].genres} for film in films],
-    }
-
-
-def predict(folder: Path, requests: list[dict[str, object]]) -> dict[str, torch.Tensor]:
-    """Starts a server, and sends it all requests in one RPC."""
-    target = f"unix:{folder}.socket"
-    serve = ["sparch-server", "--model", str(folder), "--listen", target, "--metrics-listen", "off"]
-    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+@contextlib.contextmanager
+def serve(*folders: Path) -> Iterator[sparch.Client]:
+    target = f"unix:{folders[0]}.socket"
+    command = ["sparch-server", "--listen", target, "--metrics-listen", "off"]
+    with subprocess.Popen([*command, *(f"--model={folder}" for folder in folders)]) as server:
         try:
-            log = ""
-            for line in server.stderr or ():
-                log += line
-                if "serving gRPC" in line:
-                    break
-            else:
-                raise SystemExit(log)
-            call = ["sparch", "predict", "--target", target, "--model", folder.name, "-"]
-            reply = subprocess.check_output(call, input=json.dumps(requests), text=True)
+            # The client retries until the server is up.
+            with sparch.Client(target, retries=20) as client:
+                yield client
         finally:
             server.terminate()
-    return {name: torch.tensor(rows) for name, rows in json.loads(reply)["outputs"].items()}
 
 
-def compare(data: dataset.Dataset, sparse: SparseArch, folder: Path, largest_weight: float) -> None:
-    write_model(sparse, folder)
-    asked = [(user, random.sample(list(data.films), CANDIDATES)) for user in data.users.values()]
-    served = predict(folder, [as_json(data, user, films) for user, films in asked])
+def top_ten(data: dataset.Dataset, ranker: Ranker, user: dataset.User) -> list[str]:
+    unseen = sorted(set(data.films) - set(user.history))
+    scores = ranker(features(data, [(user, film) for film in unseen]))
+    return [data.films[unseen[index]].title for index in scores.topk(10).indices]
 
+
+def compare(
+    data: dataset.Dataset, local: torch.nn.Module, remote: RemoteSparseArch, largest_weight: float
+) -> None:
+    """Checks every user's embeddings, with a few candidates each, against TorchRec's."""
     worst = 0.0
-    for index, (user, films) in enumerate(asked):
-        expected = sparse(features(data, [(user, film) for film in films]))
-        pair = served["pair"][index * CANDIDATES : (index + 1) * CANDIDATES]
-        difference = max(
-            float((served["user"][index] - expected["user"]).abs().max()),
-            float((pair - expected["pair"]).abs().max()),
-        )
+    for number, user in data.users.items():
+        batch = features(data, [(user, film) for film in random.sample(list(data.films), 12)])
+        expected, served = local(*batch), remote(*batch)
+        difference = max(float((served[name] - expected[name]).abs().max()) for name in expected)
         # On either side a term, at most three times the largest weight, is rounded twice a row.
         magnitude = 3 * largest_weight * max(6, sum(map(abs, rating_weights(user))))
         if not difference <= 2 * (2 * len(user.history) + 3) * 2**-24 * magnitude:
-            raise SystemExit(f"{folder.name}: user {index} differs from TorchRec by {difference}")
+            raise SystemExit(f"{remote}: user {number} differs from TorchRec by {difference}")
         worst = max(worst, difference)
-    print(f"{folder.name}: {len(asked)} users match TorchRec; largest difference {worst:.1e}")
+    name = remote.metadata.model
+    print(f"{name}: {len(data.users)} users match TorchRec; largest difference {worst:.1e}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="MovieLens 100K")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--user", type=int, default=1, help="whose top ten to show")
     arguments = parser.parse_args()
     random.seed(1)
     torch.manual_seed(1)
-
     data = dataset.load(arguments.folder)
-    sparse = train(data, arguments.steps).sparse
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        largest = max(float(weight.abs().max()) for weight in sparse.parameters())
-        compare(data, sparse, Path(scratch, "fp32"), largest)
-        quantised = quantize_embeddings(sparse, dtype=torch.qint8, inplace=False)
-        compare(data, quantised, Path(scratch, "int8"), largest)
+    if arguments.user not in data.users:
+        parser.error(f"there is no user {arguments.user}")
+
+    ranker = train(data, arguments.steps).requires_grad_(False)
+    with tempfile.TemporaryDirectory() as scratch:
+        fp32, int8 = Path(scratch, "fp32"), Path(scratch, "int8")
+        print(sparch.export(ranker, fp32, request_only=USER_FEATURES))
+        print(sparch.export(ranker, int8, request_only=USER_FEATURES, quantize="int8"), flush=True)
+
+        with serve(fp32, int8) as client:
+            served = copy.deepcopy(ranker)
+            served.sparse = remote = RemoteSparseArch(client, "fp32")
+            films = top_ten(data, served, data.users[arguments.user])
+            print(*(f"{rank:2}. {title}" for rank, title in enumerate(films, 1)), sep="\n")
+            if films != top_ten(data, ranker, data.users[arguments.user]):
+                raise SystemExit("the PyTorch model ranks them differently")
+            print("the top ten equal the PyTorch model's")
+
+            largest = max(float(weight.abs().max()) for weight in ranker.sparse.parameters())
+            compare(data, ranker.sparse, remote, largest)
+            quantised = quantize_embeddings(ranker.sparse, dtype=torch.qint8, inplace=False)
+            compare(data, quantised, RemoteSparseArch(client, "int8"), largest)
 
 
 if __name__ == "__main__":

@@ -1,28 +1,25 @@
 """A small TorchRec ranker. The user's history and the candidate share the film table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from dataset import Dataset, User
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.modules.embedding_configs import PoolingType
+from torchrec.modules.regroup import KTRegroupAsDict
 
 FILM_DIM = 32
 TAG_DIM = 8
+USER_FEATURES = ["history", "rated", "occupation"]
 GROUPS = {
     "user": ["history", "occupation"],
     "pair": ["history", "rated", "film", "genres", "occupation"],
 }
 
 
-@dataclass
-class Features:
-    """One row per candidate, with the user's features repeated, as TorchRec needs them."""
-
-    plain: KeyedJaggedTensor
-    weighted: KeyedJaggedTensor
+# Unweighted and weighted, with a row per candidate, so with the user's features repeated.
+Features = tuple[KeyedJaggedTensor, KeyedJaggedTensor]
 
 
 def rating_weights(user: User) -> list[float]:
@@ -50,7 +47,7 @@ def features(data: Dataset, pairs: Sequence[tuple[User, int]]) -> Features:
         "genres": [data.films[film].genres for _, film in pairs],
     }
     weights = [weight for user, _ in pairs for weight in rating_weights(user)]
-    return Features(jagged(plain), jagged({"rated": histories}, weights))
+    return jagged(plain), jagged({"rated": histories}, weights)
 
 
 class SparseArch(nn.Module):
@@ -76,23 +73,23 @@ class SparseArch(nn.Module):
         self.weighted = EmbeddingBagCollection(
             [table("tastes", films, FILM_DIM, "rated")], is_weighted=True
         )
+        self.regroup = KTRegroupAsDict(list(GROUPS.values()), list(GROUPS))
 
-    def forward(self, batch: Features) -> dict[str, torch.Tensor]:
-        pooled = [self.plain(batch.plain), self.weighted(batch.weighted)]
-        groups: dict[str, torch.Tensor] = KeyedTensor.regroup_as_dict(
-            pooled, list(GROUPS.values()), list(GROUPS)
-        )
+    def forward(
+        self, plain: KeyedJaggedTensor, weighted: KeyedJaggedTensor
+    ) -> dict[str, torch.Tensor]:
+        groups: dict[str, torch.Tensor] = self.regroup([self.plain(plain), self.weighted(weighted)])
         return groups
 
 
 class Ranker(nn.Module):
     def __init__(self, data: Dataset) -> None:
         super().__init__()
-        self.sparse = SparseArch(data)
+        self.sparse: nn.Module = SparseArch(data)
         self.dense = nn.Sequential(
             nn.Linear(3 * FILM_DIM + 2 * TAG_DIM, 64), nn.ReLU(), nn.Linear(64, 1)
         )
 
     def forward(self, batch: Features) -> torch.Tensor:
-        logits: torch.Tensor = self.dense(self.sparse(batch)["pair"])
+        logits: torch.Tensor = self.dense(self.sparse(*batch)["pair"])
         return logits.squeeze(1)

@@ -49,9 +49,7 @@ void ForEachTile(const PoolTask& task, uint32_t index, const Emit& emit) {
   // A tile has at most a column per thread. For a long bag, narrower tiles mean more groups.
   const uint8_t short_lanes = log2_of_lanes(std::min(kWarpThreads, kBlockThreads / piece_columns));
   const uint8_t long_lanes = log2_of_lanes(8);
-  const auto is_long = [&task](uint32_t bag) {
-    return BagStart(task.bags, bag + 1) - BagStart(task.bags, bag) > kMaxShortBag;
-  };
+  const auto is_long = [&task](uint32_t bag) { return BagLength(task.bags, bag) > kMaxShortBag; };
 
   for (uint32_t bag = 0; bag < task.bags.num_bags;) {
     const bool split = is_long(bag);

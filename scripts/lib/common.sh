@@ -7,7 +7,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${SPARCH_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sparch}
 venv=$cache/venv
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
-export PYTHONPYCACHEPREFIX=$cache/pycache
+export PYTHONPYCACHEPREFIX=$cache/pycache PYTHONPATH=$root/client/python
 
 # shellcheck source=scripts/lib/packages.sh
 source "$root/scripts/lib/packages.sh"

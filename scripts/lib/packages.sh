@@ -4,7 +4,7 @@ build_packages=(
   ccache cmake g++ ninja-build pkg-config
   libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev
   libprotobuf-dev libsimdjson-dev libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev
-  protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  libxxhash-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
-test_packages=(libboost-context-dev libgtest-dev)
+test_packages=(git libboost-context-dev libgtest-dev)
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)

@@ -23,10 +23,12 @@ void AppendFieldStart(int field, size_t size, std::string& out) {
 
 }  // namespace
 
-grpc::ByteBuffer EncodeReply(const std::string& model, int64_t version, const Result& result) {
+grpc::ByteBuffer EncodeReply(const std::string& model, int64_t version,
+                             const std::string& fingerprint, const Result& result) {
   v1::PredictResponse response;
   response.set_model(model);
   response.set_version(version);
+  response.set_fingerprint(fingerprint);
   std::string pending = response.SerializeAsString();
 
   std::vector<grpc::Slice> slices;
@@ -38,7 +40,8 @@ grpc::ByteBuffer EncodeReply(const std::string& model, int64_t version, const Re
     description.set_name(output.name.data(), output.name.size());
     description.set_type(ToProto(output.type));
     description.add_shape(output.rows);
-    if (output.rank == 2) description.add_shape(output.columns);
+    if (output.rank == 3) description.add_shape(output.steps);
+    if (output.rank >= 2) description.add_shape(output.columns);
     description.SerializeToString(&head);
     AppendFieldStart(v1::Tensor::kDataFieldNumber, output.data.size(), head);
     AppendFieldStart(v1::PredictResponse::kOutputsFieldNumber, head.size() + output.data.size(),

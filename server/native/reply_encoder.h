@@ -11,6 +11,7 @@ namespace sparch::server {
 
 // A PredictResponse on the wire whose tensor bytes are not copies, but slices of the result's own
 // buffer. They hold its lease until gRPC has sent them.
-grpc::ByteBuffer EncodeReply(const std::string& model, int64_t version, const Result& result);
+grpc::ByteBuffer EncodeReply(const std::string& model, int64_t version,
+                             const std::string& fingerprint, const Result& result);
 
 }  // namespace sparch::server

@@ -132,7 +132,9 @@ class PredictCall final : public Scheduler::Job {
 
   void Finish(const absl::Status& status) {
     grpc::ByteBuffer reply;
-    if (status.ok()) reply = EncodeReply(model_->name, model_->version, workspace_->result);
+    if (status.ok())
+      reply = EncodeReply(model_->name, model_->version, model_->engine->schema().fingerprint,
+                          workspace_->result);
     if (model_ != nullptr) {
       model_->metrics->Record(status.code(), Clock::now() - arrival_, workspace_->result.stats);
     } else {

@@ -60,7 +60,7 @@ absl::Status Batch::ResolveSteps() {
 
     if (auto status = inputs_.BagsFor(schema, lookup, bags_[i]); !status.ok()) return status;
     uint64_t out_of_range = 0;
-    absl::Status status = Resolve(schema, lookup, arena_, bags_[i], out_of_range);
+    absl::Status status = Resolve(model_, step.lookup, arena_, bags_[i], out_of_range);
     uint64_t& counted = result_->stats.features[lookup.feature].out_of_range;
     counted = std::max(counted, out_of_range);
     if (!status.ok()) return status;
@@ -77,11 +77,8 @@ void Batch::MakeTasks() {
                                      .bags = bags_[i],
                                      .output_type = output_type_,
                                      .mean = lookup.pooling == Pooling::kMean});
-    if (lookup.pooling == Pooling::kNone) {
-      // To a kernel, a sequence is a bag per id.
-      task.bags.offsets = nullptr;
-      task.bags.num_bags = task.bags.num_ids;
-    }
+    if (lookup.pooling == Pooling::kNone)
+      task.bags = SequenceAsBags(task.bags, lookup.padded_length, arena_);
   }
 }
 

@@ -241,7 +241,7 @@ absl::Status Inputs::BagsFor(const Schema& schema, const Lookup& lookup, Bags& b
   if (lookup.weighted && bags.weights == nullptr && bags.num_ids > 0) {
     return BadFeature(feature.name, "it is weighted, but has no weights");
   }
-  if (!feature.weighted && bags.weights != nullptr) {
+  if (!feature.weighted && !feature.position_weighted && bags.weights != nullptr) {
     const std::span weights(bags.weights, bags.num_ids);
     const auto other = std::ranges::find_if(weights, [](float weight) { return weight != 1; });
     if (other != weights.end()) {

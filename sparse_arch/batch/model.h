@@ -7,6 +7,7 @@
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/limits.h"
 #include "sparse_arch/plan/plan.h"
+#include "sparse_arch/tables/id_map.h"
 #include "sparse_arch/tables/row_store.h"
 
 namespace sparch {
@@ -15,8 +16,15 @@ namespace sparch {
 struct Model {
   struct PlacedTable {
     uint32_t executor = 0;
-    Table resident;                   // if there is no store
-    std::shared_ptr<RowStore> store;  // or null
+    Table resident;                       // if there is no store
+    std::shared_ptr<RowStore> store;      // or null
+    std::shared_ptr<const IdMap> id_map;  // or null
+  };
+
+  // What a lookup needs from the files.
+  struct LookupData {
+    std::vector<float> position_weights;
+    int64_t default_row = 0;
   };
 
   Schema schema;
@@ -24,6 +32,7 @@ struct Model {
   Limits limits;
   std::vector<std::shared_ptr<Executor>> executors;
   std::vector<PlacedTable> tables;  // in the order of schema.tables
+  std::vector<LookupData> lookups;  // in the order of schema.lookups
 };
 
 }  // namespace sparch

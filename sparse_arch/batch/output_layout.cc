@@ -8,10 +8,6 @@
 namespace sparch {
 namespace {
 
-uint32_t Length(const Bags& bags, uint32_t bag) {
-  return BagStart(bags, bag + 1) - BagStart(bags, bag);
-}
-
 size_t Aligned(size_t bytes) {
   constexpr size_t kStep = OutputAllocator::kAlignment;
   return (bytes + kStep - 1) / kStep * kStep;
@@ -33,7 +29,13 @@ absl::Status OutputLayout::Compute(const Schema& schema, const Plan& plan, const
     const Plan::Output& output = plan.outputs()[i];
     Slot& slot = slots_[i];
     slot.rows = output.request_only ? inputs.requests() : inputs.candidates();
-    if (slot.sequence != nullptr) slot.rows = slot.sequence->num_ids;
+    if (output.sequence) {
+      slot.rows =
+          output.padded_length > 0 ? slot.rows * output.padded_length : slot.sequence->num_ids;
+    }
+    if (slot.rows > INT32_MAX)
+      return Invalid("output ", Quote(output.name), " would have ", slot.rows,
+                     " rows, over the limit of ", INT32_MAX);
     slot.row_stride = output.columns * SizeOf(type);
     slot.offset = end;
     end += Aligned(slot.rows * slot.row_stride);
@@ -74,11 +76,11 @@ absl::Status OutputLayout::MatchSequences(const Schema& schema, const Plan& plan
       if (other == root(step)) continue;
       agrees_with_[root(step)] = other;
       for (uint32_t bag = 0; bag < bags[step].num_bags; ++bag) {
-        if (Length(bags[step], bag) == Length(*slot.sequence, bag)) continue;
+        if (BagLength(bags[step], bag) == BagLength(*slot.sequence, bag)) continue;
         return Invalid("features ", Quote(schema.features[slot.feature].name), " and ",
                        Quote(schema.features[lookup.feature].name), " share the sequence output ",
                        Quote(plan.outputs()[place.output].name), ", but bag ", bag, " has lengths ",
-                       Length(*slot.sequence, bag), " and ", Length(bags[step], bag));
+                       BagLength(*slot.sequence, bag), " and ", BagLength(bags[step], bag));
       }
     }
   }
@@ -105,11 +107,17 @@ void OutputLayout::Publish(const Plan& plan, Result& result) const {
                               .columns = output.columns,
                               .data = {base + slot.offset, slot.rows * slot.row_stride}});
     if (slot.sequence == nullptr) continue;
+    if (output.padded_length > 0) {
+      Tensor& padded = result.outputs.back();
+      padded.rank = 3;
+      padded.rows = slot.sequence->num_bags;
+      padded.steps = output.padded_length;
+    }
 
     const std::span lengths(reinterpret_cast<int32_t*>(base + slot.lengths_offset),
                             slot.sequence->num_bags);
     for (uint32_t bag = 0; bag < lengths.size(); ++bag) {
-      lengths[bag] = static_cast<int32_t>(Length(*slot.sequence, bag));
+      lengths[bag] = static_cast<int32_t>(BagLength(*slot.sequence, bag));
     }
     result.outputs.push_back({.name = {name, output.name.size() + kLengthsSuffix.size()},
                               .type = DataType::kInt32,

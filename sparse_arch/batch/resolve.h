@@ -5,15 +5,20 @@
 
 #include "absl/status/status.h"
 #include "kernels/pool_task.h"
+#include "sparse_arch/batch/model.h"
 #include "sparse_arch/memory/arena.h"
-#include "sparse_arch/plan/schema.h"
 
 namespace sparch {
 
-// Applies the lookup's padding and default ids and its table's out-of-range rule. Where they
-// change nothing, `bags` keeps pointing at the request's own ids; otherwise at a copy in `arena`.
-// `out_of_range` is set even if the rule rejects the request.
-absl::Status Resolve(const Schema& schema, const Lookup& lookup, Arena& arena, Bags& bags,
+// Applies, in this order: the lookup's padding id and max_length, the table's id map and
+// out-of-range rule, and the lookup's default id and position weights. Where they change no id,
+// `bags` keeps pointing at the request's own; otherwise at a copy in `arena`. `out_of_range` is set
+// even if the rule rejects the request.
+absl::Status Resolve(const Model& model, uint32_t lookup, Arena& arena, Bags& bags,
                      uint64_t& out_of_range);
+
+// To a kernel, a sequence is a bag per id. With `padded_length`, skipped ids fill each bag up to
+// it.
+Bags SequenceAsBags(const Bags& sequence, uint32_t padded_length, Arena& arena);
 
 }  // namespace sparch

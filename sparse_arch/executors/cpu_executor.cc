@@ -12,9 +12,6 @@ namespace {
 // a helper, and little enough to notice a cancellation soon.
 constexpr uint64_t kShareBytes = uint64_t{4} << 20;
 
-// Rows are checked as they are read, so a piece should still be in cache by then.
-constexpr size_t kLoadPieceBytes = size_t{2} << 20;
-
 uint32_t CountShares(const Work& work) {
   uint64_t bytes = work.outputs.size();
   uint32_t most_bags = 1;
@@ -33,21 +30,19 @@ class CpuExecutor final : public Executor {
 
   absl::StatusOr<Table> Load(const TableFile& file) override {
     const TableInfo& info = file.info();
-    const auto rows = static_cast<size_t>(info.rows);
+
     absl::StatusOr<Memory> memory = AllocatePages(info.bytes() + kTableSlack);
     if (!memory.ok()) return memory.status();
 
-    const size_t piece_rows = kLoadPieceBytes / info.stride + 1;
-    std::vector<absl::Status> pieces((rows + piece_rows - 1) / piece_rows);
-    team_.For(static_cast<uint32_t>(pieces.size()), [&](uint32_t piece) {
-      const size_t first = piece * piece_rows;
-      pieces[piece] = file.ReadRows(
-          static_cast<int64_t>(first),
-          {memory->get() + first * info.stride, std::min(piece_rows, rows - first) * info.stride});
+    TableReader reader(file);
+    std::vector<absl::Status> blocks(reader.blocks());
+    team_.For(static_cast<uint32_t>(blocks.size()), [&](uint32_t b) {
+      blocks[b] = reader.Read(b, memory->get() + reader.block(b).first_row * info.stride);
     });
-    for (const absl::Status& status : pieces) {
+    for (const absl::Status& status : blocks) {
       if (!status.ok()) return status;
     }
+    if (auto status = reader.Finish(); !status.ok()) return status;
     return Table{{memory->get(), info.stride, info.dim, info.format}, *memory, info.bytes()};
   }
 

@@ -3,6 +3,7 @@
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 
+#include "base/file.h"
 #include "base/status.h"
 
 namespace sparch {
@@ -33,8 +34,8 @@ absl::Status CheckEnums(const v1::ModelConfig& config) {
   }
   for (const v1::Collection& collection : config.collections()) {
     for (const v1::Lookup& lookup : collection.lookups()) {
-      if (!v1::Pooling_IsValid(lookup.pooling())) {
-        return Invalid("feature ", Quote(lookup.feature()), ": unknown pooling");
+      if (!v1::Pooling_IsValid(lookup.pooling()) || !v1::Keep_IsValid(lookup.keep())) {
+        return Invalid("feature ", Quote(lookup.feature()), ": unknown pooling or keep");
       }
     }
   }
@@ -63,6 +64,12 @@ absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
   if (config.format_version() == 0) return Invalid("\"format_version: 1\" is missing");
   if (auto status = CheckEnums(config); !status.ok()) return status;
   return config;
+}
+
+absl::Status WriteConfig(const std::string& folder, const v1::ModelConfig& config) {
+  std::string text;
+  google::protobuf::TextFormat::PrintToString(config, &text);
+  return WriteText(Cat(folder, "/", kConfigFile), text);
 }
 
 }  // namespace sparch

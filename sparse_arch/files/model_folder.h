@@ -1,9 +1,13 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sparch/v1/golden.pb.h"
+#include "sparch/v1/model_config.pb.h"
 #include "sparse_arch/files/table_file.h"
 #include "sparse_arch/plan/schema.h"
 
@@ -13,8 +17,18 @@ namespace sparch {
 struct ModelFolder {
   static absl::StatusOr<ModelFolder> Open(const std::string& path);
 
+  struct IdMapFiles {
+    TableFile ids;
+    TableFile rows;
+  };
+
+  v1::ModelConfig config;
   Schema schema;
-  std::vector<TableFile> tables;  // in the order of schema.tables
+  // These two are in the order of schema.tables.
+  std::vector<TableFile> tables;
+  std::vector<std::optional<IdMapFiles>> id_maps;
+  std::map<std::string, TableFile> position_weights;  // by TensorId
+  v1::GoldenRequests golden;                          // perhaps none
 };
 
 // The name that the model in `path` goes by: the folder's own.

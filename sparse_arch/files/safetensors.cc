@@ -6,10 +6,13 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <optional>
 
+#include "absl/strings/str_join.h"
 #include "base/json.h"
 #include "base/status.h"
+#include "sparse_arch/files/checksum.h"
 
 namespace sparch {
 namespace {
@@ -151,16 +154,19 @@ absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file) {
   return index;
 }
 
-absl::Status WriteSafetensors(const std::string& path, std::span<const TensorToWrite> tensors) {
+absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& path,
+                                                          std::span<const TensorToWrite> tensors) {
   std::vector<uint64_t> row_bytes;
   std::string header = "{";
   uint64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
     const std::optional<uint64_t> element = ElementBytes(tensor.dtype);
     if (!element) return Invalid("cannot write dtype ", Quote(tensor.dtype));
-    const uint64_t end = offset + tensor.rows * row_bytes.emplace_back(tensor.columns * *element);
+    row_bytes.push_back(
+        std::reduce(tensor.shape.begin() + 1, tensor.shape.end(), *element, std::multiplies()));
+    const uint64_t end = offset + tensor.shape[0] * row_bytes.back();
     header += Cat(header.size() > 1 ? "," : "", JsonString(tensor.name), R"(:{"dtype":")",
-                  tensor.dtype, R"(","shape":[)", tensor.rows, ",", tensor.columns,
+                  tensor.dtype, R"(","shape":[)", absl::StrJoin(tensor.shape, ","),
                   R"(],"data_offsets":[)", offset, ",", end, "]}");
     offset = end;
   }
@@ -172,16 +178,28 @@ absl::Status WriteSafetensors(const std::string& path, std::span<const TensorToW
   absl::StatusOr<File> file = File::Create(path);
   if (!file.ok()) return file.status();
   absl::Status status = file->Append(std::as_bytes(std::span(header)));
+  std::vector<std::string> checksums;
   std::vector<std::byte> block;
   for (size_t t = 0; t < tensors.size(); ++t) {
-    const uint64_t step = (uint64_t{1} << 20) / (row_bytes[t] + 1) + 1;
-    for (uint64_t row = 0; row < tensors[t].rows && status.ok(); row += step) {
-      block.resize(std::min(step, tensors[t].rows - row) * row_bytes[t]);
-      tensors[t].fill(row, block);
-      status = file->Append(block);
+    const uint64_t rows = tensors[t].shape[0];
+    const uint64_t step = BlockRows(row_bytes[t]);
+    Checksum checksum(rows, row_bytes[t]);
+    for (uint64_t row = 0; row < rows && status.ok(); row += step) {
+      block.resize(std::min(step, rows - row) * row_bytes[t]);
+      status = tensors[t].fill(row, block);
+      if (status.ok()) status = file->Append(block);
+      checksum.Add(row / step, block);
     }
+    checksums.push_back(checksum.Finish());
   }
-  return status;
+  if (status.ok()) status = file->Sync();
+  if (!status.ok()) return status;
+  return checksums;
+}
+
+std::string_view DtypeOf(RowFormat format) {
+  constexpr std::array kFloats = {"F32", "F16", "BF16"};
+  return ElementBits(format) > 8 ? kFloats.at(static_cast<size_t>(format)) : "U8";
 }
 
 }  // namespace sparch

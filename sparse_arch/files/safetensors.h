@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/file.h"
+#include "kernels/row_format.h"
 
 namespace sparch {
 
@@ -29,13 +30,16 @@ absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file);
 struct TensorToWrite {
   std::string name;
   std::string dtype;
-  uint64_t rows = 0;
-  uint64_t columns = 0;
+  std::vector<uint64_t> shape;  // rows first
   // Fills `out` with whole rows from `first_row` on. It is called in row order.
-  std::function<void(uint64_t first_row, std::span<std::byte> out)> fill;
+  std::function<absl::Status(uint64_t first_row, std::span<std::byte> out)> fill;
 };
 
-// Writes a new file, holding only a few rows in memory at a time.
-absl::Status WriteSafetensors(const std::string& path, std::span<const TensorToWrite> tensors);
+// Writes a new file, holding only a few rows in memory at a time. Returns each tensor's checksum.
+absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& path,
+                                                          std::span<const TensorToWrite> tensors);
+
+// The dtype that holds rows of `format`: its own, or "U8" for the packed formats.
+std::string_view DtypeOf(RowFormat format);
 
 }  // namespace sparch

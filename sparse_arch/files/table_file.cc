@@ -26,4 +26,24 @@ absl::Status TableFile::ReadRows(int64_t first_row, std::span<std::byte> out) co
   return absl::OkStatus();
 }
 
+TableReader::Block TableReader::block(size_t index) const {
+  const size_t rows = BlockRows(file_.info_.stride);
+  return {index * rows, std::min(rows, static_cast<size_t>(file_.info_.rows) - index * rows)};
+}
+
+absl::Status TableReader::Read(size_t index, std::byte* out) {
+  const auto [first_row, rows] = block(index);
+  const std::span bytes(out, rows * file_.info_.stride);
+  absl::Status status = file_.ReadRows(static_cast<int64_t>(first_row), bytes);
+  if (status.ok() && !file_.checksum_.empty()) checksum_.Add(index, bytes);
+  return status;
+}
+
+absl::Status TableReader::Finish() const {
+  if (file_.checksum_.empty() || file_.checksum_ == checksum_.Finish()) return absl::OkStatus();
+  return absl::DataLossError(Cat(
+      file_.file_->path(), ": the checksum is ", checksum_.Finish(), ", not ",
+      Quote(file_.checksum_), " as the config says; the file is damaged or from another export"));
+}
+
 }  // namespace sparch

@@ -4,18 +4,25 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "base/file.h"
+#include "sparse_arch/files/checksum.h"
 #include "sparse_arch/tables/table_info.h"
 
 namespace sparch {
 
-// A table's rows in an open file. Thread-safe.
+// A table's rows in an open file. A one-dimensional tensor is a table of dim 1. Thread-safe.
 class TableFile {
  public:
-  TableFile(TableInfo info, std::shared_ptr<const File> file, uint64_t offset)
-      : info_(std::move(info)), file_(std::move(file)), offset_(offset) {}
+  // `checksum` may be empty.
+  TableFile(TableInfo info, std::shared_ptr<const File> file, uint64_t offset, std::string checksum)
+      : info_(std::move(info)),
+        file_(std::move(file)),
+        offset_(offset),
+        checksum_(std::move(checksum)) {}
 
   const TableInfo& info() const { return info_; }
 
@@ -24,9 +31,50 @@ class TableFile {
   absl::Status ReadRows(int64_t first_row, std::span<std::byte> out) const;
 
  private:
+  friend class TableReader;
+
   TableInfo info_;
   std::shared_ptr<const File> file_;
   uint64_t offset_;
+  std::string checksum_;
 };
+
+// Reads a whole table in blocks, and checks its checksum.
+class TableReader {
+ public:
+  struct Block {
+    size_t first_row;
+    size_t rows;
+  };
+
+  explicit TableReader(const TableFile& file)
+      : file_(file), checksum_(static_cast<size_t>(file.info().rows), file.info().stride) {}
+
+  size_t blocks() const { return checksum_.blocks(); }
+  Block block(size_t index) const;
+
+  // `out` has room for the block. Different blocks may be read from different threads.
+  absl::Status Read(size_t index, std::byte* out);
+  // Once all are read.
+  absl::Status Finish() const;
+
+ private:
+  const TableFile& file_;
+  Checksum checksum_;
+};
+
+// A one-dimensional tensor of T.
+template <typename T>
+absl::StatusOr<std::vector<T>> ReadVector(const TableFile& file) {
+  std::vector<T> values(static_cast<size_t>(file.info().rows));
+  TableReader reader(file);
+  absl::Status status;
+  for (size_t b = 0; b < reader.blocks() && status.ok(); ++b) {
+    status = reader.Read(b, reinterpret_cast<std::byte*>(&values[reader.block(b).first_row]));
+  }
+  if (status.ok()) status = reader.Finish();
+  if (!status.ok()) return status;
+  return values;
+}
 
 }  // namespace sparch

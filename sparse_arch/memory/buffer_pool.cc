@@ -11,9 +11,6 @@
 namespace sparch {
 namespace {
 
-// Idle buffers of other sizes are freed once they pass this, so a burst does not stay resident.
-constexpr size_t kMaxIdleBytes = size_t{256} << 20;
-
 // Four sizes per doubling: few enough for buffers to be reused, and at most a quarter is waste.
 size_t SizeClass(size_t bytes) {
   const size_t step = std::max<size_t>(std::bit_floor(bytes) / 4, 4096);
@@ -24,7 +21,8 @@ size_t SizeClass(size_t bytes) {
 
 class BufferPool::State : public std::enable_shared_from_this<State> {
  public:
-  State(size_t max_bytes, Source source) : max_bytes_(max_bytes), source_(std::move(source)) {}
+  State(size_t max_bytes, Source source, size_t max_idle_bytes)
+      : max_bytes_(max_bytes), max_idle_bytes_(max_idle_bytes), source_(std::move(source)) {}
 
   absl::StatusOr<Lease> Allocate(size_t bytes) {
     const size_t size = bytes > max_bytes_ ? bytes : std::min(SizeClass(bytes), max_bytes_);
@@ -78,7 +76,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
     const size_t size = buffer->bytes().size();
     Buffers evicted;
     const MutexLock lock(mutex_);
-    evicted = Evict(kMaxIdleBytes);
+    evicted = Evict(max_idle_bytes_);
     leased_bytes_ -= size;
     idle_bytes_ += size;
     idle_[size].push_back(std::move(buffer));
@@ -102,6 +100,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
   }
 
   const size_t max_bytes_;
+  const size_t max_idle_bytes_;
   const Source source_;
   Mutex mutex_;
   size_t leased_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -109,8 +108,8 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
   std::map<size_t, Buffers> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
-BufferPool::BufferPool(size_t max_bytes, Source source)
-    : state_(std::make_shared<State>(max_bytes, std::move(source))) {}
+BufferPool::BufferPool(size_t max_bytes, Source source, size_t max_idle_bytes)
+    : state_(std::make_shared<State>(max_bytes, std::move(source), max_idle_bytes)) {}
 
 absl::StatusOr<Lease> BufferPool::Allocate(size_t bytes) { return state_->Allocate(bytes); }
 

@@ -14,10 +14,14 @@ namespace sparch {
 // the pool.
 class BufferPool final : public OutputAllocator {
  public:
+  static constexpr size_t kUsualIdleBytes = size_t{256} << 20;
+
   // Gives new memory: plain, pinned or shared.
   using Source = std::function<absl::StatusOr<Memory>(size_t bytes)>;
 
-  explicit BufferPool(size_t max_bytes, Source source = AllocatePages);
+  // Idle buffers are freed once they pass `max_idle_bytes`, so that a burst does not stay resident.
+  explicit BufferPool(size_t max_bytes, Source source = AllocatePages,
+                      size_t max_idle_bytes = kUsualIdleBytes);
 
   absl::StatusOr<Lease> Allocate(size_t bytes) override;
 

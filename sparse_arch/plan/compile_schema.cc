@@ -4,6 +4,8 @@
 #include <set>
 
 #include "base/status.h"
+#include "sparse_arch/files/config.h"
+#include "sparse_arch/limits.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch {
@@ -15,11 +17,27 @@ absl::Status AddUnique(std::string_view kind, std::string_view name, NameIndex& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<int64_t> DefaultRow(int64_t id, const TableInfo& table) {
-  if (table.out_of_range == OutOfRange::kModulo) return Remainder(id, table.rows);
-  if (id >= 0 && id < table.rows) return id;
-  return Invalid("default_id ", id, " is outside table ", Quote(table.name), ", which has ",
-                 table.rows, " rows");
+absl::Status CheckLookup(const v1::Lookup& config, const TableInfo& table) {
+  const bool sequence = config.pooling() == v1::NONE;
+  if (sequence && (config.weighted() || config.has_position_weights())) {
+    return Invalid("a sequence (pooling: NONE) cannot be weighted");
+  }
+  if (config.weighted() && config.has_position_weights()) {
+    return Invalid("position_weights replace a request's weights, so it cannot be weighted too");
+  }
+  if (config.padded() && (!sequence || config.max_length() == 0))
+    return Invalid("padded needs pooling: NONE and a max_length");
+  if (config.keep() != v1::KEEP_FIRST && config.max_length() == 0)
+    return Invalid("keep needs a max_length");
+  if (config.max_length() > kMaxColumns)
+    return Invalid("max_length is over the limit of ", kMaxColumns);
+  const int64_t id = config.default_id();
+  if ((id < 0 || id >= table.rows) && !table.has_id_map &&
+      table.out_of_range != OutOfRange::kModulo) {
+    return Invalid("default_id ", id, " is outside table ", Quote(table.name), ", which has ",
+                   table.rows, " rows");
+  }
+  return absl::OkStatus();
 }
 
 class SchemaBuilder {
@@ -74,26 +92,26 @@ class SchemaBuilder {
   absl::StatusOr<uint32_t> AddLookup(const v1::Lookup& config, bool request_only) {
     const std::optional<uint32_t> table = table_index_.Find(config.table());
     if (!table) return Invalid("unknown table ", Quote(config.table()));
-    if (config.weighted() && config.pooling() == v1::NONE) {
-      return Invalid("a sequence (pooling: NONE) cannot be weighted");
-    }
+    if (auto status = CheckLookup(config, schema_.tables[*table]); !status.ok()) return status;
     const auto [feature, is_new] = schema_.feature_index.Add(config.feature());
     if (is_new) schema_.features.push_back({config.feature(), request_only});
     if (schema_.features[feature].request_only != request_only) {
       return Invalid("it is request-only in one collection and per-candidate in another");
     }
     schema_.features[feature].weighted |= config.weighted();
+    schema_.features[feature].position_weighted |= config.has_position_weights();
 
     Lookup lookup{.feature = feature,
                   .table = *table,
                   .pooling = static_cast<Pooling>(config.pooling()),
-                  .weighted = config.weighted()};
+                  .weighted = config.weighted(),
+                  .max_length = config.max_length(),
+                  .keep_last = config.keep() == v1::KEEP_LAST,
+                  .padded_length = config.padded() ? config.max_length() : 0};
     if (config.has_padding_id()) lookup.padding_id = config.padding_id();
-    if (config.has_default_id()) {
-      const absl::StatusOr<int64_t> row = DefaultRow(config.default_id(), schema_.tables[*table]);
-      if (!row.ok()) return row.status();
-      lookup.default_row = *row;
-    }
+    if (config.has_default_id()) lookup.default_id = config.default_id();
+    if (config.has_position_weights())
+      lookup.position_weights = TensorId(config.position_weights());
     const auto [entry, distinct] =
         lookup_index_.emplace(lookup, static_cast<uint32_t>(schema_.lookups.size()));
     if (distinct) schema_.lookups.push_back(lookup);

@@ -17,6 +17,7 @@ void DescribeOutput(const Schema& schema, std::string_view name, std::span<const
   out.set_request_only(output.request_only);
   out.set_sequence(output.sequence);
   out.set_columns(output.columns);
+  out.set_padded_length(output.padded_length);
   int64_t column = 0;
   for (const uint32_t key : keys) {
     v1::ColumnRange& range = *out.add_keys();
@@ -33,6 +34,7 @@ void DescribeOutput(const Schema& schema, std::string_view name, std::span<const
 
 v1::ModelMetadata Describe(const Schema& schema) {
   v1::ModelMetadata metadata;
+  metadata.set_fingerprint(schema.fingerprint);
   for (const TableInfo& table : schema.tables) {
     v1::TableMetadata& out = *metadata.add_tables();
     out.set_name(table.name);
@@ -41,6 +43,7 @@ v1::ModelMetadata Describe(const Schema& schema) {
     out.set_dim(table.dim);
     out.set_stride(static_cast<int64_t>(table.stride));
     out.set_out_of_range(ToProto(table.out_of_range));
+    out.set_has_id_map(table.has_id_map);
   }
   for (const Feature& feature : schema.features) {
     v1::FeatureMetadata& out = *metadata.add_features();

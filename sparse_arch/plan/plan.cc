@@ -79,9 +79,14 @@ absl::Status Plan::AddOutput(const Schema& schema, std::string_view name,
         return refuse("key ", Quote(schema.keys[key].name),
                       " mixes request-only and per-candidate sequences");
       }
+      if (output.columns > 0 && lookup.padded_length != output.padded_length) {
+        return refuse("key ", Quote(schema.keys[key].name),
+                      " mixes sequences that are padded differently");
+      }
       if (places_.size() == kMaxPlaces) return refuse("outputs hold over ", kMaxPlaces, " keys");
       places_.push_back({index, static_cast<uint32_t>(outputs_.size()), output.columns});
       output.sequence = sequence;
+      output.padded_length = lookup.padded_length;
       output.request_only &= request_only;
       output.columns += schema.tables[lookup.table].dim;
       if (output.columns > kMaxColumns) return refuse("it has over ", kMaxColumns, " columns");

@@ -22,6 +22,7 @@ class Plan {
     uint32_t columns = 0;
     bool request_only = true;
     bool sequence = false;
+    uint32_t padded_length = 0;
   };
 
   struct Place {

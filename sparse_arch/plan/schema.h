@@ -16,7 +16,8 @@ enum class Pooling : uint8_t { kSum, kMean, kNone };
 struct Feature {
   std::string name;
   bool request_only = false;
-  bool weighted = false;  // by any lookup
+  bool weighted = false;           // by any lookup
+  bool position_weighted = false;  // by any lookup, which replaces the weights that are sent
 };
 
 // One way to pool a feature. Collections that pool it in the same way share one Lookup.
@@ -28,7 +29,11 @@ struct Lookup {
   Pooling pooling = Pooling::kSum;
   bool weighted = false;
   std::optional<int64_t> padding_id;
-  std::optional<int64_t> default_row;
+  std::optional<int64_t> default_id;
+  uint32_t max_length = 0;  // 0 is none
+  bool keep_last = false;
+  uint32_t padded_length = 0;    // max_length for a padded sequence, else 0
+  std::string position_weights;  // a TensorId, or empty
 };
 
 struct Key {
@@ -50,6 +55,8 @@ struct Schema {
   std::vector<Group> groups;
   // Names of groups and keys.
   std::vector<std::string> default_outputs;
+
+  std::string fingerprint;
 
   NameIndex feature_index;
   NameIndex key_index;

@@ -74,7 +74,7 @@ def test_inspect_says_the_same_of_a_folder_and_a_server(server, model):
     text = sparch("inspect", model)
     assert text == sparch("inspect", "--target", server.target).replace(", version 1", "")
     rows = [" ".join(line.split()) for line in text.splitlines()]
-    assert "topics INT4 20 32 20 400 B REJECT" in rows
+    assert "topics INT4 20 32 20 400 B REJECT no" in rows
     pair = rows.index("pair group yes candidate 36")
     assert rows[pair + 1 : pair + 3] == ["item_vec [0, 4)", "interests [4, 36)"]
     assert json.loads(sparch("inspect", "--json", model))["outputs"][0]["request_only"]

@@ -15,12 +15,17 @@ def run_example(folder, steps):
     """Returns the users compared and the largest difference, by model."""
     result = subprocess.run(
         [sys.executable, ROOT / "examples/movielens/main.py", folder, "--steps", str(steps)],
-        env={**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}"},
+        env={
+            **os.environ,
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "PYTHONPATH": ROOT / "client/python",
+        },
         capture_output=True,
         text=True,
         check=False,
     )
     assert result.returncode == 0, result.stderr
+    assert "the top ten equal the PyTorch model's" in result.stdout
     lines = re.findall(r"(\w+): (\d+) users match .* difference (.*)", result.stdout)
     return {model: (int(users), float(difference)) for model, users, difference in lines}
 

@@ -81,7 +81,7 @@ TEST(ReplyEncoder, SendsTheResultsOwnBytesAndHoldsTheirLease) {
   Result result;
   ASSERT_TRUE(IsOk(model.Load()->Run(EncodedRequest(SmallRequest()).get(), outputs, result)));
   std::vector<grpc::Slice> slices;
-  ASSERT_TRUE(server::EncodeReply("model", 4, result).Dump(&slices).ok());
+  ASSERT_TRUE(server::EncodeReply("model", 4, "", result).Dump(&slices).ok());
   ASSERT_EQ(slices.size(), 4U);
   EXPECT_EQ(static_cast<const void*>(slices[1].begin()), result.outputs[0].data.data());
   EXPECT_EQ(static_cast<const void*>(slices[3].begin()), result.outputs[1].data.data());

@@ -31,7 +31,7 @@ class Served : public testing::TestWithParam<std::string> {
   void Serve(const TestModel& model) {
     options_.model_folders = {model.path()};
     server_ = server::Server::Start(options_).value();
-    client_.emplace(server_->address(), client::ClientOptions{.connect_timeout = {}});
+    client_.emplace(server_->address(), client::ClientOptions{.retries = 0});
   }
 
   absl::Status Predict(const TestRequest& request) {
@@ -197,7 +197,7 @@ TEST_P(ServedOnce, ClientWaitsForAServerThatIsStarting) {
     std::this_thread::sleep_for(std::chrono::milliseconds(200));
     Serve(SmallRanker());
   });
-  const client::Client early(options_.listen, {.connect_timeout = std::chrono::seconds(15)});
+  const client::Client early(options_.listen, {.retries = 12});
   EXPECT_TRUE(IsOk(early.ListModels().status()));
 }
 

@@ -132,6 +132,38 @@ TEST_F(Folder, LookupsMustMakeSense) {
                         {"\"s.lengths\"", "clashes"}));
 }
 
+TEST_F(Folder, LengthsAndPositionsMustMakeSense) {
+  const auto load = [&](const std::string& fields, const std::string& rest = "") {
+    return LoadLookups("lookups { feature: 'f' table: 't' " + fields +
+                           " } lookups { feature: 's' table: 't' pooling: NONE }",
+                       rest);
+  };
+  EXPECT_TRUE(IsInvalid(load("max_length: 3 padded: true"), {"\"f\"", "padded needs"}));
+  EXPECT_TRUE(IsInvalid(load("keep: KEEP_LAST"), {"\"f\"", "keep needs"}));
+  EXPECT_TRUE(IsInvalid(load("position_weights { tensor: 't' }"), {"\"f\"", "one-dimensional"}));
+  EXPECT_TRUE(IsInvalid(
+      load("pooling: NONE max_length: 3 padded: true", "groups { name: 'g' keys: ['f', 's'] }"),
+      {"\"g\"", "padded differently"}));
+}
+
+TEST(IdMap, MustFitItsTable) {
+  const auto load = [](std::vector<int64_t> ids, std::vector<int64_t> rows,
+                       const std::string& config = kLookup) {
+    TestTable table = CountingTable();
+    table.map_ids = std::move(ids);
+    table.map_rows = std::move(rows);
+    return Engine::Load(TestModel(config, {{"t", table}}).path()).status();
+  };
+  EXPECT_TRUE(IsInvalid(load({5, 6}, {1, 10}), {"table \"t\"", "id 6 has row 10"}));
+  EXPECT_TRUE(IsInvalid(load({5, 5}, {1, 2}), {"id 5 is listed twice"}));
+  EXPECT_TRUE(IsInvalid(load({5, 6}, {1}), {"2 ids but 1 rows"}));
+  EXPECT_TRUE(IsInvalid(load({5}, {1}, "tables { name: 't' id_map { unknown_row: 10 } }" + kLookup),
+                        {"unknown_row 10"}));
+  EXPECT_TRUE(IsInvalid(
+      load({5}, {1}, "collections { name: 'c' lookups { feature: 'f' table: 't' default_id: 1 } }"),
+      {"default_id 1 is not in the id map"}));
+}
+
 TEST_F(Folder, FilesMustStayInside) {
   const auto load = [&](const std::string& file) {
     return LoadConfig("tables { name: 't' file: '" + file + "' }" + kLookup);

@@ -17,6 +17,7 @@ struct Block {
   bool request_only = false;
   bool sequence = false;
   Row lengths;
+  size_t padded_length = 0;
 };
 
 struct Source {
@@ -59,7 +60,9 @@ class Oracle {
       for (const Source& source : sources_.at(key)) blocks.push_back(Pool(source));
     }
     const bool request_only = std::ranges::all_of(blocks, &Block::request_only);
-    Block all{.sequence = blocks[0].sequence, .lengths = blocks[0].lengths};
+    Block all{.sequence = blocks[0].sequence,
+              .lengths = blocks[0].lengths,
+              .padded_length = blocks[0].padded_length};
     for (const Block& block : blocks) {
       const std::vector<Row> rows =
           block.request_only && !request_only ? Repeat(block.rows) : block.rows;
@@ -104,10 +107,15 @@ class Oracle {
   }
 
   int64_t RowOf(int64_t id, const std::string& table) const {
-    const auto rows = static_cast<int64_t>(model_.tables().at(table).rows);
-    if (id >= 0 && id < rows) return id;
-    switch (std::ranges::find(model_.config().tables(), table, &v1::TableConfig::name)
-                ->out_of_range()) {
+    const TestTable& data = model_.tables().at(table);
+    const v1::TableConfig& config =
+        *std::ranges::find(model_.config().tables(), table, &v1::TableConfig::name);
+    const auto rows = static_cast<int64_t>(data.rows);
+    if (data.map_ids.empty() && id >= 0 && id < rows) return id;
+    const auto mapped = std::ranges::find(data.map_ids, id);
+    if (mapped != data.map_ids.end()) return data.map_rows[mapped - data.map_ids.begin()];
+    if (config.id_map().has_unknown_row()) return config.id_map().unknown_row();
+    switch (config.out_of_range()) {
       case v1::SKIP:
         return kSkippedId;
       case v1::ROW_ZERO:
@@ -119,6 +127,30 @@ class Oracle {
     }
   }
 
+  // The rows of one bag. `weights` is changed to match.
+  std::vector<int64_t> Resolve(const v1::Lookup& lookup, const std::vector<int64_t>& bag,
+                               std::vector<float>& weights) const {
+    std::deque<std::pair<int64_t, float>> kept;
+    for (size_t i = 0; i < bag.size(); ++i) {
+      if (!lookup.has_padding_id() || bag[i] != lookup.padding_id())
+        kept.emplace_back(bag[i], weights[i]);
+    }
+    while (lookup.max_length() > 0 && kept.size() > lookup.max_length()) {
+      lookup.keep() == v1::KEEP_LAST ? kept.pop_front() : kept.pop_back();
+    }
+    if (kept.empty() && lookup.has_default_id()) kept.emplace_back(lookup.default_id(), 1);
+    std::vector<int64_t> rows;
+    weights.clear();
+    for (const auto& [id, weight] : kept) {
+      weights.push_back(
+          lookup.has_position_weights()
+              ? model_.vectors().at(lookup.position_weights().tensor()).at(rows.size())
+              : weight);
+      rows.push_back(RowOf(id, lookup.table()));
+    }
+    return rows;
+  }
+
   Block Pool(const Source& source) const {
     const v1::Lookup& lookup = *source.lookup;
     const TableView table = model_.tables().at(lookup.table()).view();
@@ -126,23 +158,19 @@ class Oracle {
     const auto& side =
         source.request_only ? request_.request_features : request_.candidate_features;
     const auto feature = std::ranges::find(side, lookup.feature(), &TestFeature::name);
+    block.padded_length = lookup.padded() ? lookup.max_length() : 0;
     if (feature == side.end()) return block;  // allowed where there are no candidates
 
-    size_t position = 0;
+    auto next_weight = feature->weights.begin();
     for (const std::vector<int64_t>& bag : feature->bags) {
-      std::vector<int64_t> rows;
-      std::vector<float> weights;
-      for (const int64_t id : bag) {
-        const float weight = lookup.weighted() ? feature->weights.at(position++) : 1;
-        if (lookup.has_padding_id() && id == lookup.padding_id()) continue;
-        rows.push_back(RowOf(id, lookup.table()));
-        weights.push_back(weight);
-      }
-      if (rows.empty() && lookup.has_default_id()) {
-        rows = {RowOf(lookup.default_id(), lookup.table())};
-        weights = {1};
-      }
+      std::vector<float> weights(bag.size(), 1);
+      for (size_t i = 0; lookup.weighted() && i < bag.size(); ++i) weights[i] = *next_weight++;
+      std::vector<int64_t> rows = Resolve(lookup, bag, weights);
       block.lengths.push_back({static_cast<double>(rows.size())});
+      if (lookup.padded()) {
+        rows.resize(lookup.max_length(), kSkippedId);
+        weights.resize(rows.size());
+      }
       const std::array<uint32_t, 2> whole = {0, static_cast<uint32_t>(rows.size())};
       const Bags bags{rows.data(), block.sequence ? nullptr : whole.data(), weights.data()};
       for (uint32_t i = 0; i < (block.sequence ? whole[1] : 1); ++i) {
@@ -162,9 +190,10 @@ class Oracle {
 testing::AssertionResult Compare(const Tensor& actual, const Tensor& shape,
                                  const std::vector<Row>& rows) {
   const auto describe = [](const Tensor& t) {
-    return std::tuple(t.name, static_cast<int>(t.type), t.rank, t.rows, t.columns);
+    return std::tuple(t.name, static_cast<int>(t.type), t.rank, t.rows, t.steps, t.columns);
   };
-  const auto count = static_cast<size_t>(shape.rows * (shape.rank == 2 ? shape.columns : 1));
+  const auto count =
+      static_cast<size_t>(shape.rows * shape.steps * (shape.rank > 1 ? shape.columns : 1));
   if (describe(actual) != describe(shape) || actual.data.size() != count * SizeOf(shape.type)) {
     return testing::AssertionFailure() << "got " << testing::PrintToString(describe(actual))
                                        << ", expected " << testing::PrintToString(describe(shape));
@@ -190,11 +219,14 @@ testing::AssertionResult MatchesOracle(const Result& result, const TestModel& mo
   size_t next = 0;
   for (const TestGroup& output : oracle.Outputs()) {
     const Block block = oracle.Compute(output);
-    testing::AssertionResult same =
-        Compare(result.outputs.at(next++),
-                {output.name, request.output_type, 2, std::ssize(block.rows),
-                 static_cast<int64_t>(block.columns)},
-                block.rows);
+    Tensor shape{output.name, request.output_type, 2, std::ssize(block.rows),
+                 static_cast<int64_t>(block.columns)};
+    if (block.padded_length > 0) {
+      shape.rank = 3;
+      shape.steps = static_cast<int64_t>(block.padded_length);
+      shape.rows /= shape.steps;
+    }
+    testing::AssertionResult same = Compare(result.outputs.at(next++), shape, block.rows);
     if (same && block.sequence) {
       const std::string name = output.name + ".lengths";
       same = Compare(result.outputs.at(next++),
@@ -209,8 +241,9 @@ testing::AssertionResult MatchesOracle(const Result& result, const TestModel& mo
 Matrix Values(const Result& result, std::string_view name, size_t step) {
   const Tensor* tensor = result.Find(name);
   if (tensor == nullptr) throw std::runtime_error("no output " + std::string(name));
-  const auto columns = static_cast<size_t>(tensor->rank == 2 ? tensor->columns : tensor->rows);
-  Matrix matrix(tensor->rank == 2 ? static_cast<size_t>(tensor->rows) : 1);
+  const auto columns =
+      static_cast<size_t>(tensor->rank > 1 ? tensor->steps * tensor->columns : tensor->rows);
+  Matrix matrix(tensor->rank > 1 ? static_cast<size_t>(tensor->rows) : 1);
   for (size_t r = 0; r < matrix.size(); ++r) {
     for (size_t c = 0; c < columns; c += step) {
       matrix[r].push_back(

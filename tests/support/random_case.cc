@@ -13,6 +13,15 @@ namespace {
 // Every table has at least this many rows.
 constexpr int kCommonRows = 12;
 
+// It knows the common ids, and two that are otherwise strays.
+void AddIdMap(v1::TableConfig& config, TestTable& table, Random& random) {
+  table.map_ids = {INT64_MAX, -7, INT64_MAX};
+  for (int id = 0; id < kCommonRows; ++id) table.map_ids.push_back(id);
+  table.map_rows.resize(table.map_ids.size());
+  for (int64_t& row : table.map_rows) row = random.Int(0, static_cast<int>(table.rows) - 1);
+  if (random.OneIn(2)) config.mutable_id_map()->set_unknown_row(random.Int(0, kCommonRows - 1));
+}
+
 // Pooled keys come from one small set, so collections collide. Sequence keys start with "seq".
 void AddCollection(int index, Random& random, v1::ModelConfig& config) {
   v1::Collection& collection = *config.add_collections();
@@ -30,6 +39,13 @@ void AddCollection(int index, Random& random, v1::ModelConfig& config) {
       lookup.set_weighted(random.OneIn(3));
       if (random.OneIn(2)) lookup.set_key(Cat("k", random.Int(0, 2)));
     }
+    if (random.OneIn(3)) {
+      lookup.set_max_length(random.Pick<uint32_t>({1, 3, 70}));
+      lookup.set_keep(random.Pick({v1::KEEP_FIRST, v1::KEEP_LAST}));
+      lookup.set_padded(lookup.pooling() == v1::NONE && random.OneIn(2));
+    }
+    if (lookup.pooling() != v1::NONE && !lookup.weighted() && random.OneIn(4))
+      lookup.mutable_position_weights()->set_tensor("positions");
     if (random.OneIn(4)) lookup.set_padding_id(random.Int(-1, 1));
     if (random.OneIn(4)) lookup.set_default_id(random.Int(0, kCommonRows - 1));
     const std::string identity =
@@ -78,7 +94,7 @@ std::map<std::string, FeatureUse> FeatureUses(const v1::ModelConfig& config) {
       use.request_only = collection.request_only();
       use.weighted |= lookup.weighted();
       const auto table = std::ranges::find(config.tables(), lookup.table(), &v1::TableConfig::name);
-      use.rejects |= table->out_of_range() == v1::REJECT;
+      use.rejects |= table->out_of_range() == v1::REJECT && !table->id_map().has_unknown_row();
     }
   }
   return uses;
@@ -134,6 +150,7 @@ TestModel RandomModel(Random& random) {
     const auto padding = random.Pick<size_t>({0, 0, 1, 3});
     tables.emplace(table.name(),
                    RandomTable(format, static_cast<uint32_t>(dim), rows, random, padding));
+    if (random.OneIn(4)) AddIdMap(table, tables.at(table.name()), random);
   }
   for (int n = random.Int(1, 4); n > 0; --n) AddCollection(n, random, config);
   config.set_duplicate_keys(random.Pick({v1::CONCAT, v1::FIRST, v1::LAST}));
@@ -143,7 +160,9 @@ TestModel RandomModel(Random& random) {
     group.set_name(n == 2 ? "k0" : Cat("g", n));  // which may hide a key
     group.mutable_keys()->Add(keys.begin(), keys.end());
   }
-  return {std::move(config), std::move(tables)};
+  std::vector<float> positions(300);
+  for (float& weight : positions) weight = random.Float(-2, 2);
+  return {std::move(config), std::move(tables), {{"positions", positions}}};
 }
 
 TestRequest RandomRequest(const TestModel& model, Random& random) {

@@ -24,6 +24,9 @@ struct TestTable {
   size_t stride;
   // The rows, then kTableSlack. Padding and slack are all ones, which is NaN in the float formats.
   std::vector<std::byte> bytes;
+  // An id map, if not empty.
+  std::vector<int64_t> map_ids;
+  std::vector<int64_t> map_rows;
 };
 
 // `padding` is in units of four bytes a row.

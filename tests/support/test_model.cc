@@ -26,36 +26,52 @@ v1::TableConfig& EntryFor(const std::string& name, v1::ModelConfig& config) {
   return entry;
 }
 
-}  // namespace
-
-TestModel::TestModel(v1::ModelConfig config, TestTables tables)
-    : path_(dir_.path() + "/model"), config_(std::move(config)), tables_(std::move(tables)) {
-  config_.set_format_version(1);
-  std::vector<TensorToWrite> tensors;
-  for (const auto& entry : tables_) {
-    const TestTable& table = entry.second;
-    const size_t element = std::max<size_t>(ElementBits(table.format) / 8, 1);
-    const std::array dtypes = {"F32", "F16", "BF16"};
-    const bool packed = element == 1;
-    v1::TableConfig& described = EntryFor(entry.first, config_);
-    if (packed) described.set_format(ToProto(table.format));
-    if (packed || table.stride != table.dim * element) described.set_dim(table.dim);
-    tensors.push_back({entry.first, packed ? "U8" : dtypes.at(static_cast<size_t>(table.format)),
-                       table.rows, table.stride / element,
-                       [&table](uint64_t first, std::span<std::byte> out) {
-                         std::copy_n(&table.bytes[first * table.stride], out.size(), out.begin());
-                       }});
-  }
-  std::filesystem::create_directory(path_);
-  const absl::Status status = WriteSafetensors(path_ + "/tables.safetensors", tensors);
-  if (!status.ok()) throw std::runtime_error(status.ToString());
-  std::string text;
-  google::protobuf::TextFormat::PrintToString(config_, &text);
-  Overwrite(path_ + "/model.pbtxt", text);
+template <typename T>
+TensorToWrite Whole(const std::string& name, std::string_view dtype, std::vector<uint64_t> shape,
+                    const std::vector<T>& values) {
+  return {name, std::string(dtype), std::move(shape),
+          [rest = std::as_bytes(std::span(values))](uint64_t /*first*/,
+                                                    std::span<std::byte> out) mutable {
+            std::copy_n(rest.begin(), out.size(), out.begin());
+            rest = rest.subspan(out.size());
+            return absl::OkStatus();
+          }};
 }
 
-TestModel::TestModel(const std::string& config, TestTables tables)
-    : TestModel(Parse(config), std::move(tables)) {}
+}  // namespace
+
+TestModel::TestModel(v1::ModelConfig config, TestTables tables, TestVectors vectors)
+    : path_(dir_.path() + "/model"),
+      config_(std::move(config)),
+      tables_(std::move(tables)),
+      vectors_(std::move(vectors)) {
+  config_.set_format_version(1);
+  std::vector<TensorToWrite> tensors;
+  std::map<size_t, v1::TableConfig*> entries;
+  for (const auto& [name, table] : tables_) {
+    const size_t element = std::max<size_t>(ElementBits(table.format) / 8, 1);
+    v1::TableConfig& entry = *(entries[tensors.size()] = &EntryFor(name, config_));
+    if (element == 1) entry.set_format(ToProto(table.format));
+    if (element == 1 || table.stride != table.dim * element) entry.set_dim(table.dim);
+    tensors.push_back(
+        Whole(name, DtypeOf(table.format), {table.rows, table.stride / element}, table.bytes));
+    if (table.map_ids.empty()) continue;
+    entry.mutable_id_map()->mutable_ids()->set_tensor(name + ".ids");
+    entry.mutable_id_map()->mutable_rows()->set_tensor(name + ".rows");
+    tensors.push_back(Whole(name + ".ids", "I64", {table.map_ids.size()}, table.map_ids));
+    tensors.push_back(Whole(name + ".rows", "I64", {table.map_rows.size()}, table.map_rows));
+  }
+  for (const auto& [name, values] : vectors_)
+    tensors.push_back(Whole(name, "F32", {values.size()}, values));
+  std::filesystem::create_directory(path_);
+  const std::vector<std::string> checksums =
+      WriteSafetensors(path_ + "/tables.safetensors", tensors).value();
+  for (const auto& [index, entry] : entries) entry->set_checksum(checksums[index]);
+  if (!WriteConfig(path_, config_).ok()) throw std::runtime_error("cannot write the config");
+}
+
+TestModel::TestModel(const std::string& config, TestTables tables, TestVectors vectors)
+    : TestModel(Parse(config), std::move(tables), std::move(vectors)) {}
 
 std::unique_ptr<Engine> TestModel::Load(const EngineOptions& options) const {
   absl::StatusOr<std::unique_ptr<Engine>> engine = Engine::Load(path_, options);

@@ -13,16 +13,22 @@ namespace sparch::test {
 
 using TestTables = std::map<std::string, TestTable>;
 
+// Tensors of position weights, by name.
+using TestVectors = std::map<std::string, std::vector<float>>;
+
 // A real model folder named "model", in a temporary directory.
 class TestModel {
  public:
-  // Adds the format's version to `config`, and an entry, a format and a dim for each of `tables`.
-  TestModel(v1::ModelConfig config, TestTables tables);
-  TestModel(const std::string& config, TestTables tables);
+  // Adds the format's version to `config`, and an entry, a format, a dim, a checksum and
+  // any id map for each of `tables`.
+  TestModel(v1::ModelConfig config, TestTables tables, TestVectors vectors = {});
+  TestModel(const std::string& config, TestTables tables, TestVectors vectors = {});
 
   const std::string& path() const { return path_; }
   const v1::ModelConfig& config() const { return config_; }
   const TestTables& tables() const { return tables_; }
+
+  const TestVectors& vectors() const { return vectors_; }
 
   // Throws if it does not load.
   std::unique_ptr<Engine> Load(const EngineOptions& options = {}) const;
@@ -32,6 +38,7 @@ class TestModel {
   std::string path_;
   v1::ModelConfig config_;
   TestTables tables_;
+  TestVectors vectors_;
 };
 
 // On CountingTable "t": request-only "history" (MEAN) and "interests" (weighted), per-candidate

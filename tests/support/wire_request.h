@@ -42,9 +42,10 @@ inline v1::PredictRequest ToWire(const Request& request) {
 inline Result FromWire(const v1::PredictResponse& reply) {
   Result result;
   for (const v1::Tensor& tensor : reply.outputs()) {
-    result.outputs.push_back({tensor.name(), server::FromProto(tensor.type()), tensor.shape_size(),
-                              tensor.shape(0), tensor.shape_size() > 1 ? tensor.shape(1) : 0,
-                              std::as_bytes(std::span(tensor.data()))});
+    result.outputs.push_back(
+        {tensor.name(), server::FromProto(tensor.type()), tensor.shape_size(), tensor.shape(0),
+         tensor.shape_size() > 1 ? *tensor.shape().rbegin() : 0,
+         std::as_bytes(std::span(tensor.data())), tensor.shape_size() == 3 ? tensor.shape(1) : 1});
   }
   return result;
 }

@@ -11,7 +11,10 @@ namespace {
 class CudaExecutor final : public Executor {
  public:
   CudaExecutor(const GpuOptions& options, std::vector<std::unique_ptr<Slot>> slots)
-      : device_(options.device), uploader_(options.device), queue_(options, std::move(slots)) {}
+      : device_(options.device),
+        uploader_(options.device),
+        queue_(LaunchQueue::Start(options, std::move(slots))) {}
+  ~CudaExecutor() override { queue_->Stop(); }
 
   absl::Status CheckRoom(std::span<const TableInfo> tables) override {
     size_t bytes = 0;
@@ -25,14 +28,14 @@ class CudaExecutor final : public Executor {
   }
 
   void Pool(const Work& work, const Context& context, Done done) override {
-    queue_.Submit(work, context, std::move(done));
+    queue_->Submit(work, context, std::move(done));
   }
 
  private:
   const int device_;
   Mutex mutex_;
   Uploader uploader_ ABSL_GUARDED_BY(mutex_);
-  LaunchQueue queue_;
+  const std::shared_ptr<LaunchQueue> queue_;
 };
 
 absl::Status FindDevice(int device) {

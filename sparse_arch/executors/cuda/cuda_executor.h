@@ -21,6 +21,8 @@ struct GpuOptions {
   // larger request runs alone, and the slot grows to hold it.
   size_t slot_input_bytes = size_t{8} << 20;
   size_t slot_output_bytes = size_t{32} << 20;
+  // The most that a slot grows to for one request's ids, offsets and weights.
+  size_t max_input_bytes = size_t{1} << 30;
   // With this many requests waiting for a slot, Pool blocks, which leaves any further queueing
   // and refusing to the caller.
   size_t max_waiting = 64;

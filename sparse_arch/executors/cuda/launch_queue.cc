@@ -10,27 +10,39 @@ thread_local bool is_queue_thread = false;
 
 }  // namespace
 
-LaunchQueue::LaunchQueue(GpuOptions options, std::vector<std::unique_ptr<Slot>> slots)
-    : options_(std::move(options)), free_slots_(std::move(slots)) {
-  waiting_.reserve(options_.max_waiting);
+std::shared_ptr<LaunchQueue> LaunchQueue::Start(GpuOptions options,
+                                                std::vector<std::unique_ptr<Slot>> slots) {
+  std::shared_ptr<LaunchQueue> queue(new LaunchQueue(std::move(options), std::move(slots)));
   // Two for each slot: while one thread hands out its replies, the slot runs on with another.
-  for (int i = 0; i < 2 * options_.slots; ++i) {
+  for (int i = 0; i < 2 * queue->options_.slots; ++i) {
     // Reserved before the thread starts, so that even its first launch allocates nothing.
     Scratch scratch;
-    scratch.jobs.reserve(options_.max_waiting);
-    scratch.works.reserve(options_.max_waiting);
-    threads_.emplace_back(&LaunchQueue::Serve, this, std::move(scratch));
+    scratch.jobs.reserve(queue->options_.max_waiting);
+    scratch.works.reserve(queue->options_.max_waiting);
+    queue->threads_.emplace_back(&LaunchQueue::Serve, queue, std::move(scratch));
   }
+  return queue;
 }
 
-LaunchQueue::~LaunchQueue() {
-  const MutexLock lock(mutex_);
+void LaunchQueue::Stop() {
+  MutexLock lock(mutex_);
   stopping_ = true;
   can_launch_.notify_all();
+  lock.Without([this] {
+    for (std::thread& thread : threads_) {
+      thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+    }
+  });
+  free_slots_.clear();
 }
 
 void LaunchQueue::Submit(const Work& work, const Context& context, Done done) {
   const Footprint footprint = Packer::Measure(work);
+  if (footprint.input_bytes() > options_.max_input_bytes) {
+    return done(Invalid("the request's ids, counted once for each lookup, take ",
+                        FormatBytes(footprint.input_bytes()), " on the GPU, over the limit of ",
+                        FormatBytes(options_.max_input_bytes)));
+  }
   MutexLock lock(mutex_);
   while (waiting_.size() >= options_.max_waiting && !is_queue_thread) lock.Wait(has_room_);
   waiting_.push_back({&work, &context, footprint, std::move(done)});

@@ -15,9 +15,12 @@ namespace sparch::cuda {
 // only under load, and nothing waits on a timer. Thread-safe.
 class LaunchQueue {
  public:
-  LaunchQueue(GpuOptions options, std::vector<std::unique_ptr<Slot>> slots);
-  // Finishes what was submitted.
-  ~LaunchQueue();
+  static std::shared_ptr<LaunchQueue> Start(GpuOptions options,
+                                            std::vector<std::unique_ptr<Slot>> slots);
+
+  // Ends the threads and frees the slots, once no work is in flight. A completion may call it: each
+  // thread holds the queue.
+  void Stop();
 
   // As Executor::Pool.
   void Submit(const Work& work, const Context& context, Done done);
@@ -37,6 +40,11 @@ class LaunchQueue {
     std::vector<const Work*> works;
   };
 
+  LaunchQueue(GpuOptions options, std::vector<std::unique_ptr<Slot>> slots)
+      : options_(std::move(options)), free_slots_(std::move(slots)) {
+    waiting_.reserve(options_.max_waiting);
+  }
+
   void Serve(Scratch scratch);
   void TakeJobs(std::vector<Job>& jobs) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Sets each job's status.
@@ -51,7 +59,7 @@ class LaunchQueue {
   std::vector<std::unique_ptr<Slot>> free_slots_ ABSL_GUARDED_BY(mutex_);
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<std::jthread> threads_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace sparch::cuda

@@ -1,12 +1,6 @@
 #include "sparse_arch/executors/cuda/slot.h"
 
 namespace sparch::cuda {
-namespace {
-
-// With room to spare, so that slowly growing requests do not each allocate.
-size_t Grown(size_t have, size_t need) { return have == 0 ? need : need + need / 4; }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(int device, size_t input_bytes,
                                                    size_t output_bytes, size_t works) {
@@ -19,7 +13,11 @@ absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(int device, size_t input_byte
 }
 
 absl::Status Slot::Run(std::span<const Work* const> works, const Footprint& total) {
-  absl::Status status = Grow(total.input_bytes(), total.output_bytes);
+  // With room to spare if there is any, so that slowly growing requests do not each allocate.
+  const auto roomy = [](size_t need, size_t have) { return need > have ? need + need / 4 : have; };
+  absl::Status status =
+      Grow(roomy(total.input_bytes(), input_bytes_), roomy(total.output_bytes, output_bytes_));
+  if (absl::IsResourceExhausted(status)) status = Grow(total.input_bytes(), total.output_bytes);
   if (status.ok()) status = UseDevice(device_);
   if (!status.ok()) return status;
 
@@ -44,21 +42,19 @@ absl::Status Slot::Settle() const {
 // A failure leaves the slot as it was, and so as good for other requests.
 absl::Status Slot::Grow(size_t input_bytes, size_t output_bytes) {
   if (input_bytes > input_bytes_) {
-    const size_t bytes = Grown(input_bytes_, input_bytes);
-    absl::StatusOr<Memory> inputs = AllocateOnDevice(device_, bytes, "a request's inputs");
+    absl::StatusOr<Memory> inputs = AllocateOnDevice(device_, input_bytes, "a request's inputs");
     if (!inputs.ok()) return inputs.status();
-    absl::StatusOr<Memory> pinned = AllocatePinned(device_, bytes);
+    absl::StatusOr<Memory> pinned = AllocatePinned(device_, input_bytes);
     if (!pinned.ok()) return pinned.status();
     inputs_ = *std::move(inputs);
     pinned_inputs_ = *std::move(pinned);
-    input_bytes_ = bytes;
+    input_bytes_ = input_bytes;
   }
   if (output_bytes > output_bytes_) {
-    const size_t bytes = Grown(output_bytes_, output_bytes);
-    absl::StatusOr<Memory> outputs = AllocateOnDevice(device_, bytes, "a request's outputs");
+    absl::StatusOr<Memory> outputs = AllocateOnDevice(device_, output_bytes, "a request's outputs");
     if (!outputs.ok()) return outputs.status();
     outputs_ = *std::move(outputs);
-    output_bytes_ = bytes;
+    output_bytes_ = output_bytes;
   }
   return absl::OkStatus();
 }

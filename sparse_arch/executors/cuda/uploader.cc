@@ -18,14 +18,13 @@ size_t DeviceBytes(const TableInfo& table) {
 absl::StatusOr<Table> Uploader::Upload(const TableFile& file) {
   const TableInfo& info = file.info();
   const size_t stride = DeviceStride(info.format, info.dim);
-  const size_t chunk_rows = std::max<size_t>(kChunkBytes / std::max(stride, info.stride), 1);
   for (Chunk& chunk : chunks_) {
     if (auto status = Prepare(chunk, std::max(kChunkBytes, stride)); !status.ok()) return status;
   }
   absl::StatusOr<Memory> memory = AllocateOnDevice(device_, DeviceBytes(info), "the table");
   if (!memory.ok()) return memory.status();
 
-  absl::Status status = CopyRows(file, chunk_rows, memory->get());
+  absl::Status status = CopyRows(file, memory->get());
   // After a failure too: the memory must not be freed under a copy.
   for (const Chunk& chunk : chunks_) status.Update(chunk.stream->Wait());
   if (!status.ok()) return status;
@@ -46,23 +45,30 @@ absl::Status Uploader::Prepare(Chunk& chunk, size_t bytes) const {
   return absl::OkStatus();
 }
 
-absl::Status Uploader::CopyRows(const TableFile& file, size_t chunk_rows, std::byte* to) {
+absl::Status Uploader::CopyRows(const TableFile& file, std::byte* to) {
   const TableInfo& info = file.info();
-  const auto rows = static_cast<size_t>(info.rows);
   const size_t stride = DeviceStride(info.format, info.dim);
-  for (size_t first = 0; first < rows; first += chunk_rows) {
-    const Chunk& chunk = chunks_[first / chunk_rows % 2];
-    const size_t count = std::min(chunk_rows, rows - first);
-    as_stored_.resize(count * info.stride);
-    absl::Status status = file.ReadRows(static_cast<int64_t>(first), as_stored_);
-    if (status.ok()) status = chunk.stream->Wait();
-    if (!status.ok()) return status;
-    LayRows({as_stored_.data(), info.stride, info.dim, info.format}, count, chunk.pinned.get());
-    status = chunk.stream->Copy(to + first * stride, chunk.pinned.get(), count * stride,
-                                cudaMemcpyHostToDevice);
-    if (!status.ok()) return status;
+  const size_t chunk_rows = std::max<size_t>(kChunkBytes / stride, 1);
+  TableReader reader(file);
+  size_t turn = 0;
+  for (size_t b = 0; b < reader.blocks(); ++b) {
+    const size_t rows = reader.block(b).rows;
+    as_stored_.resize(rows * info.stride);
+    if (auto status = reader.Read(b, as_stored_.data()); !status.ok()) return status;
+    // Narrow rows grow so much that a block can take several chunks.
+    for (size_t first = 0; first < rows; first += chunk_rows) {
+      const Chunk& chunk = chunks_[turn++ % 2];
+      const size_t count = std::min(chunk_rows, rows - first);
+      if (auto status = chunk.stream->Wait(); !status.ok()) return status;
+      LayRows({&as_stored_[first * info.stride], info.stride, info.dim, info.format}, count,
+              chunk.pinned.get());
+      absl::Status status =
+          chunk.stream->Copy(to, chunk.pinned.get(), count * stride, cudaMemcpyHostToDevice);
+      if (!status.ok()) return status;
+      to += count * stride;
+    }
   }
-  return absl::OkStatus();
+  return reader.Finish();
 }
 
 }  // namespace sparch::cuda

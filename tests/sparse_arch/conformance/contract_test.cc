@@ -49,6 +49,59 @@ TEST_P(Conformance, SequenceHasARowPerIdAndLengths) {
   EXPECT_EQ(Values(result_, "f.lengths"), (Matrix{{2, 0, 1}}));
 }
 
+TEST_P(Conformance, MaxLengthKeepsAnEndAndDoesNotCountPadding) {
+  const TestRequest request{.candidates = {2},
+                            .candidate_features = {{"f", {{1, 0, 2, 3, 0, 8, 0}, {5}}}}};
+  Load(OneLookup("max_length: 2 padding_id: 0"));
+  ASSERT_TRUE(IsOk(Run(request)));
+  EXPECT_EQ(Values(result_, "f", 4), (Matrix{{5}, {6}}));
+  Load(OneLookup("max_length: 2 padding_id: 0 keep: KEEP_LAST"));
+  ASSERT_TRUE(IsOk(Run(request)));
+  EXPECT_EQ(Values(result_, "f", 4), (Matrix{{13}, {6}}));
+}
+
+TEST_P(Conformance, PaddedSequenceEndsInZeros) {
+  Load(OneLookup("pooling: NONE max_length: 3 keep: KEEP_LAST padded: true"));
+  ASSERT_TRUE(
+      IsOk(Run({.candidates = {3}, .candidate_features = {{"f", {{0, 1, 2, 3}, {}, {8}}}}})));
+  EXPECT_EQ(Values(result_, "f", 4), (Matrix{{2, 3, 4}, {0, 0, 0}, {9, 0, 0}}));
+  EXPECT_EQ(Values(result_, "f.lengths"), (Matrix{{3, 0, 1}}));
+}
+
+TEST_P(Conformance, PositionWeightsReplaceTheRequests) {
+  Load(
+      {R"(collections { name: "c" lookups { feature: "f" table: "t" position_weights { tensor: "p" } } })",
+       {{"t", CountingTable()}},
+       {{"p", {10, 100}}}});
+  ASSERT_TRUE(
+      IsOk(Run({.candidates = {2}, .candidate_features = {{"f", {{1, 2}, {4}}, {7, 7, 7}}}})));
+  EXPECT_EQ(Values(result_, "f", 4), (Matrix{{320}, {50}}));
+  EXPECT_TRUE(IsInvalid(Run({.candidates = {1}, .candidate_features = {{"f", {{1, 2, 3}}}}}),
+                        {"\"f\"", "3 ids", "2 position weights"}));
+}
+
+TEST_P(Conformance, RawIdsGoThroughTheMap) {
+  TestTable table = CountingTable();
+  table.map_ids = {int64_t{1} << 60, -1};
+  table.map_rows = {3, 6};
+  const std::string lookup = "collections { name: 'c' lookups { feature: 'f' table: 't' } }";
+  const TestRequest request{.candidates = {3},
+                            .candidate_features = {{"f", {{int64_t{1} << 60}, {-1}, {3}}}}};
+  Load({"tables { name: 't' id_map { unknown_row: 9 } }" + lookup, {{"t", table}}});
+  ASSERT_TRUE(IsOk(Run(request)));
+  EXPECT_EQ(Values(result_, "f", 4), (Matrix{{4}, {7}, {10}}));
+  EXPECT_EQ(result_.stats.features[0].out_of_range, 1U);
+  Load({lookup, {{"t", table}}});
+  EXPECT_TRUE(IsInvalid(Run(request), {"\"f\"", "id 3 in bag 2 is not in the id map"}));
+}
+
+TEST_P(Conformance, DamagedRowFailsItsChecksum) {
+  const TestModel model = OneLookup("");
+  std::fstream(model.path() + "/tables.safetensors").seekp(-1, std::ios::end).put(1);
+  EXPECT_TRUE(Fails(Engine::Load(model.path(), {.executor = executor_}).status(),
+                    absl::StatusCode::kDataLoss, {"table \"t\"", "checksum"}));
+}
+
 TEST_P(Conformance, GroupedSequencesMustAgree) {
   Load({R"(collections { name: "user" request_only: true
              lookups { feature: "a" table: "t" pooling: NONE }

@@ -50,12 +50,31 @@ TEST_F(SimulatedGpu, SlotsOverlap) {
 TEST_F(SimulatedGpu, SlowReaderHoldsNoSlot) {
   ASSERT_TRUE(IsOk(Open()));
   std::latch read(1);
-  const Pending& slow = Start(2, [&] { read.wait(); });
+  {
+    const Stall stall;  // so that the completion comes on the executor's thread, not this one
+    Start(2, [&] { read.wait(); });
+  }
+  const Pending& slow = pending_[0];
   slow.status.wait();
   for (int n = 0; n < 3; ++n) EXPECT_TRUE(IsRight(Start(5)));
   EXPECT_TRUE(IsRight(slow));
   read.count_down();
   Close();
+}
+
+TEST_F(SimulatedGpu, CompletionMayDropTheEngineAndItsExecutor) {
+  ASSERT_TRUE(IsOk(Open()));
+  gpu_ = {};
+  std::promise<void> dropped;
+  {
+    const Stall stall;
+    Start(2, [&] {
+      engine_ = nullptr;
+      dropped.set_value();
+    });
+  }
+  dropped.get_future().wait();
+  EXPECT_TRUE(IsRight(pending_[0]));
 }
 
 TEST_F(SimulatedGpu, RequestCancelledWhileWaitingIsLeftOutOfTheLaunch) {

@@ -42,6 +42,20 @@ TEST_F(SimulatedGpu, RequestThatCannotFitFailsAlone) {
   EXPECT_TRUE(IsRight(pending_[3]));
 }
 
+TEST_F(SimulatedGpu, RequestThatJustFitsRuns) {
+  simulator::Reset({.memory_bytes = (2 << 16) + 100'000});
+  ASSERT_TRUE(IsOk(Open()));
+  EXPECT_TRUE(IsRight(Start(3000)));
+}
+
+TEST_F(SimulatedGpu, InputsPastTheLimitAreRefusedBeforeASlotGrows) {
+  options_.max_input_bytes = 1 << 16;
+  ASSERT_TRUE(IsOk(Open()));
+  EXPECT_TRUE(IsInvalid(Start(10'000).status.get(), {"limit of 64.0 KiB"}));
+  EXPECT_EQ(simulator::GetCounts().launches, 0U);
+  EXPECT_TRUE(IsRight(Start()));
+}
+
 TEST_F(SimulatedGpu, StickyErrorIsReportedOnceAndEndsAllWork) {
   std::atomic<int> reports = 0;
   options_.on_broken = [&](const absl::Status& /*failure*/) { ++reports; };

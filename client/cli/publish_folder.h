@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace sparch::cli {
+
+// Has `write` fill a model folder of about `bytes`, which then appears at `path` whole, or not at
+// all. `path` may be an empty folder.
+absl::Status PublishFolder(const std::string& path, uint64_t bytes,
+                           const std::function<absl::Status(const std::string& folder)>& write);
+
+}  // namespace sparch::cli

@@ -1,0 +1,189 @@
+"""The blocking and the asyncio client."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from sparch._protos import message
+from sparch._replies import Metadata, Outputs, read_metadata, read_models, read_outputs
+from sparch._requests import predict_request
+from sparch._retries import Attempts
+
+REPLIES = {
+    "Predict": "PredictResponse",
+    "GetModelMetadata": "ModelMetadata",
+    "ListModels": "ListModelsResponse",
+}
+
+
+def channel_options(target: str) -> list[tuple[str, Any]]:
+    return [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:")))),
+        ("grpc.lb_policy_name", "round_robin"),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # Despite its name, how long a connection may take.
+        ("grpc.min_reconnect_backoff_ms", 2000),
+    ]
+
+
+class BaseClient:
+    _grpc: Any
+
+    def __init__(
+        self,
+        targets: str | Sequence[str] = "127.0.0.1:8001",
+        *,
+        timeout: float = 30,
+        retries: int = 5,
+        backoff: float = 0.1,
+    ) -> None:
+        """Calls take `targets`, each HOST:PORT or unix:PATH, in turn.
+
+        One that finds a server down or overloaded moves on to the next. After trying all it waits
+        `backoff` seconds, twice as long each time, and goes round again up to `retries` times.
+        `timeout` is in seconds, for a call with its retries.
+        """
+        listed = targets.split(",") if isinstance(targets, str) else targets
+        self._targets = [target.strip() for target in listed]
+        if not self._targets or not all(self._targets) or retries < 0:
+            raise ValueError("a client needs a target, and retries of 0 or more")
+        self._timeout, self._retries, self._backoff = timeout, retries, backoff
+        self._turns = itertools.count()
+        self._channels: dict[str, Any] = {}
+
+    def _attempts(self, timeout: float | None) -> Attempts:
+        first = next(self._turns) % len(self._targets)
+        order = self._targets[first:] + self._targets[:first]
+        return Attempts(
+            order, self._timeout if timeout is None else timeout, self._retries, self._backoff
+        )
+
+    def _start(self, target: str, method: str, request: bytes, timeout: float) -> Any:
+        # On first use, so that an asyncio channel belongs to the loop that is running.
+        if target not in self._channels:
+            self._channels.setdefault(
+                target, self._grpc.insecure_channel(target, channel_options(target))
+            )
+        call = self._channels[target].unary_unary(
+            f"/sparch.v1.Inference/{method}",
+            response_deserializer=message(REPLIES[method]).FromString,
+        )
+        return call(request, timeout=timeout)
+
+
+class Client(BaseClient):
+    """Calls sparch servers. Threads may share one. Failures are subclasses of `sparch.Error`."""
+
+    _grpc = grpc
+
+    def predict(
+        self,
+        model: str,
+        request: Any = None,
+        candidates: Any = None,
+        *,
+        counts: Any = None,
+        outputs: Sequence[str] = (),
+        groups: Mapping[str, Sequence[str]] | None = None,
+        dtype: str = "fp32",
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> Outputs:
+        """Pools one ranking request, or one for each of `counts`, their numbers of candidates.
+
+        `candidates` is a KeyedJaggedTensor or a list of them, a list with a dict per candidate, or
+        a dict by feature of: a list or array with an id or a bag per candidate,
+        {"ids": ..., "weights": ...} with two of those, or a `Jagged`. `request` is the same with a
+        bag per request, except that without `counts` a feature is simply its one bag.
+
+        `outputs` names groups or keys, and `groups` makes new groups of keys; by default the
+        model chooses. bf16 outputs arrive as float32.
+        """
+        wire = predict_request(model, request, candidates, counts, outputs, groups, dtype, version)
+        return read_outputs(self._call("Predict", wire, timeout))
+
+    def metadata(self, model: str, version: int | None = None) -> Metadata:
+        wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
+        return read_metadata(self._call("GetModelMetadata", wire))
+
+    def models(self) -> dict[str, list[int]]:
+        """Versions by name."""
+        return read_models(self._call("ListModels", message("ListModelsRequest")()))
+
+    def close(self) -> None:
+        while self._channels:
+            self._channels.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        attempts, payload = self._attempts(timeout), request.SerializeToString()
+        while True:
+            attempt = attempts.next()
+            if attempt.wait:
+                time.sleep(attempt.wait)
+            try:
+                return self._start(attempt.target, method, payload, attempts.time_left())
+            except grpc.RpcError as failure:
+                attempts.failed(attempt, failure)
+
+
+class AsyncClient(BaseClient):
+    """`Client` for asyncio. Use one from a single event loop."""
+
+    _grpc = grpc.aio
+
+    async def predict(
+        self,
+        model: str,
+        request: Any = None,
+        candidates: Any = None,
+        *,
+        counts: Any = None,
+        outputs: Sequence[str] = (),
+        groups: Mapping[str, Sequence[str]] | None = None,
+        dtype: str = "fp32",
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> Outputs:
+        """As `Client.predict`."""
+        wire = predict_request(model, request, candidates, counts, outputs, groups, dtype, version)
+        return read_outputs(await self._call("Predict", wire, timeout))
+
+    async def metadata(self, model: str, version: int | None = None) -> Metadata:
+        wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
+        return read_metadata(await self._call("GetModelMetadata", wire))
+
+    async def models(self) -> dict[str, list[int]]:
+        return read_models(await self._call("ListModels", message("ListModelsRequest")()))
+
+    async def close(self) -> None:
+        while self._channels:
+            await self._channels.popitem()[1].close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        attempts, payload = self._attempts(timeout), request.SerializeToString()
+        while True:
+            attempt = attempts.next()
+            if attempt.wait:
+                await asyncio.sleep(attempt.wait)
+            try:
+                return await self._start(attempt.target, method, payload, attempts.time_left())
+            except grpc.RpcError as failure:
+                attempts.failed(attempt, failure)

@@ -1,0 +1,40 @@
+"""Writes a sparch model folder from a checkpoint and a model.pbtxt that names its tensors."""
+
+import argparse
+import sys
+
+from sparch.errors import ExportError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="sparch-export", description=__doc__)
+    parser.add_argument(
+        "checkpoint", help="a distributed checkpoint, safetensors, or a torch.save file"
+    )
+    parser.add_argument("config", help="the model.pbtxt")
+    parser.add_argument("folder", help="the folder to create")
+    parser.add_argument(
+        "--quantize", metavar="FORMAT", help="int8, int4, int2, fp8, fp16, bf16 or fp32"
+    )
+    parser.add_argument("--prefix", help="what precedes the tensors' names, if that is ambiguous")
+    given = parser.parse_args()
+    try:
+        from sparch._export.api import export_checkpoint
+
+        print(
+            export_checkpoint(
+                given.checkpoint,
+                given.config,
+                given.folder,
+                quantize=given.quantize,
+                checkpoint_prefix=given.prefix,
+            )
+        )
+    except ModuleNotFoundError as error:
+        sys.exit(f'sparch-export: {error}; install sparch with its "export" extra')
+    except (ExportError, OSError) as error:
+        sys.exit(f"sparch-export: {error}")
+
+
+if __name__ == "__main__":
+    main()

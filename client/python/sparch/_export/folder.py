@@ -1,0 +1,231 @@
+"""Writes the folder for a config whose tensors are in a source, one table at a time."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from google.protobuf import text_format
+
+from sparch._export import formats, golden
+from sparch._export.config import Use, check, choice, per_name, uses_by_key, uses_of
+from sparch._export.sources import Source, Spec
+from sparch._export.tables import TableExport
+from sparch._export.writer import SafetensorsWriter, staged_folder
+from sparch._protos import enum_of, message
+from sparch.errors import ExportError
+
+GOLDEN_FILE = "golden.binpb"
+# Gets the first golden request, and each lookup with its answer from the source's own rows.
+CrossCheck = Callable[[golden.Request, list[tuple[Use, golden.Answer]]], None]
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    # What the server will report, and what RemoteSparseArch can pin.
+    fingerprint: str
+    formats: dict[str, str]  # by table
+    table_bytes: int
+    # By key: the largest change that quantising makes on the golden requests.
+    quantization_error: dict[str, float]
+
+    def __str__(self) -> str:
+        lines = [f"wrote {self.path}: {len(self.formats)} tables, {self.table_bytes:,} bytes"]
+        changed = {key: error for key, error in self.quantization_error.items() if error}
+        lines += [
+            f"  quantising changes {key} by up to {error:.1e}" for key, error in changed.items()
+        ]
+        return "\n".join(lines)
+
+
+class FolderExport:
+    def __init__(self, config: Any, source: Source, quantize: Any) -> None:
+        check(config)
+        self.config, self.source = copy.deepcopy(config), source
+        wanted = per_name("quantize", quantize, [table.name for table in config.tables])
+        targets = {name: choice("quantize", value, formats.NAMES) for name, value in wanted.items()}
+        self.tables = [
+            TableExport(table, source, targets.get(table.name)) for table in self.config.tables
+        ]
+        self.uses = uses_of(self.config)
+        # The config's entries for one-dimensional tensors, with their type, by name in the folder.
+        self.vectors: dict[str, tuple[Any, torch.dtype]] = {}
+        self.spaces = {table.name: self.id_space(table) for table in self.tables}
+        self.positions = {
+            index: self.read_vector(
+                f"positions/{index}", use.lookup.position_weights, torch.float32
+            )
+            for index, use in enumerate(self.uses)
+            if use.lookup.HasField("position_weights")
+        }
+        for use in self.uses:
+            golden.check_default(use.lookup, self.spaces[use.lookup.table])
+        self.requests = golden.make_requests(self.uses, self.spaces, self.positions)
+        # By lookup and request.
+        self.bags = [
+            [
+                golden.resolve(
+                    use.lookup, request, self.spaces[use.lookup.table], self.positions.get(index)
+                )
+                for request in self.requests
+            ]
+            for index, use in enumerate(self.uses)
+        ]
+        self.spaces.clear()
+        self.answers: dict[int, list[golden.Answer]] = {}
+        self.source_answers: dict[int, list[golden.Answer]] = {}
+
+    def read_vector(self, name: str, entry: Any, dtype: torch.dtype) -> torch.Tensor:
+        spec = self.source.spec(entry.tensor)
+        if (
+            len(spec.shape) != 1
+            or not spec.shape[0]
+            or spec.dtype.is_floating_point != dtype.is_floating_point
+        ):
+            raise ExportError(f"{entry.tensor} must be one-dimensional {dtype}, not {spec}")
+        self.vectors[name] = entry, dtype
+        return self.source.read(entry.tensor).to(dtype)
+
+    def id_space(self, table: TableExport) -> golden.IdSpace:
+        space = golden.IdSpace(table.name, table.rows, enum_of(table.config, "out_of_range"))
+        if not table.config.HasField("id_map"):
+            return space
+        id_map = table.config.id_map
+        ids = self.read_vector(f"ids/{table.name}", id_map.ids, torch.int64)
+        rows = self.read_vector(f"rows/{table.name}", id_map.rows, torch.int64)
+        if (
+            len(ids) != len(rows)
+            or rows.min() < 0
+            or not 0 <= id_map.unknown_row <= max(id_map.unknown_row, int(rows.max())) < table.rows
+        ):
+            raise table.error(f"its id map does not give each id one of its {table.rows} rows")
+        ids, order = ids.sort(stable=True)
+        if ((ids[1:] == ids[:-1]) & (ids[1:] != torch.iinfo(torch.int64).max)).any():
+            raise table.error("its id map lists an id twice")
+        space.map_ids, space.map_rows = ids, rows[order]
+        space.unknown_row = id_map.unknown_row if id_map.HasField("unknown_row") else None
+        return space
+
+    def write_table(self, table: TableExport, writer: SafetensorsWriter) -> None:
+        own = [index for index, use in enumerate(self.uses) if use.lookup.table == table.name]
+        rows = {row for index in own for bags in self.bags[index] for row in bags.rows}
+        sample = table.blank_sample(sorted(rows - {golden.SKIPPED}))
+        name = f"table/{table.name}"
+        checksum = writer.write(name, table.chunks(sample))
+        for answers, packed, format_ in (
+            (self.answers, sample.exported, table.format),
+            (self.source_answers, sample.source, table.source_format),
+        ):
+            for index in own:
+                lookup = self.uses[index].lookup
+                answers[index] = [
+                    golden.answer(lookup, bags, sample.rows, packed, format_, table.dim)
+                    for bags in self.bags[index]
+                ]
+        table.config.ClearField("file")
+        table.config.MergeFrom(
+            type(table.config)(tensor=name, checksum=checksum, format=table.format, dim=table.dim)
+        )
+
+    def write_tensors(self, path: Path) -> None:
+        specs = {
+            name: Spec(self.source.spec(entry.tensor).shape, dtype)
+            for name, (entry, dtype) in self.vectors.items()
+        }
+        for table in self.tables:
+            dtype = formats.FLOATS.get(table.format, torch.uint8)
+            specs[f"table/{table.name}"] = Spec(
+                (table.rows, table.row_bytes // dtype.itemsize), dtype
+            )
+        with path.open("wb") as file:
+            writer = SafetensorsWriter(file, specs)
+            for table in self.tables:
+                self.write_table(table, writer)
+            for name, (entry, dtype) in self.vectors.items():
+                chunks = (chunk.to(dtype) for chunk in self.source.chunks(entry.tensor, 1 << 20))
+                entry.CopyFrom(type(entry)(tensor=name, checksum=writer.write(name, chunks)))
+
+    def joined(self, indices: list[int], r: int, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """A key's lookups side by side, the request-only ones repeated if need be."""
+        sides = [self.uses[index].request_only for index in indices]
+        counts = torch.tensor(self.requests[r].candidates)
+        parts = [
+            t.repeat_interleave(counts, 0) if side and not all(sides) else t
+            for t, side in zip(tensors, sides, strict=True)
+        ]
+        return torch.cat(parts, 1).flatten()
+
+    def golden_requests(self) -> Any:
+        sides = {use.lookup.feature: use.request_only for use in self.uses}
+        stored = message("GoldenRequests")(format_version=1, source=f"PyTorch {torch.__version__}")
+        for r, request in enumerate(self.requests):
+            entry = stored.requests.add(candidates=request.candidates)
+            for name, bags in request.bags.items():
+                entry.features.add(
+                    name=name,
+                    request_only=sides[name],
+                    lengths=map(len, bags),
+                    ids=[id_ for bag in bags for id_ in bag],
+                    weights=[weight for bag in request.weights.get(name, []) for weight in bag],
+                )
+            for key, indices in uses_by_key(self.config, self.uses).items():
+                answers, sequence = (
+                    [self.answers[index][r] for index in indices],
+                    self.uses[indices[0]].sequence,
+                )
+                if sequence and any(answer.lengths != answers[0].lengths for answer in answers):
+                    continue  # the server would refuse this key for this request
+                entry.keys.add(
+                    name=key,
+                    values=self.joined(indices, r, [answer.values for answer in answers]).tolist(),
+                    tolerances=self.joined(
+                        indices, r, [answer.tolerances for answer in answers]
+                    ).tolist(),
+                    lengths=answers[0].lengths if sequence else [],
+                )
+        return stored
+
+    def quantization_error(self) -> dict[str, float]:
+        def largest(index: int) -> float:
+            pairs = zip(self.answers[index], self.source_answers[index], strict=True)
+            changes = [
+                (new.values - old.values).abs().nan_to_num(0).flatten() for new, old in pairs
+            ]
+            return float(torch.cat([*changes, torch.zeros(1)]).max())
+
+        return {
+            key: max(map(largest, indices))
+            for key, indices in uses_by_key(self.config, self.uses).items()
+        }
+
+
+def write_folder(
+    config: Any,
+    source: Source,
+    path: Path,
+    quantize: str | Mapping[str, str] | None,
+    cross_check: CrossCheck | None = None,
+) -> Report:
+    with staged_folder(path) as folder:
+        export = FolderExport(config, source, quantize)
+        export.write_tensors(folder / "tables.safetensors")
+        if cross_check is not None:
+            cross_check(
+                export.requests[0],
+                [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)],
+            )
+        (folder / GOLDEN_FILE).write_bytes(export.golden_requests().SerializeToString())
+        export.config.golden = GOLDEN_FILE
+        text = text_format.MessageToString(export.config, as_utf8=True).encode()
+        (folder / "model.pbtxt").write_bytes(text)
+    return Report(
+        path,
+        xxhash.xxh3_128_hexdigest(text),
+        {table.name: table.format for table in export.tables},
+        sum(table.rows * table.row_bytes for table in export.tables),
+        export.quantization_error(),
+    )

@@ -1,0 +1,239 @@
+"""From features as callers hold them to flat arrays of lengths, ids and weights."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sparch.errors import InvalidRequest
+
+Integers = NDArray[np.signedinteger[Any]]
+
+
+@dataclass(frozen=True)
+class Jagged:
+    """One feature's bags, back to back. Give `lengths`, or `offsets` with one more entry."""
+
+    values: ArrayLike
+    lengths: ArrayLike | None = None
+    weights: ArrayLike | None = None
+    offsets: ArrayLike | None = None
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """Features in the wire's layout: `lengths` is [keys, bags]."""
+
+    keys: Sequence[str]
+    lengths: Integers
+    values: Integers
+    weights: NDArray[np.float32] | None = None
+
+    @property
+    def bags(self) -> int:
+        return int(self.lengths.shape[1])
+
+    def split(self) -> list["Keyed"]:
+        """One for each key."""
+        ends = np.cumsum(self.lengths.sum(axis=1)).tolist()
+        return [
+            Keyed(
+                [key],
+                self.lengths[k : k + 1],
+                self.values[start:end],
+                None if self.weights is None else self.weights[start:end],
+            )
+            for k, (key, start, end) in enumerate(zip(self.keys, [0, *ends], ends, strict=False))
+        ]
+
+    def take(self, bags: Integers) -> "Keyed":
+        """The bags at these positions of a single key."""
+        positions, lengths = take_bags(self.lengths[0], bags)
+        weights = None if self.weights is None else self.weights[positions]
+        return Keyed(self.keys, lengths[None], self.values[positions], weights)
+
+
+def take_bags(lengths: Integers, bags: Integers) -> tuple[Integers, Integers]:
+    """The positions of the items of `bags`, and those bags' lengths."""
+    taken = lengths[bags]
+    shifts = (np.cumsum(lengths) - lengths)[bags] - (np.cumsum(taken) - taken)
+    return np.arange(taken.sum()) + np.repeat(shifts, taken), taken
+
+
+def to_numpy(value: Any) -> Any:
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+
+
+def exact_integer(value: Any) -> int:
+    if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64:
+        return int(value) % 2**64
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value) % 2**64
+    raise ValueError(f"{value!r} is not a 64-bit integer")
+
+
+def integers(value: Any) -> Integers:
+    """As int32 or int64. Unsigned 64-bit ids keep their bits, and none passes through a float."""
+    value = to_numpy(value)
+    array = np.asarray(value)
+    if array.dtype.kind in "iu":
+        return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
+    if isinstance(value, np.ndarray) and array.dtype.kind == "f" and array.dtype != np.float64:
+        raise ValueError(f"{array.dtype} cannot hold ids exactly")
+    objects = np.asarray(value, dtype=object)
+    exact = np.array([exact_integer(item) for item in objects.flat], dtype=np.uint64)
+    return exact.view(np.int64).reshape(objects.shape)
+
+
+def floats(value: Any) -> NDArray[np.float32] | None:
+    return None if value is None else np.asarray(to_numpy(value), dtype=np.float32).reshape(-1)
+
+
+def lengths_of(lengths: Any, offsets: Any, count: int) -> Integers:
+    if lengths is not None:
+        return integers(lengths).reshape(-1)
+    if offsets is None:
+        raise ValueError("it has neither lengths nor offsets")
+    bounds = integers(offsets)
+    if bounds.ndim != 1 or len(bounds) == 0 or bounds[0] != 0 or bounds[-1] != count:
+        raise ValueError(f"offsets must run from 0 to the number of values, {count}")
+    return np.diff(bounds)
+
+
+def checked(keyed: Keyed) -> Keyed:
+    """The server checks this too, but tensors get split and joined before it sees them."""
+    count = len(keyed.values)
+    if keyed.lengths.size and not 0 <= keyed.lengths.min() <= keyed.lengths.max() <= count:
+        raise ValueError(f"a length is negative, or above the number of values, {count}")
+    if keyed.lengths.sum() != count:
+        raise ValueError(f"lengths add up to {keyed.lengths.sum()}, but there are {count} values")
+    if keyed.weights is not None and len(keyed.weights) != count:
+        raise ValueError(f"{count} ids have {len(keyed.weights)} weights")
+    return keyed
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def ids_and_weights(value: Mapping[str, Any]) -> tuple[Any, Any]:
+    if "ids" not in value or not set(value) <= {"ids", "weights"}:
+        raise ValueError(f'expected the keys "ids" and "weights", not {list(value)}')
+    return value["ids"], value.get("weights")
+
+
+def flatten(rows: Any) -> tuple[list[int], Any]:
+    """The lengths and the items of rows that are each None, one item or a list."""
+    rows = to_numpy(rows)
+    if isinstance(rows, np.ndarray) and rows.dtype != object and rows.ndim in (1, 2):
+        return [rows.shape[1] if rows.ndim == 2 else 1] * len(rows), rows.reshape(-1)
+    if not is_list(rows):
+        raise ValueError(f"expected a list with an entry for each row, not {rows!r}")
+    bags = [[] if row is None else row if is_list(row) else [row] for row in map(to_numpy, rows)]
+    return [len(bag) for bag in bags], [item for bag in bags for item in bag]
+
+
+def from_rows(name: str, rows: Any) -> Keyed:
+    weights = None
+    if isinstance(rows, Mapping):
+        rows, weights = ids_and_weights(rows)
+    elif isinstance(rows, list | tuple) and any(isinstance(row, Mapping) for row in rows):
+        pairs = (ids_and_weights(r) if isinstance(r, Mapping) else (r, None) for r in rows)
+        rows, weights = zip(*pairs, strict=True)
+        if all(bag is None for bag in weights):
+            weights = None
+    lengths, ids = flatten(rows)
+    if weights is not None:
+        weight_lengths, weights = flatten(weights)
+        if weight_lengths != lengths:
+            raise ValueError("its weights do not match its ids, bag for bag")
+    values = integers(ids)
+    if values.ndim != 1:
+        raise ValueError("its bags are nested too deeply")
+    return Keyed([name], np.array(lengths, np.int32)[None], values, floats(weights))
+
+
+def from_feature(name: str, value: Any, single_bag: bool) -> Keyed:
+    if hasattr(value, "lengths_or_none"):  # TorchRec's JaggedTensor
+        value = Jagged(value.values(), value.lengths(), value.weights_or_none())
+    if isinstance(value, Jagged):
+        values = integers(value.values).reshape(-1)
+        lengths = lengths_of(value.lengths, value.offsets, len(values))
+        return checked(Keyed([name], lengths[None], values, floats(value.weights)))
+    ids = to_numpy(value.get("ids") if isinstance(value, Mapping) else value)
+    already_rows = is_list(ids) and len(ids) > 0 and is_list(ids[0])
+    return from_rows(name, [value] if single_bag and not already_rows else value)
+
+
+def from_torchrec(tensor: Any) -> list[Keyed]:
+    keys, values = list(tensor.keys()), integers(tensor.values())
+    lengths = lengths_of(tensor.lengths_or_none(), tensor.offsets_or_none(), len(values))
+    weights = floats(tensor.weights_or_none())
+    inverse = tensor.inverse_indices_or_none()
+    if not keys:
+        return []
+    strides = list(tensor.stride_per_key())
+    if inverse is None:
+        if len(set(strides)) > 1:
+            raise ValueError(
+                "its batch size varies by key, and no inverse_indices say how to expand it"
+            )
+        return [checked(Keyed(keys, lengths.reshape(len(keys), -1), values, weights))]
+
+    # Each key keeps only its distinct bags; inverse_indices picks one for each row.
+    picks = dict(zip(inverse[0], integers(inverse[1]), strict=True))
+    expanded, first_id = [], 0
+    for key, own in zip(keys, np.split(lengths, np.cumsum(strides)[:-1]), strict=True):
+        if key not in picks or np.any((picks[key] < 0) | (picks[key] >= len(own))):
+            raise ValueError(f"inverse_indices do not pick bags of feature {key!r}")
+        ids = slice(first_id, first_id := first_id + int(own.sum()))
+        distinct = Keyed([key], own[None], values[ids], None if weights is None else weights[ids])
+        expanded.append(checked(distinct).take(picks[key]))
+    return expanded
+
+
+def is_torchrec(value: Any) -> bool:
+    return hasattr(value, "stride_per_key")
+
+
+def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
+    """Takes every form that Client.predict does. With `single_bag`, a flat list is one bag."""
+    if features is None:
+        return []
+    tensors = []
+    if isinstance(features, list | tuple):
+        if not all(isinstance(row, Mapping) for row in features):
+            return [keyed for part in features for keyed in read_side(part, single_bag)]
+        names = dict.fromkeys(name for row in features for name in row)
+        features, single_bag = {n: [row.get(n) for row in features] for n in names}, False
+    if isinstance(features, Keyed):
+        return [features]
+    if is_torchrec(features):
+        try:
+            return from_torchrec(features)
+        except ValueError as error:
+            raise InvalidRequest(f"the tensor of features {features.keys()}: {error}") from None
+    if not isinstance(features, Mapping):
+        raise InvalidRequest(
+            f"expected a dict or a KeyedJaggedTensor, not {type(features).__name__}"
+        )
+    for name, value in features.items():
+        try:
+            tensors.append(from_feature(name, value, single_bag))
+        except (ValueError, TypeError) as error:
+            raise InvalidRequest(f"feature {name!r}: {error}") from None
+    return tensors
+
+
+def check_bags(tensors: Iterable[Keyed], expected: int, what: str) -> None:
+    for tensor in tensors:
+        if tensor.bags != expected:
+            raise InvalidRequest(
+                f"feature {tensor.keys[0]!r} has {tensor.bags} bags, for {expected} {what}"
+            )

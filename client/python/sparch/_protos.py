@@ -1,0 +1,23 @@
+"""The messages of proto/, built from their descriptors, which suit every Protobuf release."""
+
+from importlib import resources
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_pool = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(
+    resources.files("sparch").joinpath("protos.binpb").read_bytes()
+).file:
+    _pool.Add(_file)
+
+
+def message(name: str) -> Any:
+    """The class of a message of package sparch.v1."""
+    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"sparch.v1.{name}"))
+
+
+def enum_of(parent: Any, field: str) -> str:
+    """The name of an enum field's value."""
+    values = parent.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
+    return str(values[getattr(parent, field)].name)

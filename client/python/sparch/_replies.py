@@ -1,0 +1,82 @@
+"""What calls return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparch._protos import enum_of
+
+DTYPES = {"TYPE_FP32": "<f4", "TYPE_FP16": "<f2", "TYPE_INT32": "<i4", "TYPE_INT64": "<i8"}
+
+
+class Outputs(dict[str, NDArray[Any]]):
+    """Read-only arrays by output name, and the model version that made them."""
+
+    version: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Feature:
+    request_only: bool
+    weighted: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    is_default: bool
+    # One row, or for a sequence one length, per request instead of per candidate.
+    request_only: bool
+    sequence: bool
+    # If not 0, the sequence has the shape [bags, padded_length, columns].
+    padded_length: int
+    columns: int
+    # Each key with its columns, in order.
+    keys: tuple[tuple[str, slice], ...]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    model: str
+    version: int
+    # Changes with the model's config, and so with every tensor that has a checksum.
+    fingerprint: str
+    features: dict[str, Feature]
+    outputs: dict[str, Output]
+
+
+def read_tensor(tensor: Any) -> NDArray[Any]:
+    kind = enum_of(tensor, "type")
+    if kind == "TYPE_BF16":  # NumPy has no such type; float32 holds it exactly
+        flat = (np.frombuffer(tensor.data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        flat = np.frombuffer(tensor.data, DTYPES[kind])
+    return flat.reshape(tuple(tensor.shape))
+
+
+def read_outputs(reply: Any) -> Outputs:
+    outputs = Outputs((tensor.name, read_tensor(tensor)) for tensor in reply.outputs)
+    outputs.version, outputs.fingerprint = reply.version, reply.fingerprint
+    return outputs
+
+
+def read_metadata(reply: Any) -> Metadata:
+    features = {f.name: Feature(f.request_only, f.weighted) for f in reply.features}
+    outputs = {
+        o.name: Output(
+            o.is_default,
+            o.request_only,
+            o.sequence,
+            o.padded_length,
+            o.columns,
+            tuple((key.key, slice(key.begin, key.end)) for key in o.keys),
+        )
+        for o in reply.outputs
+    }
+    return Metadata(reply.model, reply.version, reply.fingerprint, features, outputs)
+
+
+def read_models(reply: Any) -> dict[str, list[int]]:
+    return {model.name: list(model.versions) for model in reply.models}

@@ -1,0 +1,65 @@
+"""Building a PredictRequest."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparch._features import Keyed, check_bags, integers, read_side
+from sparch._protos import message
+from sparch.errors import InvalidRequest
+
+
+def on_the_wire(tensor: Keyed) -> dict[str, object]:
+    return {
+        "keys": tensor.keys,
+        "lengths": tensor.lengths.tobytes(),
+        "values": tensor.values.tobytes(),
+        "weights": b"" if tensor.weights is None else tensor.weights.tobytes(),
+        "lengths_type": f"TYPE_INT{tensor.lengths.itemsize * 8}",
+        "values_type": f"TYPE_INT{tensor.values.itemsize * 8}",
+    }
+
+
+def count_rows(candidates: Any, tensors: list[Keyed]) -> int:
+    if tensors:
+        return tensors[0].bags
+    return len(candidates) if isinstance(candidates, list | tuple) else 0
+
+
+def names(value: Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def predict_request(
+    model: str,
+    request: Any,
+    candidates: Any,
+    counts: Any,
+    outputs: Sequence[str],
+    groups: Mapping[str, Sequence[str]] | None,
+    dtype: str,
+    version: int | None,
+) -> Any:
+    if dtype not in ("fp32", "fp16", "bf16"):
+        raise InvalidRequest(f'dtype is "fp32", "fp16" or "bf16", not {dtype!r}')
+    request_side = read_side(request, single_bag=counts is None)
+    candidate_side = read_side(candidates)
+    try:
+        sizes = integers([count_rows(candidates, candidate_side)] if counts is None else counts)
+        if sizes.ndim != 1 or np.any((sizes < 0) | (sizes >= 2**31)):
+            raise ValueError("expected a list with each request's number of candidates")
+    except ValueError as error:
+        raise InvalidRequest(f"counts: {error}") from None
+    check_bags(request_side, len(sizes), "request(s); several need counts=")
+    check_bags(candidate_side, int(sizes.sum()), "candidates")
+    return message("PredictRequest")(
+        model=model,
+        version=version or 0,
+        candidates=sizes.tolist(),
+        request_features=map(on_the_wire, request_side),
+        candidate_features=map(on_the_wire, candidate_side),
+        outputs=names(outputs),
+        groups=[{"name": name, "keys": names(keys)} for name, keys in (groups or {}).items()],
+        output_type=f"TYPE_{dtype.upper()}",
+    )

@@ -1,0 +1,161 @@
+"""A served model as a PyTorch module."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparch._client import Client
+from sparch._features import Integers, Keyed, check_bags, read_side, take_bags
+from sparch._replies import Outputs
+from sparch.errors import InvalidRequest, VersionMismatch
+
+__all__ = ["RemoteSparseArch"]
+
+_DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class Embeddings(dict[str, Any]):
+    """Tensors by name. `to_dict` lets it stand in for a KeyedTensor too."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return self
+
+
+def _first_rows(features: Sequence[Keyed], rows: int) -> Integers:
+    """The rows where any of `features`, each a single key, differs from the row before."""
+    starts = np.arange(rows) == 0
+    for feature in features:
+        lengths = feature.lengths[0]
+        starts[1:] |= lengths[1:] != lengths[:-1]
+        row = np.repeat(np.arange(rows), lengths)
+        before = np.maximum(np.arange(len(row)) - lengths[row], 0)
+        for values in (feature.values, feature.weights):
+            if values is not None:
+                starts[row[values != values[before]]] = True
+    return np.flatnonzero(starts)
+
+
+class RemoteSparseArch(torch.nn.Module):
+    """Stands in for a model's embedding collections and regroup, for inference.
+
+    It stays with the version that is served when it is made, or with `version` and `fingerprint`
+    if they are given, and raises rather than use other embeddings under the same dense model.
+    """
+
+    def __init__(
+        self,
+        client: Client | str | Sequence[str],
+        model: str,
+        *,
+        version: int | None = None,
+        fingerprint: str | None = None,
+        outputs: Sequence[str] = (),
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        if dtype not in _DTYPES:
+            raise ValueError(f"dtype is one of {list(_DTYPES)}, not {dtype}")
+        self.client = client if isinstance(client, Client) else Client(client)
+        self.metadata = self.client.metadata(model, version)
+        self.fingerprint = fingerprint or self.metadata.fingerprint
+        self.outputs, self.dtype = outputs, dtype
+        # It has no parameters, so this is what follows the model to its device.
+        self.anchor: torch.Tensor
+        self.register_buffer("anchor", torch.empty(0), persistent=False)
+        self._check(self.metadata.fingerprint)
+
+    def forward(self, *features: Any, request: Any = None, counts: Any = None) -> Embeddings:
+        """Takes the KeyedJaggedTensors that the collections took, and returns a row for each row.
+
+        Neighbouring rows with equal request-only features are sent, and pooled, as one request.
+        To avoid repeating those at all, pass them as `request`, with `counts` for several.
+        Sequences come back as JaggedTensors; padded ones as tensors, with "<name>.lengths".
+        """
+        tensors = read_side(list(features))
+        if not tensors and counts is None:
+            raise InvalidRequest("there are no features")
+        rows = tensors[0].bags if tensors else int(sum(counts))
+        check_bags(tensors, rows, "rows")
+        users, candidates = self._by_side(tensors)
+        if request is None:
+            firsts = _first_rows(users, rows)
+            counts = np.diff(firsts, append=rows)
+            users = [feature.take(firsts) for feature in users]
+            if rows == 0:  # the protocol has no batch without a request
+                counts = [0]
+                users = [replace(user, lengths=np.zeros((1, 1), np.int32)) for user in users]
+        else:
+            given, misplaced = self._by_side(read_side(request, single_bag=counts is None))
+            if users or misplaced:
+                raise InvalidRequest(
+                    f"feature {(users or misplaced)[0].keys[0]!r} is on the wrong side"
+                )
+            users, counts = given, [rows] if counts is None else counts
+
+        reply = self.client.predict(
+            self.metadata.model,
+            users,
+            candidates,
+            counts=counts,
+            outputs=self.outputs,
+            dtype=_DTYPES[self.dtype],
+            version=self.metadata.version,
+        )
+        self._check(reply.fingerprint)
+        return self._expand(reply, np.repeat(np.arange(len(counts)), np.asarray(counts)))
+
+    def extra_repr(self) -> str:
+        return f"model={self.metadata.model!r}, version={self.metadata.version}"
+
+    def _check(self, fingerprint: str) -> None:
+        if fingerprint != self.fingerprint:
+            raise VersionMismatch(
+                f"model {self.metadata.model!r}, version {self.metadata.version}, has the "
+                f"fingerprint {fingerprint}, not {self.fingerprint}: its embeddings have changed"
+            )
+
+    def _by_side(self, tensors: list[Keyed]) -> tuple[list[Keyed], list[Keyed]]:
+        """The model's features. As in TorchRec, unweighted ones ignore any weights they have."""
+        known: dict[str, Keyed] = {}
+        for feature in (single for tensor in tensors for single in tensor.split()):
+            (name,) = feature.keys
+            if name not in self.metadata.features:
+                continue
+            other = known.get(name, feature)
+            if not (
+                np.array_equal(other.lengths, feature.lengths)
+                and np.array_equal(other.values, feature.values)
+            ):
+                raise InvalidRequest(f"feature {name!r} is given twice, with different ids")
+            weights = other.weights if feature.weights is None else feature.weights
+            known[name] = replace(
+                feature, weights=weights if self.metadata.features[name].weighted else None
+            )
+        users = [f for name, f in known.items() if self.metadata.features[name].request_only]
+        return users, [
+            f for name, f in known.items() if not self.metadata.features[name].request_only
+        ]
+
+    def _expand(self, reply: Outputs, request_of_row: Integers) -> Embeddings:
+        def tensor(array: Any) -> torch.Tensor:
+            dtype = self.dtype if array.dtype.kind == "f" else None
+            return torch.tensor(array, dtype=dtype, device=self.anchor.device)
+
+        embeddings = Embeddings()
+        for name, values in reply.items():
+            if (output := self.metadata.outputs.get(name)) is None:
+                continue
+            picks = request_of_row if output.request_only else np.arange(len(request_of_row))
+            if output.sequence and not output.padded_length:
+                from torchrec import JaggedTensor
+
+                positions, lengths = take_bags(reply[f"{name}.lengths"], picks)
+                embeddings[name] = JaggedTensor(tensor(values[positions]), lengths=tensor(lengths))
+                continue
+            embeddings[name] = tensor(values[picks] if output.request_only else values)
+            if output.sequence:
+                embeddings[f"{name}.lengths"] = tensor(reply[f"{name}.lengths"][picks])
+        return embeddings

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "sparse_arch/batch/model.h"
+#include "sparse_arch/engine.h"
+#include "sparse_arch/files/model_folder.h"
+
+namespace sparch {
+
+// Fills `model`, which is new: places the tables, and reads everything that is not left to a store.
+absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, Model& model);
+
+}  // namespace sparch

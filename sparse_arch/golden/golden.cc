@@ -1,0 +1,128 @@
+#include "sparse_arch/golden/golden.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/status.h"
+#include "sparse_arch/plan/name_index.h"
+
+namespace sparch {
+namespace {
+
+template <typename T>
+std::span<const T> View(const google::protobuf::RepeatedField<T>& field) {
+  return {field.data(), static_cast<size_t>(field.size())};
+}
+
+template <typename T>
+std::span<const T> View(const Tensor& tensor) {
+  return {reinterpret_cast<const T*>(tensor.data.data()), tensor.data.size() / sizeof(T)};
+}
+
+absl::Status Record(const Result& result, v1::GoldenRequest::Key& key) {
+  const Tensor& output = result.outputs[0];
+  const std::span<const float> values = View<float>(output);
+  const auto lengths =
+      result.outputs.size() > 1 ? View<int32_t>(result.outputs[1]) : std::span<const int32_t>();
+  key.mutable_lengths()->Assign(lengths.begin(), lengths.end());
+  if (output.rank < 3) {
+    key.mutable_values()->Assign(values.begin(), values.end());
+    return absl::OkStatus();
+  }
+  key.clear_values();
+  const auto bag_size = static_cast<size_t>(output.steps * output.columns);
+  for (size_t bag = 0; bag < lengths.size(); ++bag) {
+    const std::span<const float> padded = values.subspan(bag * bag_size, bag_size);
+    const auto padding = padded.begin() + lengths[bag] * output.columns;
+    key.mutable_values()->Add(padded.begin(), padding);
+    if (std::any_of(padding, padded.end(), [](float value) { return value != 0; })) {
+      return absl::DataLossError(Cat("key ", Quote(key.name()), " is not padded with zeros"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Compare(const v1::GoldenRequest::Key& expected, const v1::GoldenRequest::Key& actual,
+             KeyError& error) {
+  error.values += static_cast<size_t>(expected.values_size());
+  if (expected.values_size() != actual.values_size() ||
+      expected.values_size() != expected.tolerances_size() ||
+      !std::ranges::equal(expected.lengths(), actual.lengths())) {
+    error.wrong += static_cast<size_t>(std::max(expected.values_size(), 1));
+    error.largest = INFINITY;
+    return;
+  }
+  for (int i = 0; i < expected.values_size(); ++i) {
+    const double want = expected.values(i);
+    const double got = actual.values(i);
+    if (want == got || (std::isnan(want) && std::isnan(got))) continue;
+    const double difference = std::isnan(got - want) ? INFINITY : std::abs(got - want);
+    error.largest = std::max(error.largest, difference);
+    if (std::isinf(difference) || !(difference <= expected.tolerances(i))) ++error.wrong;
+  }
+  for (const float tolerance : expected.tolerances()) {
+    error.largest_tolerance = std::max<double>(error.largest_tolerance, tolerance);
+  }
+}
+
+}  // namespace
+
+absl::Status RunGolden(const Engine& engine, OutputAllocator& allocator,
+                       v1::GoldenRequest& golden) {
+  std::vector<std::string_view> names;
+  names.reserve(static_cast<size_t>(golden.features_size()));
+  std::array<std::vector<KeyedJagged>, 2> sides;
+  for (const v1::GoldenRequest::Feature& feature : golden.features()) {
+    sides[feature.request_only() ? 0 : 1].push_back({{&names.emplace_back(feature.name()), 1},
+                                                     std::as_bytes(View(feature.lengths())),
+                                                     std::as_bytes(View(feature.ids())),
+                                                     std::as_bytes(View(feature.weights()))});
+  }
+  Result result;
+  // One key at a time, so that long padded sequences never add up to a limit. Asking for it as a
+  // group reaches it even where a group of the model has its name.
+  for (v1::GoldenRequest::Key& key : *golden.mutable_keys()) {
+    const std::string_view name = key.name();
+    const GroupSpec group{name, {&name, 1}};
+    const Request request{View(golden.candidates()), sides[0], sides[1], {}, {&group, 1}};
+    absl::Status status = engine.Run(request, allocator, result);
+    if (status.ok()) status = Record(result, key);
+    if (!status.ok()) return At(status, "a golden request fails");
+  }
+  return absl::OkStatus();
+}
+
+std::vector<KeyError> CompareGolden(const v1::GoldenRequests& expected,
+                                    const v1::GoldenRequests& actual) {
+  std::vector<KeyError> errors;
+  NameIndex index;
+  for (int r = 0; r < expected.requests_size(); ++r) {
+    for (int k = 0; k < expected.requests(r).keys_size(); ++k) {
+      const v1::GoldenRequest::Key& key = expected.requests(r).keys(k);
+      const auto [position, is_new] = index.Add(key.name());
+      if (is_new) errors.push_back({key.name()});
+      Compare(key, actual.requests(r).keys(k), errors[position]);
+    }
+  }
+  return errors;
+}
+
+absl::StatusOr<std::vector<KeyError>> ReplayGolden(const Engine& engine,
+                                                   OutputAllocator& allocator) {
+  v1::GoldenRequests actual = engine.golden();
+  for (v1::GoldenRequest& request : *actual.mutable_requests()) {
+    if (auto status = RunGolden(engine, allocator, request); !status.ok()) return status;
+  }
+  return CompareGolden(engine.golden(), actual);
+}
+
+absl::Status CheckKeyErrors(const std::vector<KeyError>& errors) {
+  const auto wrong = std::ranges::find_if_not(errors, &KeyError::ok);
+  if (wrong == errors.end()) return absl::OkStatus();
+  return absl::DataLossError(
+      Cat("it fails its golden requests: key ", Quote(wrong->key), " has ", wrong->wrong,
+          " wrong values of ", wrong->values,
+          std::isinf(wrong->largest) ? "" : Cat(", off by up to ", wrong->largest)));
+}
+
+}  // namespace sparch

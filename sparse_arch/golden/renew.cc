@@ -1,0 +1,96 @@
+#include "sparse_arch/golden/renew.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/reference.h"
+#include "sparse_arch/executors/executor.h"
+#include "sparse_arch/golden/golden.h"
+#include "sparse_arch/memory/buffer_pool.h"
+#include "sparse_arch/tables/row_store.h"
+
+namespace sparch {
+namespace {
+
+class FileStore final : public RowStore {
+ public:
+  explicit FileStore(TableFile file) : file_(std::move(file)) {}
+
+  void Fetch(std::span<const int64_t> keys, std::span<std::byte> out, const Context& /*context*/,
+             Done done) override {
+    std::vector<std::byte> row(file_.info().stride);
+    const size_t size = out.size() / keys.size();
+    absl::Status status;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      status.Update(file_.ReadRows(keys[i], row));
+      std::copy_n(row.begin(), size, &out[i * size]);
+    }
+    done(status);
+  }
+
+ private:
+  const TableFile file_;
+};
+
+// Writes fp32 outputs: the exact results, or how far from them a kernel may be.
+class ReferenceExecutor final : public Executor {
+ public:
+  absl::StatusOr<Table> Load(const TableFile& /*file*/) override {
+    return absl::UnimplementedError("the reference pools only gathered rows");
+  }
+
+  void Pool(const Work& work, const Context& /*context*/, Done done) override {
+    for (const PoolTask& task : work.tasks) {
+      for (uint32_t bag = 0; bag < task.bags.num_bags; ++bag) PoolBag(task, bag);
+    }
+    done(absl::OkStatus());
+  }
+
+  bool tolerances = false;
+
+ private:
+  void PoolBag(const PoolTask& task, uint32_t bag) const {
+    const std::vector<reference::Value> values =
+        reference::PoolBag(task.table, task.bags, bag, task.mean);
+    for (uint32_t d = 0; d < task.num_destinations; ++d) {
+      const Destination& to = task.destinations[d];
+      const bool repeated = d >= task.num_destinations - task.num_repeated;
+      const uint32_t end = repeated ? task.repeats[bag + 1] : bag + 1;
+      for (uint32_t row = repeated ? task.repeats[bag] : bag; row < end; ++row) {
+        std::ranges::transform(
+            values, reinterpret_cast<float*>(to.base + row * to.row_stride) + to.column,
+            [this](reference::Value value) {
+              // The exact value is itself rounded, to be stored.
+              const double tolerance = value.error + std::abs(value.exact) * 0x1p-23;
+              return static_cast<float>(tolerances ? tolerance : value.exact);
+            });
+      }
+    }
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
+                                               const v1::GoldenRequests& old) {
+  const auto executor = std::make_shared<ReferenceExecutor>();
+  const auto engine =
+      Engine::Load(folder, {.executor = executor, .place = [](const TableFile& file) {
+                              return Placement{.store = std::make_shared<FileStore>(file)};
+                            }});
+  if (!engine.ok()) return engine.status();
+  BufferPool buffers(Limits().max_output_bytes);
+  v1::GoldenRequests golden = old;
+  golden.set_source("sparch's float64 reference");
+  for (v1::GoldenRequest& request : *golden.mutable_requests()) {
+    executor->tolerances = true;
+    if (auto status = RunGolden(**engine, buffers, request); !status.ok()) return status;
+    for (v1::GoldenRequest::Key& key : *request.mutable_keys())
+      *key.mutable_tolerances() = key.values();
+    executor->tolerances = false;
+    if (auto status = RunGolden(**engine, buffers, request); !status.ok()) return status;
+  }
+  return golden;
+}
+
+}  // namespace sparch

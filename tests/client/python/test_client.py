@@ -1,0 +1,202 @@
+"""The Python client against real servers. Nothing here needs PyTorch."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from programs import documented_request, serve
+
+import sparch
+
+USER = {"history": [3, 17], "interests": {"ids": [4, 9], "weights": [0.5, 2]}}
+PAIR = [[11, 11, item, item, *[22.5] * 32] for item in (8, 22, 0)]
+
+
+@pytest.fixture(scope="module")
+def target(model):
+    with serve("--model", model) as server:
+        yield server.target
+
+
+@pytest.fixture
+def client(target):
+    with sparch.Client(target) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    "candidates",
+    [
+        {"item": [7, [9, 11], []]},
+        {"item": (np.int16(7), np.array([9, 11]), None)},
+        {"item": [7.0, [9, 11], []], "unknown": np.zeros((3, 2), int)},
+        {"item": {"ids": [[7], [9, 11], []], "weights": [[1], [1, 1], []]}},
+        {"item": sparch.Jagged(np.int32([7, 9, 11]), lengths=[1, 2, 0])},
+        {"item": sparch.Jagged(np.uint8([7, 9, 11]), offsets=np.array([0, 1, 3, 3]))},
+        {"item": sparch.Jagged(np.array([7, 0, 9, 0, 11], ">i8")[::2], lengths=[1, 2, 0])},
+        documented_request()["candidates"],
+    ],
+)
+def test_every_form_of_a_feature(client, candidates):
+    outputs = client.predict("ranker", USER, candidates)
+    assert outputs["pair"].tolist() == PAIR
+    assert (outputs["user"].shape, outputs["user"].dtype, outputs.version) == ((1, 32), "f4", 1)
+
+
+def test_several_requests_and_none_of_their_candidates(client):
+    users = {"history": [[1], 3], "interests": [None, {"ids": 0, "weights": 2}]}
+    outputs = client.predict("ranker", users, {"item": np.array([[0, 1], [2, 3]])}, counts=[0, 2])
+    assert outputs["user"][:, 0].tolist() == [0, 2]
+    assert outputs["pair"][:, 1:3].tolist() == [[4, 3], [4, 7]]
+    assert client.predict("ranker", USER)["pair"].shape == (0, 36)
+
+
+@pytest.mark.parametrize(("dtype", "numpy_type"), [("fp16", "f2"), ("bf16", "f4")])
+def test_chosen_outputs(client, dtype, numpy_type):
+    groups = {"twice": ["interests", "interests"]}
+    outputs = client.predict("ranker", USER, outputs="user", groups=groups, dtype=dtype)
+    assert list(outputs) == ["user", "twice"]
+    assert (outputs["twice"].tolist(), outputs["twice"].dtype) == ([[22.5] * 64], numpy_type)
+
+
+def test_replies_past_grpcs_default_limit(client):
+    assert client.predict("ranker", USER, {"item": np.zeros(50_000, int)})["pair"].nbytes > 4 << 20
+
+
+@pytest.mark.parametrize(
+    ("item", "words"),
+    [
+        ([1.5], "1.5 is not a 64-bit integer"),
+        (["7"], "'7' is not"),
+        ([2**64], "is not a 64-bit integer"),
+        (np.float32([7]), "float32 cannot hold ids"),
+        ([[[1]]], "nested too deeply"),
+        (7, "an entry for each row"),
+        ({"ids": [[1], [2, 3]], "weights": [[1, 1], [1]]}, "bag for bag"),
+        ({"id": [1]}, "expected the keys"),
+        (sparch.Jagged([1, 2], offsets=[0, 1]), "offsets must run from 0 to"),
+        (sparch.Jagged([1, 2], lengths=[1]), "add up to 1"),
+        # The server's own refusals show that these arrive exactly.
+        ([[2**53 + 1, 1.0]], "id 9007199254740993 "),
+        ([[2**64 - 3, -1]], "id -3 "),
+        (np.uint64([2**63]), f"id {-(2**63)} "),
+        (np.uint32([2**32 - 1]), "id 4294967295 "),
+    ],
+)
+def test_bad_ids_are_refused_by_name(client, item, words):
+    with pytest.raises(sparch.InvalidRequest, match=f"feature .item.: .*{words}"):
+        client.predict("ranker", USER, {"item": item})
+
+
+def test_sides_must_agree_with_their_counts(client):
+    with pytest.raises(sparch.InvalidRequest, match="'b' has 2 bags, for 1 candidates"):
+        client.predict("ranker", USER, {"item": [1], "b": [1, 2]})
+    with pytest.raises(sparch.InvalidRequest, match="several need counts="):
+        client.predict("ranker", {"history": [[1], [2]]})
+
+
+def test_metadata(client):
+    assert client.models() == {"ranker": [1]}
+    metadata = client.metadata("ranker")
+    assert metadata.features["interests"] == sparch.Feature(request_only=True, weighted=True)
+    assert metadata.outputs["pair"].keys == (("item_vec", slice(0, 4)), ("interests", slice(4, 36)))
+    assert metadata.fingerprint == client.predict("ranker", USER).fingerprint
+    with pytest.raises(sparch.NotFound, match="no version 2"):
+        client.predict("ranker", USER, version=2)
+
+
+def test_asyncio(target):
+    async def main():
+        async with sparch.AsyncClient(target) as client:
+            calls = (client.predict("ranker", USER, {"item": [item]}) for item in range(20))
+            replies = await asyncio.gather(*calls)
+            assert [reply["pair"][0, 2] for reply in replies] == list(range(1, 21))
+            assert await client.models() == {"ranker": [1]}
+            assert (await client.metadata("ranker")).version == 1
+
+    asyncio.run(main())
+
+
+@contextlib.contextmanager
+def scripted(code=None, failures=1000):
+    """Answers its first calls with `code`, or for DEADLINE_EXCEEDED stays silent."""
+    calls, ended = [], threading.Event()
+
+    def predict(_, context):
+        calls.append(1)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            ended.wait()
+        if code and len(calls) <= failures:
+            context.abort(code, "scripted")
+        return b""
+
+    methods = {"Predict": grpc.unary_unary_rpc_method_handler(predict)}
+    handler = grpc.method_handlers_generic_handler("sparch.v1.Inference", methods)
+    server = grpc.server(ThreadPoolExecutor(2), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"127.0.0.1:{port}", calls
+    finally:
+        ended.set()
+        server.stop(None).wait()
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def call(request):
+    def blocking(targets, times=1, **options):
+        with sparch.Client(targets, **options) as client:
+            return [client.predict("m") for _ in range(times)]
+
+    async def with_asyncio(targets, times=1, **options):
+        async with sparch.AsyncClient(targets, **options) as client:
+            return [await client.predict("m") for _ in range(times)]
+
+    if request.param == "blocking":
+        return blocking
+    return lambda *arguments, **options: asyncio.run(with_asyncio(*arguments, **options))
+
+
+def test_servers_take_turns_and_a_dead_one_is_passed_over(call, tmp_path):
+    with scripted() as (a, a_calls), scripted() as (b, b_calls):
+        call([a, b], times=6)
+        assert (len(a_calls), len(b_calls)) == (3, 3)
+        call(f"unix:{tmp_path}/nobody, {a}", times=4, retries=0)
+        assert len(a_calls) == 7
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "attempts"),
+    [
+        ("UNAVAILABLE", sparch.Unavailable, 3),
+        ("RESOURCE_EXHAUSTED", sparch.ResourceExhausted, 3),
+        ("INVALID_ARGUMENT", sparch.InvalidRequest, 1),
+        ("NOT_FOUND", sparch.NotFound, 1),
+        ("INTERNAL", sparch.Error, 1),
+    ],
+)
+def test_retries_are_bounded_and_only_for_what_may_pass(call, code, error, attempts):
+    with scripted(grpc.StatusCode[code]) as (target, calls), pytest.raises(error, match="scripted"):
+        call(target, retries=2, backoff=0.001)
+    assert len(calls) == attempts
+
+
+def test_an_overload_passes(call):
+    with scripted(grpc.StatusCode.RESOURCE_EXHAUSTED, failures=2) as (target, _):
+        assert call(target, retries=2, backoff=0.001) == [{}]
+
+
+def test_the_deadline_covers_calls_and_waits(call):
+    silent = scripted(grpc.StatusCode.DEADLINE_EXCEEDED)
+    with silent as (target, _), pytest.raises(sparch.DeadlineExceeded, match=target):
+        call(target, timeout=0.1)
+    with (
+        scripted(grpc.StatusCode.UNAVAILABLE) as (target, calls),
+        pytest.raises(sparch.Unavailable),
+    ):
+        call(target, backoff=3600)
+    assert len(calls) == 1
