@@ -13,7 +13,7 @@ absl::StatusOr<ModelHandle> Registry::Load(const std::string& folder) {
   absl::StatusOr<std::unique_ptr<Engine>> engine = Engine::Load(folder, options_);
   if (!engine.ok()) return At(engine.status(), "model ", Quote(model->name));
   model->engine = *std::move(engine);
-  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(*model->engine, outputs_);
+  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(*model->engine);
   if (auto status = errors.ok() ? CheckKeyErrors(*errors) : errors.status(); !status.ok()) {
     return At(status, "model ", Quote(model->name));
   }

@@ -28,11 +28,8 @@ using ModelHandle = std::shared_ptr<const ServedModel>;
 class Registry {
  public:
   // `device` names the executor in metrics.
-  Registry(EngineOptions options, std::string device, Metrics& metrics, OutputAllocator& outputs)
-      : options_(std::move(options)),
-        device_(std::move(device)),
-        metrics_(metrics),
-        outputs_(outputs) {}
+  Registry(EngineOptions options, std::string device, Metrics& metrics)
+      : options_(std::move(options)), device_(std::move(device)), metrics_(metrics) {}
 
   // Serves the model in `folder` under the folder's name, as version 1, once it has passed its
   // golden requests, which also warm it.
@@ -48,7 +45,6 @@ class Registry {
   const EngineOptions options_;
   const std::string device_;
   Metrics& metrics_;
-  OutputAllocator& outputs_;
   mutable Mutex mutex_;
   std::map<std::string, ModelHandle, std::less<>> models_ ABSL_GUARDED_BY(mutex_);
 };

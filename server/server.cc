@@ -32,8 +32,7 @@ class GrpcServer final : public Server {
       : options_(options),
         threads_(threads),
         outputs_(options.max_reply_memory, device.output_memory, device.max_idle_output_bytes),
-        registry_({.limits = options.limits, .executor = device.executor}, device.name, metrics_,
-                  outputs_),
+        registry_({.limits = options.limits, .executor = device.executor}, device.name, metrics_),
         scheduler_({.slots = threads}),
         native_(
             NativeService::Create({registry_, scheduler_, metrics_, outputs_, options.limits})) {}

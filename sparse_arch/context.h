@@ -4,8 +4,10 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <optional>
 
 #include "absl/status/status.h"
+#include "sparse_arch/limits.h"
 
 namespace sparch {
 
@@ -30,6 +32,8 @@ struct Context {
   Clock::time_point deadline = Clock::time_point::max();
   // Optional. Must outlive the run.
   const std::atomic<bool>* cancelled = nullptr;
+  // Instead of the engine's.
+  std::optional<Limits> limits;
 };
 
 }  // namespace sparch

@@ -5,7 +5,6 @@
 #include "client/cli/text_table.h"
 #include "sparse_arch/executors/cpu_executor.h"
 #include "sparse_arch/golden/golden.h"
-#include "sparse_arch/memory/buffer_pool.h"
 
 namespace sparch::cli {
 
@@ -19,8 +18,7 @@ absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
             " loads, and matches any checksums that it has, "
             "but has no golden requests; sparch.export writes them"));
   }
-  BufferPool buffers(Limits().max_output_bytes);
-  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine, buffers);
+  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
   if (!errors.ok()) return At(errors.status(), Escape(options.folder));
 
   out << golden.requests_size() << " golden requests, answered by " << Escape(golden.source())

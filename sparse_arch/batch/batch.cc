@@ -29,16 +29,17 @@ absl::Status Batch::Prepare(const Request& request) {
   if (IsInteger(request.output_type)) return Invalid("the output type must be fp32, fp16 or bf16");
   output_type_ = request.output_type;
   const Schema& schema = model_.schema;
+  const Limits limits = context_.limits.value_or(model_.limits);
   plan_ = &model_.default_plan;
   if (!request.outputs.empty() || !request.groups.empty()) {
     plan_ = &own_plan_;
     absl::Status status = own_plan_.Compile(schema, request.outputs, request.groups);
     if (!status.ok()) return status;
   }
-  absl::Status status = inputs_.Read(schema, request, model_.limits, arena_, result_->stats);
+  absl::Status status = inputs_.Read(schema, request, limits, arena_, result_->stats);
   if (!status.ok()) return status;
   const auto lay_out = [&] {
-    return layout_.Compute(schema, *plan_, inputs_, bags_, output_type_, model_.limits);
+    return layout_.Compute(schema, *plan_, inputs_, bags_, output_type_, limits);
   };
   // First with every sequence empty, so that most outputs past the limit are refused before ids
   // are copied.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/status.h"
+#include "sparse_arch/memory/buffer_pool.h"
 #include "sparse_arch/plan/name_index.h"
 
 namespace sparch {
@@ -67,8 +68,7 @@ void Compare(const v1::GoldenRequest::Key& expected, const v1::GoldenRequest::Ke
 
 }  // namespace
 
-absl::Status RunGolden(const Engine& engine, OutputAllocator& allocator,
-                       v1::GoldenRequest& golden) {
+absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden) {
   std::vector<std::string_view> names;
   names.reserve(static_cast<size_t>(golden.features_size()));
   std::array<std::vector<KeyedJagged>, 2> sides;
@@ -78,6 +78,8 @@ absl::Status RunGolden(const Engine& engine, OutputAllocator& allocator,
                                                      std::as_bytes(View(feature.ids())),
                                                      std::as_bytes(View(feature.weights()))});
   }
+  // The limits that an operator set are for callers' requests.
+  BufferPool allocator(Limits().max_output_bytes);
   Result result;
   // One key at a time, so that long padded sequences never add up to a limit. Asking for it as a
   // group reaches it even where a group of the model has its name.
@@ -85,7 +87,7 @@ absl::Status RunGolden(const Engine& engine, OutputAllocator& allocator,
     const std::string_view name = key.name();
     const GroupSpec group{name, {&name, 1}};
     const Request request{View(golden.candidates()), sides[0], sides[1], {}, {&group, 1}};
-    absl::Status status = engine.Run(request, allocator, result);
+    absl::Status status = engine.Run(request, allocator, result, {.limits = Limits()});
     if (status.ok()) status = Record(result, key);
     if (!status.ok()) return At(status, "a golden request fails");
   }
@@ -107,11 +109,10 @@ std::vector<KeyError> CompareGolden(const v1::GoldenRequests& expected,
   return errors;
 }
 
-absl::StatusOr<std::vector<KeyError>> ReplayGolden(const Engine& engine,
-                                                   OutputAllocator& allocator) {
+absl::StatusOr<std::vector<KeyError>> ReplayGolden(const Engine& engine) {
   v1::GoldenRequests actual = engine.golden();
   for (v1::GoldenRequest& request : *actual.mutable_requests()) {
-    if (auto status = RunGolden(engine, allocator, request); !status.ok()) return status;
+    if (auto status = RunGolden(engine, request); !status.ok()) return status;
   }
   return CompareGolden(engine.golden(), actual);
 }

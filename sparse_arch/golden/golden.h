@@ -12,7 +12,7 @@ namespace sparch {
 
 // Runs `golden` and stores, in it, what the engine returns for each of its keys: values and
 // lengths, but not tolerances.
-absl::Status RunGolden(const Engine& engine, OutputAllocator& allocator, v1::GoldenRequest& golden);
+absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden);
 
 struct KeyError {
   bool ok() const { return wrong == 0; }
@@ -29,8 +29,7 @@ std::vector<KeyError> CompareGolden(const v1::GoldenRequests& expected,
                                     const v1::GoldenRequests& actual);
 
 // Replays the engine's own golden requests. Fails only if they cannot be run.
-absl::StatusOr<std::vector<KeyError>> ReplayGolden(const Engine& engine,
-                                                   OutputAllocator& allocator);
+absl::StatusOr<std::vector<KeyError>> ReplayGolden(const Engine& engine);
 
 // Names the first key that is wrong.
 absl::Status CheckKeyErrors(const std::vector<KeyError>& errors);

@@ -6,7 +6,6 @@
 #include "kernels/reference.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/golden/golden.h"
-#include "sparse_arch/memory/buffer_pool.h"
 #include "sparse_arch/tables/row_store.h"
 
 namespace sparch {
@@ -79,16 +78,15 @@ absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
                               return Placement{.store = std::make_shared<FileStore>(file)};
                             }});
   if (!engine.ok()) return engine.status();
-  BufferPool buffers(Limits().max_output_bytes);
   v1::GoldenRequests golden = old;
   golden.set_source("sparch's float64 reference");
   for (v1::GoldenRequest& request : *golden.mutable_requests()) {
     executor->tolerances = true;
-    if (auto status = RunGolden(**engine, buffers, request); !status.ok()) return status;
+    if (auto status = RunGolden(**engine, request); !status.ok()) return status;
     for (v1::GoldenRequest::Key& key : *request.mutable_keys())
       *key.mutable_tolerances() = key.values();
     executor->tolerances = false;
-    if (auto status = RunGolden(**engine, buffers, request); !status.ok()) return status;
+    if (auto status = RunGolden(**engine, request); !status.ok()) return status;
   }
   return golden;
 }

@@ -61,6 +61,21 @@ def test_split_scales_come_from_a_checkpoint_too(folder):
         assert_same(remote(batch()), module(batch()))
 
 
+def test_like_named_modules_do_not_stand_in_for_each_other(folder):
+    model = Holder(item=torch.nn.Embedding(5, 4), tower=Holder(item=torch.nn.Embedding(5, 4)))
+    with pytest.raises(sparch.ExportError, match="no tensor item"):
+        sparch.export(model, folder, checkpoint={"tower.item.weight": model.tower.item.weight})
+    nested = sparch.export(model, folder, checkpoint={"model": model.state_dict()})
+    assert nested.fingerprint == sparch.export(model, folder.with_name("live")).fingerprint
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_packed_rows_of_another_format_are_refused(split, folder):
+    int8 = quantised(bags(), torch.qint8, split).state_dict()
+    with pytest.raises(sparch.ExportError, match="in INT4, but"):
+        sparch.export(quantised(bags(), torch.quint4x2, split), folder, checkpoint=int8)
+
+
 def test_the_command_and_a_mean_across_row_shards(checkpoints, folder):
     config = folder.with_name("model.pbtxt")
     text = """format_version: 1
@@ -79,7 +94,9 @@ def test_the_command_and_a_mean_across_row_shards(checkpoints, folder):
         config,
         folder,
     ]
-    subprocess.run([*command, "--quantize", "int8"], env=ENVIRONMENT, check=True)
+    subprocess.run(
+        [*command, "--quantize=int8", "--prefix=model.sparse"], env=ENVIRONMENT, check=True
+    )
     with served(folder) as remote:
         outputs = remote.client.predict("model", candidates={"f": [[0, 49]]})
     assert {key: rows.tolist() for key, rows in outputs.items()} == {
@@ -98,8 +115,14 @@ def test_a_checkpoint_that_does_not_fit_is_refused(checkpoints, trained, folder)
     state, key = trained.state_dict(), "sparse.embedding_bags.c.weight"
     assert f"no tensor {key}" in refusal({k: v for k, v in state.items() if k != key})
     assert "is 50 x 32" in refusal(state | {key: torch.zeros(49, 32)})
-    assert "could be any of" in refusal({"model": state, "ema": state})
-    assert "no tensor x." in refusal({"model": state, "ema": state}, checkpoint_prefix="x.")
+    assert "any of ['ema.', 'model.']" in refusal({"model": state, "ema": state})
+    assert "any of ['exp_avg.']" in refusal({"exp_avg": state})
+    assert "no tensor" in refusal(
+        {"model" if k == key else "module": {k: v} for k, v in state.items()}
+    )
+    assert "no tensor x." in refusal({"model": state, "ema": state}, checkpoint_prefix="x")
+    torch.save({"model": state, "extra": range(3)}, folder.with_name("pickled"))
+    assert "load it yourself" in refusal(folder.with_name("pickled"))
     assert "nowhere" in refusal(folder.with_name("nowhere"))
     damaged = shutil.copytree(checkpoints["sharded"], folder.with_name("damaged"))
     os.truncate(damaged / "__1_0.distcp", 100)

@@ -255,9 +255,22 @@ def hooked():
     return module
 
 
+def inner_changed(**attributes):
+    module = bags()
+    vars(module.embedding_bags["a"]).update(attributes)
+    return module
+
+
+def mapped_twice():
+    configs = [table("a", ["user", "item"]), table("b", ["user"])]
+    return mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(
+        torchrec.EmbeddingBagCollection(configs), id_maps(configs)
+    )
+
+
 def secretly_changed():
     module = bags()
-    module.embedding_bags["a"].mode = "max"
+    module._feature_names[0] = ["item", "user"]
     return module
 
 
@@ -269,6 +282,10 @@ def secretly_changed():
         (lambda: Doubled([table("a", ["user"])]), "its forward"),
         (hooked, "hook"),
         (secretly_changed, "result for 'user'"),
+        (lambda: inner_changed(mode="max"), "differs from its config"),
+        (lambda: inner_changed(padding_idx=1), "differs from its config"),
+        (lambda: inner_changed(forward=print), "its forward"),
+        (mapped_twice, "'user' feeds several tables"),
         (lambda: feature_processor.PositionWeightedProcessor({"user": 3}), "cannot reproduce"),
         (lambda: managed(True, input_hash_func=lambda ids, size: ids % size), "input_hash_func"),
         (lambda: bags(device=torch.device("meta")), "checkpoint="),
@@ -291,9 +308,24 @@ def test_what_cannot_be_reproduced_is_refused_by_name(make, words, folder):
         ({"padded": ["tags"]}, "'tags': padded needs"),
         ({"max_length": -1}, "does not fit"),
         ({"keep": "last"}, "keep needs"),
+        ({"max_length": 2**31}, "over the limit"),
         ({"weighted": ["tags"]}, "weighted: ..tags"),
     ],
 )
 def test_wrong_options_are_named(options, words, folder):
     with pytest.raises(sparch.ExportError, match=words):
         sparch.export(bags(), folder, **options)
+
+
+def test_what_would_be_served_wrongly_or_not_at_all_is_refused(folder):
+    def tower():
+        return Holder(sparse=bags(), regroup=KTRegroupAsDict([["user"]], ["g"]))
+
+    for model, options, words in [
+        (nn.EmbeddingBag(9, 4, padding_idx=0), {"padding_id": -1}, "module's own, 0"),
+        (nn.EmbeddingBag(9, 4), {"features": {"": ["a\tb"]}}, "printable"),
+        (sequences(), {"groups": {"tags.lengths": ["user"]}}, "clashes"),
+        (Holder(one=tower(), two=tower()), {}, "several KTRegroupAsDicts"),
+    ]:
+        with pytest.raises(sparch.ExportError, match=words):
+            sparch.export(model, folder, **options)

@@ -1,5 +1,7 @@
 """TorchRec's tensors in the client, and the module that stands in for the collections."""
 
+import copy
+
 import pytest
 import torch
 import torchrec
@@ -42,6 +44,18 @@ def test_repeated_user_features_are_sent_once(folder, monkeypatch):
             features.keys(), torch.empty(0).long(), lengths=torch.empty(0).long()
         )
         assert remote(empty)["user"].shape == (0, 16)
+
+
+def test_dicts_copies_and_features_given_twice(folder):
+    module, features = bags(weighted=True), batch()
+    sparch.export(module, folder, request_only=["user"])
+    with served(folder) as remote:
+        assert_same(remote(features.to_dict()), module(features))
+        assert_same(copy.deepcopy(remote)(features, features), module(features))
+        other = batch()
+        other.weights().mul_(2)
+        with pytest.raises(sparch.InvalidRequest, match="different weights"):
+            remote(features, other)
 
 
 def test_user_features_given_apart(folder):

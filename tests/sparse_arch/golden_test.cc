@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include "sparse_arch/golden/renew.h"
-#include "sparse_arch/memory/buffer_pool.h"
 #include "tests/support/status.h"
 #include "tests/support/test_model.h"
 
@@ -29,10 +28,9 @@ class Golden : public testing::Test {
 
   absl::Status Replay(const std::string& bytes) {
     Overwrite(model_.path() + "/golden.binpb", bytes);
-    const auto engine = Engine::Load(model_.path());
+    const auto engine = Engine::Load(model_.path(), {.limits = {1, 1}});
     if (!engine.ok()) return engine.status();
-    BufferPool buffers(1 << 20);
-    const auto errors = ReplayGolden(**engine, buffers);
+    const auto errors = ReplayGolden(**engine);
     return errors.ok() ? CheckKeyErrors(*errors) : errors.status();
   }
 

@@ -57,6 +57,13 @@ class BaseClient:
         self._turns = itertools.count()
         self._channels: dict[str, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, or another process, makes connections of its own."""
+        return vars(self) | {"_channels": {}, "_turns": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turns=itertools.count())
+
     def _attempts(self, timeout: float | None) -> Attempts:
         first = next(self._turns) % len(self._targets)
         order = self._targets[first:] + self._targets[:first]

@@ -64,6 +64,8 @@ def take_bags(lengths: Integers, bags: Integers) -> tuple[Integers, Integers]:
 
 
 def to_numpy(value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError("a masked array would lose its mask; leave those ids out instead")
     if not hasattr(value, "detach"):
         return value
     tensor = value.detach().cpu()

@@ -74,7 +74,7 @@ class RemoteSparseArch(torch.nn.Module):
         To avoid repeating those at all, pass them as `request`, with `counts` for several.
         Sequences come back as JaggedTensors; padded ones as tensors, with "<name>.lengths".
         """
-        tensors = read_side(list(features))
+        tensors = [tensor for part in features for tensor in read_side(part)]
         if not tensors and counts is None:
             raise InvalidRequest("there are no features")
         rows = tensors[0].bags if tensors else int(sum(counts))
@@ -125,15 +125,14 @@ class RemoteSparseArch(torch.nn.Module):
             if name not in self.metadata.features:
                 continue
             other = known.get(name, feature)
-            if not (
-                np.array_equal(other.lengths, feature.lengths)
-                and np.array_equal(other.values, feature.values)
-            ):
+            weighted = self.metadata.features[name].weighted
+            given = [f.weights for f in (other, feature) if weighted and f.weights is not None]
+            pairs = [(other.lengths, feature.lengths), (other.values, feature.values)]
+            if other is not feature and not all(np.array_equal(*pair) for pair in pairs):
                 raise InvalidRequest(f"feature {name!r} is given twice, with different ids")
-            weights = other.weights if feature.weights is None else feature.weights
-            known[name] = replace(
-                feature, weights=weights if self.metadata.features[name].weighted else None
-            )
+            if given and not np.array_equal(given[0], given[-1], equal_nan=True):
+                raise InvalidRequest(f"feature {name!r} is given twice, with different weights")
+            known[name] = replace(feature, weights=given[0] if given else None)
         users = [f for name, f in known.items() if self.metadata.features[name].request_only]
         return users, [
             f for name, f in known.items() if not self.metadata.features[name].request_only

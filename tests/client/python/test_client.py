@@ -75,6 +75,7 @@ def test_replies_past_grpcs_default_limit(client):
         ([2**64], "is not a 64-bit integer"),
         (np.float32([7]), "float32 cannot hold ids"),
         ([[[1]]], "nested too deeply"),
+        (np.ma.array([1], mask=[True]), "lose its mask"),
         (7, "an entry for each row"),
         ({"ids": [[1], [2, 3]], "weights": [[1, 1], [1]]}, "bag for bag"),
         ({"id": [1]}, "expected the keys"),

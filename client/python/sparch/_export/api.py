@@ -6,14 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from google.protobuf import text_format
 from torch import nn
 
 from sparch._export import config as configs
-from sparch._export import modules
+from sparch._export import formats, modules
 from sparch._export.cross_check import cross_check
 from sparch._export.folder import Report, write_folder
-from sparch._export.sources import Source, StateDict, find_key, open_checkpoint
+from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
 from sparch._protos import message
 from sparch._requests import names
 from sparch.errors import ExportError
@@ -25,15 +26,32 @@ def find_tensors(
     config: Any, source: Source, prefix: str | None, aliases: Mapping[str, list[str]]
 ) -> None:
     """Changes every tensor's name in `config` to its key in `source`."""
-    for table in config.tables:
-        table.tensor = find_key(
-            source, aliases.get(table.name) or [table.tensor or table.name], prefix
-        )
     maps = [table.id_map for table in config.tables if table.HasField("id_map")]
     lookups = [lookup for collection in config.collections for lookup in collection.lookups]
     vectors = [lookup.position_weights for lookup in lookups if lookup.HasField("position_weights")]
-    for vector in [*vectors, *(m.ids for m in maps), *(m.rows for m in maps)]:
-        vector.tensor = find_key(source, [vector.tensor], prefix)
+    entries = [(t, aliases.get(t.name) or [t.tensor or t.name]) for t in config.tables]
+    entries += [
+        (v, [v.tensor]) for v in [*vectors, *(m.ids for m in maps), *(m.rows for m in maps)]
+    ]
+    prefix, keys = find_prefix(source, [names for _, names in entries], prefix), set(source.keys())
+    for entry, known_as in entries:
+        entry.tensor = next(prefix + name for name in known_as if prefix + name in keys)
+
+
+def check_shape(table: modules.Table, own: torch.Tensor, source: Source, key: str) -> None:
+    """Packed rows do not say what they hold, so their width is all there is to go by."""
+    spec, widths = source.spec(key), {table.dim}
+    if not spec.dtype.is_floating_point and table.format is not None:
+        exact = formats.row_bytes(table.format, table.dim)
+        if f"{key}_qscale" in source.keys():  # noqa: SIM118
+            widths = {exact - formats.HEADER_BYTES}
+        else:
+            widths = {exact, -(-exact // 16) * 16, getattr(own, "elem", own).shape[1]}
+    if spec.shape not in [(table.rows, width) for width in widths]:
+        raise ExportError(
+            f"table {table.name!r} is {table.rows} x {table.dim} in {table.format or 'floats'}, "
+            f"but {key} is {spec.shape} in {spec.dtype}"
+        )
 
 
 def export(
@@ -64,7 +82,7 @@ def export(
         quantize: "int8", "int4", "int2", "fp8", "fp16", "bf16" or "fp32"; or a dict by table.
         checkpoint: where the weights are, if not in `module`, which may then be on the meta
             device: a state_dict, a file from torch.save, safetensors, or a distributed checkpoint.
-        checkpoint_prefix: what precedes the module's own keys there, if that is ambiguous.
+        checkpoint_prefix: what precedes the module's own keys there, unless it is obvious.
         duplicate_keys: "concat", "first" or "last", for a key that several collections produce.
         out_of_range: "reject", "skip", "row_zero" or "modulo"; or a dict by table.
         padding_id, default_id, max_length, keep: one value, or a dict by feature. `keep` is
@@ -93,24 +111,15 @@ def export(
         found, tables, names(request_only), groups, duplicate_keys, out_of_range, lookup_options
     )
 
-    source = (
-        open_checkpoint(checkpoint)
-        if checkpoint is not None
-        else StateDict(modules.tensors_of(module))
-    )
+    own = modules.tensors_of(module)
+    source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
     aliases = {
         name: list(dict.fromkeys(table.key for table in tied)) for name, tied in tables.items()
     }
     find_tensors(config, source, checkpoint_prefix, aliases)
     for entry in config.tables:
-        table, spec = tables[entry.name][0], source.spec(entry.tensor)
-        if spec.shape[:1] != (table.rows,) or (
-            spec.dtype.is_floating_point and spec.shape[1:] != (table.dim,)
-        ):
-            raise ExportError(
-                f"table {table.name!r} is {table.rows} x {table.dim}, "
-                f"but {entry.tensor} is {spec.shape}"
-            )
+        table = tables[entry.name][0]
+        check_shape(table, own[table.key], source, entry.tensor)
     check = functools.partial(cross_check, found) if checkpoint is None else None
     return write_folder(config, source, Path(path), quantize, check)
 
@@ -134,6 +143,7 @@ def export_checkpoint(
         raise ExportError(f"{config}: save it as UTF-8 text") from None
     except (OSError, text_format.ParseError) as error:
         raise ExportError(f"{config}: {error}") from None
+    configs.check(parsed)
     source = open_checkpoint(checkpoint)
     find_tensors(parsed, source, checkpoint_prefix, {})
     return write_folder(parsed, source, Path(path), quantize)

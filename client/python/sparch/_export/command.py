@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument(
         "--quantize", metavar="FORMAT", help="int8, int4, int2, fp8, fp16, bf16 or fp32"
     )
-    parser.add_argument("--prefix", help="what precedes the tensors' names, if that is ambiguous")
+    parser.add_argument("--prefix", help="what precedes the tensors' names, unless it is obvious")
     given = parser.parse_args()
     try:
         from sparch._export.api import export_checkpoint

@@ -9,6 +9,8 @@ from sparch._export.modules import Found, Lookup, Table
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
+MAX_LENGTH = 2**24
+
 
 @dataclass(frozen=True)
 class Use:
@@ -50,6 +52,10 @@ def uses_by_key(config: Any, uses: list[Use]) -> dict[str, list[int]]:
     return {key: all_[kept[enum_of(config, "duplicate_keys")]] for key, all_ in keys.items()}
 
 
+def is_name(text: str) -> bool:
+    return text.isprintable() and 0 < len(text.encode()) <= 1024
+
+
 def check_lookup(use: Use, tables: Collection[str], sides: dict[str, bool]) -> None:
     lookup, positions = use.lookup, use.lookup.HasField("position_weights")
     faults = {
@@ -62,6 +68,10 @@ def check_lookup(use: Use, tables: Collection[str], sides: dict[str, bool]) -> N
         "it cannot have both weights and position weights": lookup.weighted and positions,
         "padded needs a sequence with a max_length": lookup.padded
         and not (use.sequence and lookup.max_length),
+        f"max_length is over the limit of {MAX_LENGTH}": lookup.max_length > MAX_LENGTH,
+        "it and its key need printable names of 1 to 1,024 bytes": not (
+            is_name(lookup.feature) and is_name(use.key)
+        ),
         "keep needs a max_length": lookup.keep and not lookup.max_length,
     }
     for fault, found in faults.items():
@@ -75,7 +85,7 @@ def check(config: Any) -> None:
         raise ExportError('the config needs "format_version: 1"')
     for kind in ("tables", "collections", "groups"):
         names = [entry.name for entry in getattr(config, kind)]
-        if len(set(names)) < len(names) or not all(name and name.isprintable() for name in names):
+        if len(set(names)) < len(names) or not all(map(is_name, names)):
             raise ExportError(f"{kind} need distinct, printable names, not {names}")
     uses, tables = uses_of(config), {table.name for table in config.tables}
     if not uses:
@@ -84,6 +94,7 @@ def check(config: Any) -> None:
     for use in uses:
         check_lookup(use, tables, sides)
     keys = uses_by_key(config, uses)
+    outputs = {*keys, *(group.name for group in config.groups)}
     for name, members in [
         *((key, [key]) for key in keys),
         *((g.name, g.keys) for g in config.groups),
@@ -99,6 +110,8 @@ def check(config: Any) -> None:
         }
         if len(kinds) > 1:
             raise ExportError(f"output {name!r} joins a sequence to something of another shape")
+        if inside[0].sequence and f"{name}.lengths" in outputs:
+            raise ExportError(f"output '{name}.lengths' clashes with the lengths of {name!r}")
 
 
 def per_name(option: str, value: Any, names: Collection[str]) -> Mapping[str, Any]:
@@ -159,15 +172,25 @@ def lookup_config(lookup: Lookup, options: Mapping[str, Mapping[str, Any]]) -> d
     config |= {
         name: given[lookup.feature] for name, given in options.items() if lookup.feature in given
     }
+    if lookup.padding_id not in (None, config["padding_id"]):
+        raise ExportError(
+            f"padding_id: feature {lookup.feature!r} has its module's own, {lookup.padding_id}"
+        )
     if "keep" in config:
         config["keep"] = "KEEP_" + choice("keep", config["keep"], ["FIRST", "LAST"])
     return config
 
 
-def choose_duplicate_rule(found: Found, from_module: bool) -> str:
+def choose_duplicate_rule(found: Found) -> str:
     keys = [lookup.key for collection in found.collections for lookup in collection.lookups]
-    if len(set(keys)) == len(keys) or not from_module:
+    if len(set(keys)) == len(keys) or not found.regroups:
         return "CONCAT"
+    if found.regroups > 1:
+        shared = sorted({key for key in keys if keys.count(key) > 1})
+        raise ExportError(
+            f"several collections produce {shared}, and there are several KTRegroupAsDicts, "
+            "which may each mean another; export the parts one by one, or set duplicate_keys="
+        )
     warnings.warn(
         "several collections produce the same key, and KTRegroupAsDict takes it from the last that "
         "it is given; this assumes that is the last in the model. Set duplicate_keys= to be sure.",
@@ -205,7 +228,7 @@ def build(
                 configs = [lookup_config(lookup, options) for lookup in lookups]
                 collections.append({"name": name, "request_only": side, "lookups": configs})
 
-    rule = duplicate_keys or choose_duplicate_rule(found, groups is None and bool(found.groups))
+    rule = duplicate_keys or choose_duplicate_rule(found)
     named = found.groups if groups is None else groups.items()
     entries = [table_config(tied[0], rules.get(name, "reject")) for name, tied in tables.items()]
     rule = choice("duplicate_keys", rule, ["CONCAT", "FIRST", "LAST"])

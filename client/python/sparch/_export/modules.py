@@ -47,6 +47,7 @@ class Found:
     collections: list[Collection] = field(default_factory=list)
     # From KTRegroupAsDict modules.
     groups: list[tuple[str, list[str]]] = field(default_factory=list)
+    regroups: int = 0
 
 
 # By TorchRec module, since PyTorch alone is enough for a model that has none of them.
@@ -137,6 +138,9 @@ def collection_lookups(path: str, module: Any) -> list[Lookup]:
             raise refuse(path, module, f"table {config.name} is a virtual table")
         if not quantised:
             table = plain_table(inner_path, inner, config.name)
+            check_unchanged(inner_path, inner, nn.EmbeddingBag if pooled else nn.Embedding)
+            if pooled and (inner.mode.upper(), inner.padding_idx) != (config.pooling.name, None):
+                raise refuse(inner_path, inner, "its mode or padding_idx differs from its config")
         elif config.data_type.name in NAMES:
             rows, key = inner.weight.shape[0], join(inner_path, "weight")
             table = Table(
@@ -183,6 +187,12 @@ def add_id_maps(path: str, collection: Any, lookups: list[Lookup]) -> None:
             path, collection, "its modules are not in table order, so TorchRec pairs them wrongly"
         )
     for lookup in lookups:
+        if lookup.key != lookup.feature:
+            raise refuse(
+                path,
+                collection,
+                f"feature {lookup.feature!r} feeds several tables, but is mapped only once",
+            )
         table = lookup.table
         inner, table.id_map = modules[table.name], join(path, table.name)
         if not isinstance(inner, base):
@@ -268,6 +278,7 @@ def find(
             continue
         elif kind == "KTRegroupAsDict":
             found.groups += zip(module._keys, module._groups, strict=True)
+            found.regroups += 1
         else:
             found.collections.append(Collection(path, module, torchrec_lookups(path, module)))
         seen.add(id(module))

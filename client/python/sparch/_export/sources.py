@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import os
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,11 @@ from typing import Any
 import torch
 
 from sparch.errors import ExportError
+
+WRAPPERS = {
+    "app", "model", "model_state_dict", "module", "state_dict",
+    "_dmp_wrapped_module", "_fsdp_wrapped_module", "_orig_mod",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,13 @@ class TorchFile(StateDict):
         super().__init__(self.load())
 
     def load(self) -> Mapping[Any, Any]:
-        state = torch.load(self.path, map_location="cpu", mmap=True, weights_only=True)
+        try:
+            state = torch.load(self.path, map_location="cpu", mmap=True, weights_only=True)
+        except pickle.UnpicklingError:
+            raise ValueError(
+                "it holds objects other than plain tensors; if you trust it, load it yourself and "
+                "give its state_dict as the checkpoint"
+            ) from None
         if not isinstance(state, Mapping):
             raise ValueError("it holds no state_dict")
         return state
@@ -215,17 +227,28 @@ def open_checkpoint(checkpoint: Any) -> Source:
         raise ExportError(f"cannot read the checkpoint {path}: {error}") from error
 
 
-def find_key(source: Source, names: list[str], prefix: str | None) -> str:
-    """The source's key for a tensor known by any of `names`, under `prefix` or under just one."""
-    keys = source.keys()
-    for name in names:
-        if (prefix or "") + name in keys:
-            return (prefix or "") + name
-        found = [key for key in keys if key.endswith("." + name)] if prefix is None else []
-        if len(found) > 1:
-            raise ExportError(f"{name} could be any of {found}; choose with a checkpoint prefix")
-        if found:
-            return found[0]
-    raise ExportError(
-        f"the checkpoint has no tensor {(prefix or '') + names[0]}; it has {keys[:5]}, ..."
+def find_prefix(source: Source, needed: list[list[str]], given: str | None) -> str:
+    """The one prefix under which `source` has a name from each list of `needed`.
+
+    It guesses only those that training code wraps a whole model in. Any other could as well be
+    that of a like-named module, or of optimizer state.
+    """
+    keys = set(source.keys())
+
+    def lacking(prefix: str) -> list[str]:
+        return [prefix + names[0] for names in needed if keys.isdisjoint(prefix + n for n in names)]
+
+    prefix = f"{given.removesuffix('.')}." if given else ""
+    if not lacking(prefix):
+        return prefix
+    endings = [f".{name}" for name in needed[0]] if given is None else []
+    tried = sorted(
+        {key.removesuffix(end) + "." for key in keys for end in endings if key.endswith(end)}
     )
+    whole = [other for other in tried if not lacking(other)]
+    if len(whole) == 1 and WRAPPERS.issuperset(whole[0].split(".")[:-1]):
+        return whole[0]
+    if whole:
+        raise ExportError(f"the tensors could be under any of {whole}; give the checkpoint prefix")
+    missing = min(map(lacking, [prefix, *tried]), key=len)
+    raise ExportError(f"the checkpoint has no tensor {missing[0]}; it has {sorted(keys)[:5]}, ...")
