@@ -1,4 +1,4 @@
-add_library(sparch_bench_objects OBJECT bridge.cc)
+add_library(sparch_bench_objects OBJECT bridge.cc floor_probe.cc kernel_bridge.cc)
 target_link_libraries(sparch_bench_objects PUBLIC sparch_workload)
 
 # The benchmarks for one GPU backend, with `suffix` on their names.

@@ -3,10 +3,13 @@
 #include <cstdio>
 #include <deque>
 
+#include "benchmarks/floor_probe.h"
 #include "client/cli/workload.h"
 #include "kernels/cpu/targets.h"
 #include "sparse_arch/engine.h"
+#include "sparse_arch/executors/cpu_executor.h"
 #include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "tests/support/spy_executor.h"
 
 namespace sparch {
 namespace {
@@ -28,15 +31,19 @@ class Side {
 };
 
 struct Bench {
+  Bench(cli::Workload shape, const BufferPool::Source& memory)
+      : workload(std::move(shape)), outputs(size_t{4} << 30, memory) {}
+
   cli::Workload workload;
-  std::unique_ptr<Engine> engine;
   BufferPool outputs;
+  std::unique_ptr<Engine> engine;
   std::mt19937_64 random{1};
   std::deque<int32_t> counts;
   std::deque<Side> sides;
   std::vector<Request> requests;
-
   Result result;
+  bool recording = false;
+  std::vector<FloorProbe> probes;  // one for each request, once made
 };
 
 bool Succeeded(const absl::Status& status) {
@@ -57,12 +64,17 @@ extern "C" {
 // `folder` holds `workload` at `scale`. Null on failure.
 void* BenchOpen(const char* workload, double scale, const char* folder, bool on_gpu) {
   auto shape = cli::MakeWorkload(workload, scale);
-  const absl::StatusOr<Gpu> gpu = on_gpu ? OpenGpu() : Gpu{.output_memory = AllocatePages};
+  const absl::StatusOr<Gpu> gpu = on_gpu ? OpenGpu() : Gpu{"", MakeCpuExecutor(), AllocatePages};
   if (!Succeeded(shape.status()) || !Succeeded(gpu.status())) return nullptr;
-  auto engine = Engine::Load(folder, {.executor = gpu->executor});
+  auto bench = std::make_unique<Bench>(*std::move(shape), gpu->output_memory);
+  const auto recorder =
+      std::make_shared<test::SpyExecutor>(gpu->executor, [&bench = *bench](const Work& work) {
+        if (bench.recording) bench.probes.emplace_back(work);
+      });
+  auto engine = Engine::Load(folder, {.executor = recorder});
   if (!Succeeded(engine.status())) return nullptr;
-  return new Bench{*std::move(shape), *std::move(engine),
-                   BufferPool(size_t{4} << 30, gpu->output_memory)};
+  bench->engine = *std::move(engine);
+  return bench.release();
 }
 
 void BenchClose(void* bench) { delete static_cast<Bench*>(bench); }
@@ -93,6 +105,25 @@ void BenchAddRequest(void* handle, int32_t candidates, bool uniform_ids, void* b
 bool BenchRun(void* handle, size_t request) {
   Bench& bench = *static_cast<Bench*>(handle);
   return Succeeded(bench.engine->Run(bench.requests[request], bench.outputs, bench.result));
+}
+
+// Makes a probe for each request, on the CPU. Returns the number of variants, or 0 on failure.
+int BenchMakeProbes(void* handle) {
+  Bench& bench = *static_cast<Bench*>(handle);
+  bench.probes.clear();
+  bench.recording = true;
+  for (size_t request = 0; request < bench.requests.size(); ++request) BenchRun(handle, request);
+  bench.recording = false;
+  return bench.probes.size() == bench.requests.size() ? FloorProbe::kVariants : 0;
+}
+
+// Writes over the last run's outputs.
+uint64_t BenchProbe(void* handle, int variant, size_t request) {
+  Bench& bench = *static_cast<Bench*>(handle);
+  const FloorProbe& probe = bench.probes[request];
+  bench.result.lease = {};
+  bench.result.lease = bench.outputs.Allocate(probe.output_bytes()).value();
+  return probe.Run(variant, bench.result.lease.bytes().data());
 }
 
 // From the last run.

@@ -1,8 +1,11 @@
 """The engine, loaded into this process. bridge.cc is the other half."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_double, c_int32, c_size_t, c_void_p
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +22,11 @@ SIGNATURES: list[tuple[Any, Any, list[Any]]] = [
     (library.BenchBestTarget, c_char_p, []),
     (library.BenchAddRequest, None, [c_void_p, c_int32, c_bool, c_void_p]),
     (library.BenchRun, c_bool, [c_void_p, c_size_t]),
+    (library.BenchMakeProbes, c_int32, [c_void_p]),
+    (library.BenchProbe, c_size_t, [c_void_p, c_int32, c_size_t]),
+    (library.KernelOpen, c_void_p, [c_char_p, c_void_p]),
+    (library.KernelClose, None, [c_void_p]),
+    (library.KernelRun, c_void_p, [c_void_p, c_int32, c_void_p, c_size_t, c_void_p]),
     (library.BenchOutput, None, [c_void_p, c_char_p, c_void_p]),
 ]
 for function, result, arguments in SIGNATURES:
@@ -74,8 +82,37 @@ class Engine:
         if not library.BenchRun(self.handle, request):
             raise SystemExit(f"request {request} failed")
 
+    def floor_probes(self) -> list[Callable[[int], object]]:
+        """Ways to only read a request's rows and write as many bytes as its outputs have."""
+        variants = range(library.BenchMakeProbes(self.handle))
+        return [functools.partial(library.BenchProbe, self.handle, variant) for variant in variants]
+
     def output(self, name: str) -> torch.Tensor:
         """From the last run, flat."""
         buffer = Bytes()
         library.BenchOutput(self.handle, name.encode(), ctypes.byref(buffer))
         return buffer.copy(torch.float32)
+
+
+class BorrowedTable:
+    """The engine on the one table that `folder` describes, reading `rows` where they are."""
+
+    def __init__(self, folder: Path, rows: torch.Tensor) -> None:
+        self.rows = rows
+        self.handle = library.KernelOpen(bytes(folder), rows.data_ptr())
+        if not self.handle:
+            raise SystemExit(f"cannot load {folder}")
+
+    def __del__(self) -> None:
+        library.KernelClose(self.handle)
+
+    def prepare(self, lengths: torch.Tensor, ids: torch.Tensor) -> Callable[[], int | None]:
+        """A call that pools these, which must outlive it, and returns the output's address."""
+        arguments = len(lengths), lengths.data_ptr(), len(ids), ids.data_ptr()
+        return functools.partial(library.KernelRun, self.handle, *arguments)
+
+    @staticmethod
+    def output(address: int | None, count: int) -> torch.Tensor:
+        if address is None:
+            raise SystemExit("the request failed")
+        return Bytes(address, 4 * count).copy(torch.float32)

@@ -1,4 +1,4 @@
-"""Times the engine on `ranking`, on one thread, beside FBGEMM. See docs/performance.md."""
+"""Times the engine on one thread beside TorchRec, FBGEMM and memory. See docs/performance.md."""
 
 import argparse
 import json
@@ -12,52 +12,94 @@ import torch
 from fbgemm_peer import FbgemmSide, prepare, require_vector_kernels
 from synthetic import Model
 from timing import print_times, time_in_turn
+from torchrec_peer import RepeatedTorchRec
+
+Contenders = dict[str, Callable[[int], object]]
+Requests = list[dict[str, bridge.Side]]
+# The usual candidates, and enough requests for their rows to far exceed the last-level cache.
+WORKLOADS = {"ranking": (256, 1000), "dlrm-v2": (270, 200), "wide": (150, 30)}
+# Repeating makes a request fifteen times larger, so this peer goes round fewer.
+REPEATED_REQUESTS = 200
 
 
-def measure(model: Model, arguments: argparse.Namespace) -> dict[str, float]:
-    engine = bridge.Engine(model)
+def check(engine: bridge.Engine, request: int, expected: dict[str, torch.Tensor]) -> None:
+    engine.run(request)
+    for name, rows in expected.items():
+        torch.testing.assert_close(
+            engine.output(name), rows.flatten(), rtol=0, atol=bridge.FP32_TOLERANCE
+        )
+
+
+def split_peers(model: Model, engine: bridge.Engine, requests: Requests) -> Contenders:
     peers = {side: FbgemmSide(tables, torch.device("cpu")) for side, tables in model.sides.items()}
-    count = 300 if arguments.quick else 1000
-    sides = (engine.add_request(arguments.candidates, arguments.uniform) for _ in range(count))
-    inputs = [[(peers[name], prepare(side)) for name, side in request.items()] for request in sides]
-
+    inputs = [
+        [(peer, prepare(request[side])) for side, peer in peers.items()] for request in requests
+    ]
     for name, (peer, side) in zip(peers, inputs[0], strict=True):
         print(f"the peer regroups {name} with {peer.choose_fastest_regroup(side)}", file=sys.stderr)
-    for request in range(0, count, 50):
-        engine.run(request)
-        for name, (peer, side) in zip(peers, inputs[request], strict=True):
-            expected = peer.lookup_and_regroup(side).flatten()
-            torch.testing.assert_close(
-                engine.output(name), expected, rtol=0, atol=bridge.FP32_TOLERANCE
-            )
 
-    contenders: dict[str, Callable[[int], object]] = {
-        "sparch": engine.run,
-        "fbgemm_split": lambda i: [peer.lookup_and_regroup(side) for peer, side in inputs[i]],
+    def run(request: int) -> list[torch.Tensor]:
+        return [peer.lookup_and_regroup(side) for peer, side in inputs[request]]
+
+    for request in range(0, len(requests), 50):
+        check(engine, request, dict(zip(peers, run(request), strict=True)))
+    return {
+        "fbgemm_split": run,
         "fbgemm_split_no_regroup": lambda i: [peer.lookup(side) for peer, side in inputs[i]],
     }
-    return time_in_turn(contenders, count, passes=3 if arguments.quick else 7)
+
+
+def repeated_peer(
+    model: Model, engine: bridge.Engine, requests: Requests, candidates: int
+) -> Contenders:
+    peer = RepeatedTorchRec(model)
+    inputs = [peer.prepare(request, candidates) for request in requests[:REPEATED_REQUESTS]]
+    groups = peer.run(inputs[0])
+    check(engine, 0, groups | {"user": groups["user"][-1]})
+    return {"torchrec_repeated": lambda i: peer.run(inputs[i % len(inputs)])}
+
+
+def measure(model: Model, candidates: int, count: int, uniform: bool) -> dict[str, float]:
+    engine = bridge.Engine(model)
+    requests = [engine.add_request(candidates, uniform) for _ in range(count)]
+    contenders: Contenders = {"sparch": engine.run, **split_peers(model, engine, requests)}
+    if model.workload == "ranking":
+        contenders |= repeated_peer(model, engine, requests, candidates)
+    probes = {f"probe {index}": probe for index, probe in enumerate(engine.floor_probes())}
+    times = time_in_turn(contenders | probes, count, passes=3)
+    floor = min(times.pop(name) for name in probes)
+    return times | {"memory_floor": floor}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run engine", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="smaller tables and fewer requests")
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--candidates", type=int, default=256)
+    parser.add_argument("--workload", choices=WORKLOADS, default="ranking")
+    parser.add_argument("--candidates", type=int, help="by default the workload's")
     parser.add_argument("--uniform", action="store_true", help="uniform ids, not a power law")
     parser.add_argument("--target", help="sparch's instruction set, such as AVX2")
     arguments = parser.parse_args()
+    usual, count = WORKLOADS[arguments.workload]
+    candidates = arguments.candidates or usual
+    scale, count = (0.2, count * 3 // 10) if arguments.quick else (1, count)
 
     require_vector_kernels()
     torch.set_num_threads(1)
     target = bridge.use_target(arguments.target)
     with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
-        times = measure(Model("ranking", 0.2 if arguments.quick else 1, Path(scratch)), arguments)
-    ratios = {"vs_torchrec_split": times["fbgemm_split"] / times["sparch"]}
+        model = Model(arguments.workload, scale, Path(scratch))
+        times = measure(model, candidates, count, arguments.uniform)
+    ratios = {
+        "vs_torchrec_split": times["fbgemm_split"] / times["sparch"],
+        "over_memory_floor": times["sparch"] / times["memory_floor"],
+    }
+    if "torchrec_repeated" in times:
+        ratios["vs_torchrec_repeated"] = times["torchrec_repeated"] / times["sparch"]
     if arguments.json:
         print(json.dumps({"target": target, "microseconds": times, "ratios": ratios}))
         return
-    print(f"ranking, {arguments.candidates} candidates, one thread, {target}")
+    print(f"{arguments.workload}, {candidates} candidates, one thread, {target}")
     print_times(times)
 
 

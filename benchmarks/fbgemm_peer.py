@@ -4,6 +4,7 @@ import ctypes
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import fbgemm_gpu
 import torch
@@ -30,39 +31,48 @@ def prepare(side: Side) -> Inputs:
     return side.ids, torch.cat([side.ids.new_zeros(1), side.lengths.cumsum(0)])
 
 
-class FbgemmSide:
-    """Calls the raw ops, without the module's Python or its bounds check."""
+def make_module(tables: list[tuple[str, int, int, str]], device: torch.device) -> Any:
+    """For tables given as name, rows, dim and format."""
+    on_gpu = device.type == "cuda"
+    location = EmbeddingLocation.DEVICE if on_gpu else EmbeddingLocation.HOST
+    module = IntNBitTableBatchedEmbeddingBagsCodegen(
+        [(name, rows, dim, SparseType[kind], location) for name, rows, dim, kind in tables],
+        device=torch.cuda.current_device() if on_gpu else device,
+        output_dtype=SparseType.FP32,
+        bounds_check_mode=BoundsCheckMode.NONE,
+    )
+    module.initialize_weights()
+    return module
 
-    def __init__(self, tables: list[Table], device: torch.device) -> None:
-        location = EmbeddingLocation.DEVICE if device.type == "cuda" else EmbeddingLocation.HOST
-        self.module = IntNBitTableBatchedEmbeddingBagsCodegen(
-            [(t.feature, len(t.packed), t.dim, SparseType.INT8, location) for t in tables],
-            device=torch.cuda.current_device() if device.type == "cuda" else device,
-            output_dtype=SparseType.FP32,
-            bounds_check_mode=BoundsCheckMode.NONE,
-        )
-        self.module.initialize_weights()
-        rows = self.module.split_embedding_weights(split_scale_shifts=False)
-        for table, (weights, _) in zip(tables, rows, strict=True):
-            weights[:, : table.packed.shape[1]].copy_(table.packed)
 
-        tbe = self.module
+class RawLookup:
+    """A module's op, without the module's Python or its bounds check."""
+
+    def __init__(self, tbe: Any) -> None:
         self.tables = (
-            tbe.weights_dev if device.type == "cuda" else tbe.weights_host,
-            tbe.weights_uvm, tbe.weights_placements, tbe.weights_offsets,
-            tbe.weights_tys, tbe.D_offsets, tbe.total_D, tbe.max_int2_D, tbe.max_int4_D,
-            tbe.max_int8_D, tbe.max_float16_D, tbe.max_float32_D,
+            tbe.weights_dev if tbe.current_device.type == "cuda" else tbe.weights_host,
+            tbe.weights_uvm, tbe.weights_placements, tbe.weights_offsets, tbe.weights_tys,
+            tbe.D_offsets, tbe.total_D, tbe.max_int2_D, tbe.max_int4_D, tbe.max_int8_D,
+            tbe.max_float16_D, tbe.max_float32_D,
         )  # fmt: skip
         self.options = (
-            int(tbe.pooling_mode),
-            None,
-            tbe.output_dtype,
-            None,
-            None,
-            None,
-            tbe.row_alignment,
-        )
-        self.lookup_op = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
+            int(tbe.pooling_mode), None, tbe.output_dtype, None, None, tbe.row_alignment,
+            tbe.max_float8_D, tbe.fp8_exponent_bits, tbe.fp8_exponent_bias,
+        )  # fmt: skip
+        self.op = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
+
+    def __call__(self, inputs: Inputs) -> torch.Tensor:
+        pooled: torch.Tensor = self.op(*self.tables, *inputs, *self.options)
+        return pooled
+
+
+class FbgemmSide:
+    def __init__(self, tables: list[Table], device: torch.device) -> None:
+        module = make_module([(t.feature, len(t.packed), t.dim, "INT8") for t in tables], device)
+        rows = module.split_embedding_weights(split_scale_shifts=False)
+        for table, (weights, _) in zip(tables, rows, strict=True):
+            weights[:, : table.packed.shape[1]].copy_(table.packed)
+        self.lookup = RawLookup(module)
 
         keys = [[table.feature for table in tables]]
         dims = [table.dim for table in tables]
@@ -88,10 +98,6 @@ class FbgemmSide:
         name = min(self.regroups, key=seconds)
         self.regroup = self.regroups[name]
         return name
-
-    def lookup(self, inputs: Inputs) -> torch.Tensor:
-        pooled: torch.Tensor = self.lookup_op(*self.tables, *inputs, *self.options)
-        return pooled
 
     def lookup_and_regroup(self, inputs: Inputs) -> torch.Tensor:
         return self.regroup(self.lookup(inputs))

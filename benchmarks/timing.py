@@ -3,18 +3,24 @@ import time
 from collections.abc import Callable, Mapping
 
 
+# Short turns, so that a busy spell on a shared machine falls on all contenders alike.
+REQUESTS_PER_TURN = 100
+
+
 def time_in_turn(
     contenders: Mapping[str, Callable[[int], object]], requests: int, passes: int
 ) -> dict[str, float]:
-    """Microseconds per request: the median of the passes, after one to warm up."""
+    """Microseconds per request: the median of the turns, after one pass to warm up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(passes + 1):
+    firsts = range(0, requests, REQUESTS_PER_TURN)
+    for first in [*firsts] * (passes + 1):
+        turn = range(first, min(first + REQUESTS_PER_TURN, requests))
         for name, run in contenders.items():
             start = time.perf_counter()
-            for request in range(requests):
+            for request in turn:
                 run(request)
-            times[name].append((time.perf_counter() - start) / requests * 1e6)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+            times[name].append((time.perf_counter() - start) / len(turn) * 1e6)
+    return {name: statistics.median(each[len(firsts) :]) for name, each in times.items()}
 
 
 def print_times(times: dict[str, float]) -> None:
