@@ -2,7 +2,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-
 # Short turns, so that a busy spell on a shared machine falls on all contenders alike.
 REQUESTS_PER_TURN = 100
 
