@@ -57,7 +57,7 @@ sparch_test(sparse_arch_test
     sparse_arch/thread_team_test.cc
   LIBRARIES sparch_test_support)
 sparch_test(client_test
-  SOURCES client/json_test.cc client/workload_test.cc
+  SOURCES client/json_test.cc client/load_run_test.cc client/workload_test.cc
   LIBRARIES sparch_commands)
 sparch_test(server_test
   SOURCES client/retry_test.cc server/codec_test.cc server/scheduler_test.cc server/server_test.cc

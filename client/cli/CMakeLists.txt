@@ -2,9 +2,12 @@ sparch_library(sparch_workload SOURCES workload.cc PUBLIC sparse_arch)
 
 sparch_library(sparch_commands
   SOURCES
+    bench.cc
+    bench_requests.cc
     inspect.cc
     json_request.cc
     json_syntax.cc
+    load_run.cc
     predict.cc
     publish_folder.cc
     quantize.cc

@@ -48,6 +48,22 @@ struct QuantizeOptions {
 };
 absl::Status Quantize(const QuantizeOptions& options, std::ostream& out);
 
+struct BenchOptions {
+  Remote remote;
+  // One JSON request, or one on each line. If empty, requests are made up with these sizes.
+  std::string file;
+  size_t candidates = 256;
+  size_t request_length = 50;
+  size_t candidate_length = 4;
+
+  double seconds = 10;
+  int concurrency = 0;          // 0 chooses
+  double rate = 0;              // 0 is a closed loop
+  double p99_milliseconds = 0;  // if not 0, search for the highest rate within it
+  bool json = false;
+};
+absl::Status Bench(const BenchOptions& options, std::ostream& out);
+
 struct SynthOptions {
   std::string workload;
   std::string folder;

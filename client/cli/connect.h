@@ -7,9 +7,10 @@
 
 namespace sparch::cli {
 
-inline client::Client Connect(const Remote& remote) {
+inline client::Client Connect(const Remote& remote, int retries = client::ClientOptions().retries) {
   const std::chrono::duration<double> timeout(remote.timeout_seconds);
-  return client::Client(remote.target, {std::chrono::ceil<std::chrono::milliseconds>(timeout)});
+  return client::Client(remote.target,
+                        {std::chrono::ceil<std::chrono::milliseconds>(timeout), retries});
 }
 
 }  // namespace sparch::cli

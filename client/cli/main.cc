@@ -76,6 +76,35 @@ void AddQuantize(CLI::App& parent, absl::Status& status) {
       ->allow_extra_args(false);
 }
 
+void AddBench(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "bench", "Put load on a server, and report latency and errors", Bench, status);
+  AddRemoteFlags(app, options.remote);
+  app.get_option("--model")->required();
+  CLI::Option* file =
+      app.add_option("--requests", options.file, "A JSON request, or one on each line, to replay");
+  const auto within = [](auto least, auto most) { return CLI::Range(least, most).description(""); };
+  for (CLI::Option* size :
+       {app.add_option("--candidates", options.candidates, "In a made-up request"),
+        app.add_option("--request-length", options.request_length, "Ids per request-only bag"),
+        app.add_option("--candidate-length", options.candidate_length, "Ids per candidate bag")}) {
+    size->check(within(0, 1'000'000))->excludes(file)->capture_default_str();
+  }
+  app.add_option("--seconds", options.seconds, "Of each run")
+      ->check(within(0.01, 3600.0))
+      ->capture_default_str();
+  app.add_option("--concurrency", options.concurrency,
+                 "Calls in flight at most; 1, or 32 with a rate")
+      ->check(within(1, 1024));
+  app.add_option("--rate", options.rate, "Poisson arrivals a second, instead of a closed loop")
+      ->check(within(0.01, 1e6));
+  app.add_option("--p99", options.p99_milliseconds,
+                 "Search for the highest rate within this many ms")
+      ->check(within(0.001, 1e6))
+      ->excludes("--rate");
+  app.add_flag("--json", options.json, "Print JSON");
+}
+
 void AddSynth(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "synth", "Write a model with random rows, and a request for it", Synth, status);
@@ -98,6 +127,7 @@ int Main(int argc, char** argv) {
   AddInspect(app, status);
   AddVerify(app, status);
   AddQuantize(app, status);
+  AddBench(app, status);
   AddSynth(app, status);
   CLI11_PARSE(app, argc, argv);
 

@@ -10,8 +10,6 @@
 namespace sparch::cli {
 namespace {
 
-constexpr size_t kMaxJsonBytes = size_t{1} << 30;
-
 absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& request) {
   v1::DataType type = v1::TYPE_UNSPECIFIED;
   if (!v1::DataType_Parse("TYPE_" + absl::AsciiStrToUpper(options.output_type), &type)) {
