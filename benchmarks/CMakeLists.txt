@@ -16,3 +16,10 @@ endfunction()
 
 sparch_benchmarks("" sparch_gpu)
 sparch_benchmarks(-simulated sparch_simulated_gpu)
+
+add_executable(bare_server bare_server.cc)
+target_link_libraries(bare_server PRIVATE sparch_inference_grpc sparse_arch)
+add_executable(rpc_driver rpc_driver.cc)
+target_link_libraries(rpc_driver PRIVATE sparch_commands gRPC::grpc++)
+add_executable(scaling_driver scaling_driver.cc)
+target_link_libraries(scaling_driver PRIVATE sparch_workload)

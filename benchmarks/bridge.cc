@@ -1,10 +1,10 @@
 // The engine behind a C interface, so that a Python benchmark can run it and its peers in turn, in
 // one process and on the same requests. bridge.py is the other half.
 #include <cstdio>
-#include <deque>
+
 
 #include "benchmarks/floor_probe.h"
-#include "client/cli/workload.h"
+#include "benchmarks/traffic.h"
 #include "kernels/cpu/targets.h"
 #include "sparse_arch/engine.h"
 #include "sparse_arch/executors/cpu_executor.h"
@@ -14,33 +14,13 @@
 namespace sparch {
 namespace {
 
-class Side {
- public:
-  explicit Side(cli::SideSample sample)
-      : sample_(std::move(sample)),
-        keys_(sample_.keys.begin(), sample_.keys.end()),
-        tensor_{keys_, std::as_bytes(std::span(sample_.lengths)),
-                std::as_bytes(std::span(sample_.ids))} {}
-
-  const KeyedJagged& tensor() const { return tensor_; }
-
- private:
-  cli::SideSample sample_;
-  std::vector<std::string_view> keys_;
-  KeyedJagged tensor_;
-};
-
 struct Bench {
-  Bench(cli::Workload shape, const BufferPool::Source& memory)
-      : workload(std::move(shape)), outputs(size_t{4} << 30, memory) {}
+  Bench(cli::Workload workload, const BufferPool::Source& memory)
+      : traffic(std::move(workload)), outputs(size_t{4} << 30, memory) {}
 
-  cli::Workload workload;
+  Traffic traffic;
   BufferPool outputs;
   std::unique_ptr<Engine> engine;
-  std::mt19937_64 random{1};
-  std::deque<int32_t> counts;
-  std::deque<Side> sides;
-  std::vector<Request> requests;
   Result result;
   bool recording = false;
   std::vector<FloorProbe> probes;  // one for each request, once made
@@ -85,26 +65,18 @@ const char* BenchBestTarget() { return cpu::Targets().front().c_str(); }
 
 // Adds a random request. `buffers` gets the user's lengths and ids, then the candidates'.
 void BenchAddRequest(void* handle, int32_t candidates, bool uniform_ids, void* buffers) {
-  Bench& bench = *static_cast<Bench*>(handle);
+  const Request& request = static_cast<Bench*>(handle)->traffic.Add(candidates, uniform_ids);
   auto* out = static_cast<Bytes*>(buffers);
-  const auto sample = [&](bool request_only, int32_t bags) {
-    const KeyedJagged& tensor = bench.sides
-                                    .emplace_back(cli::SampleSide(bench.workload, request_only,
-                                                                  bags, uniform_ids, bench.random))
-                                    .tensor();
-    *out++ = tensor.lengths;
-    *out++ = tensor.values;
-    return std::span(&tensor, 1);
-  };
-  bench.requests.push_back({.candidates = {&bench.counts.emplace_back(candidates), 1},
-                            .request_features = sample(true, 1),
-                            .candidate_features = sample(false, candidates)});
+  for (const KeyedJagged& side : {request.request_features[0], request.candidate_features[0]}) {
+    *out++ = side.lengths;
+    *out++ = side.values;
+  }
 }
 
 // The whole of Engine::Run, checks included.
 bool BenchRun(void* handle, size_t request) {
   Bench& bench = *static_cast<Bench*>(handle);
-  return Succeeded(bench.engine->Run(bench.requests[request], bench.outputs, bench.result));
+  return Succeeded(bench.engine->Run(bench.traffic.requests()[request], bench.outputs, bench.result));
 }
 
 // Makes a probe for each request, on the CPU. Returns the number of variants, or 0 on failure.
@@ -112,9 +84,9 @@ int BenchMakeProbes(void* handle) {
   Bench& bench = *static_cast<Bench*>(handle);
   bench.probes.clear();
   bench.recording = true;
-  for (size_t request = 0; request < bench.requests.size(); ++request) BenchRun(handle, request);
+  for (size_t request = 0; request < bench.traffic.requests().size(); ++request) BenchRun(handle, request);
   bench.recording = false;
-  return bench.probes.size() == bench.requests.size() ? FloorProbe::kVariants : 0;
+  return bench.probes.size() == bench.traffic.requests().size() ? FloorProbe::kVariants : 0;
 }
 
 // Writes over the last run's outputs.

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 import bridge
 import torch
 from fbgemm_peer import FbgemmSide, prepare, require_vector_kernels
+from sequence_peer import sequence_peers
 from synthetic import Model
 from timing import print_times, time_in_turn
 from torchrec_peer import RepeatedTorchRec
@@ -17,7 +19,7 @@ from torchrec_peer import RepeatedTorchRec
 Contenders = dict[str, Callable[[int], object]]
 Requests = list[dict[str, bridge.Side]]
 # The usual candidates, and enough requests for their rows to far exceed the last-level cache.
-WORKLOADS = {"ranking": (256, 1000), "dlrm-v2": (270, 200), "wide": (150, 30)}
+WORKLOADS = {"ranking": (256, 1000), "dlrm-v2": (270, 200), "wide": (150, 30), "sequence": (2048, 200)}
 # Repeating makes a request fifteen times larger, so this peer goes round fewer.
 REPEATED_REQUESTS = 200
 
@@ -62,7 +64,13 @@ def repeated_peer(
 def measure(model: Model, candidates: int, count: int, uniform: bool) -> dict[str, float]:
     engine = bridge.Engine(model)
     requests = [engine.add_request(candidates, uniform) for _ in range(count)]
-    contenders: Contenders = {"sparch": engine.run, **split_peers(model, engine, requests)}
+    contenders: Contenders = {"sparch": engine.run}
+    if model.workload == "sequence":
+        for name, peer in sequence_peers(model, requests).items():
+            check(engine, 0, dict(zip(("history", "candidate"), peer(0), strict=True)))
+            contenders[name] = peer
+    else:
+        contenders |= split_peers(model, engine, requests)
     if model.workload == "ranking":
         contenders |= repeated_peer(model, engine, requests, candidates)
     probes = {f"probe {index}": probe for index, probe in enumerate(engine.floor_probes())}
@@ -90,8 +98,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
         model = Model(arguments.workload, scale, Path(scratch))
         times = measure(model, candidates, count, arguments.uniform)
+    split = min(times["fbgemm_split"], times.get("pytorch_split", math.inf))
     ratios = {
-        "vs_torchrec_split": times["fbgemm_split"] / times["sparch"],
+        "vs_torchrec_split": split / times["sparch"],
         "over_memory_floor": times["sparch"] / times["memory_floor"],
     }
     if "torchrec_repeated" in times:

@@ -13,7 +13,7 @@ class BorrowedRows final : public Executor {
   explicit BorrowedRows(const std::byte* rows) : rows_(rows) {}
 
   absl::StatusOr<Table> Load(const TableFile& file) override {
-    return Table{{rows_, file.info().stride, file.info().dim, file.info().format}};
+    return Table{file.info().ViewAt(rows_)};
   }
 
   void Pool(const Work& work, const Context& context, Done done) override {

@@ -21,7 +21,7 @@ def sparch(*arguments: object) -> bytes:
 
 @dataclass
 class Table:
-    """The INT8 table of one feature."""
+    """The table of one feature, as bytes. It is INT8 in all workloads but `sequence`."""
 
     feature: str
     dim: int
@@ -50,6 +50,6 @@ class Model:
         for feature in metadata["features"]:
             (name,) = feature["tables"]
             begin, end = header[name]["data_offsets"]
-            packed = file[header_end + begin : header_end + end].view(header[name]["shape"])
+            packed = file[header_end + begin : header_end + end].view(header[name]["shape"][0], -1)
             side = self.sides.setdefault("user" if feature["request_only"] else "candidate", [])
             side.append(Table(feature["name"], dims[name], packed))

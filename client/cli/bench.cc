@@ -16,26 +16,11 @@
 namespace sparch::cli {
 namespace {
 
-constexpr int kSearchSteps = 6;
 // An open loop needs callers to spare, or it is held back by its own.
 constexpr int kOpenLoopConcurrency = 32;
 
 void ShowProgress(double seconds, uint64_t calls) {
   if (isatty(STDERR_FILENO) != 0) absl::FPrintF(stderr, "%5.0f s %9d calls\r", seconds, calls);
-}
-
-// Halves the interval from 0 to what a closed loop gives. 0 if no rate that was tried passes.
-double Search(double p99_bound, const std::function<const LoadReport&(double rate)>& run) {
-  double low = 0;
-  double high = run(0).PerSecond();
-  for (int step = 0; step < kSearchSteps && high > 0; ++step) {
-    const double rate = (low + high) / 2;
-    const LoadReport& report = run(rate);
-    const bool passes =
-        report.errors.empty() && !report.milliseconds.empty() && report.Percentile(99) <= p99_bound;
-    (passes ? low : high) = rate;
-  }
-  return low;
 }
 
 void PrintJson(const std::vector<LoadReport>& runs, std::optional<double> best, std::ostream& out) {
@@ -95,7 +80,7 @@ absl::Status Bench(const BenchOptions& options, std::ostream& out) {
     return client.Predict((*requests)[number % requests->size()], replies[caller]);
   };
   std::vector<LoadReport> runs;
-  const auto run = [&](double rate) -> const LoadReport& {
+  const auto run = [&](double rate) {
     const LoadReport& report =
         runs.emplace_back(RunLoad({options.seconds, concurrency, rate}, send, ShowProgress));
     if (!report.first_error.empty())
@@ -104,7 +89,7 @@ absl::Status Bench(const BenchOptions& options, std::ostream& out) {
   };
   std::optional<double> best;
   if (options.p99_milliseconds > 0) {
-    best = Search(options.p99_milliseconds, run);
+    best = SearchRate(options.p99_milliseconds, run);
   } else {
     run(options.rate);
   }

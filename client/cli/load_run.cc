@@ -13,6 +13,7 @@ namespace sparch::cli {
 namespace {
 
 constexpr double kGraceSeconds = 1;
+constexpr int kSearchSteps = 6;
 
 // Hands out the calls, and keeps their outcomes. Times are seconds from the start.
 class Schedule {
@@ -101,6 +102,24 @@ LoadReport RunLoad(const LoadShape& shape,
   }
   callers.clear();
   return schedule.Finish();
+}
+
+double SearchRate(double p99_milliseconds, const std::function<LoadReport(double rate)>& run) {
+  double low = 0;
+  double high = run(0).PerSecond();
+  for (int step = 0; step < kSearchSteps && high > 0; ++step) {
+    const double rate = (low + high) / 2;
+    const auto passes = [&] {
+      const LoadReport report = run(rate);
+      return report.errors.empty() && !report.milliseconds.empty() &&
+             report.Percentile(99) <= p99_milliseconds;
+    };
+    // One stall of the machine would otherwise halve the answer.
+    bool passed = passes();
+    if (!passed) passed = passes();
+    (passed ? low : high) = rate;
+  }
+  return low;
 }
 
 }  // namespace sparch::cli

@@ -79,6 +79,7 @@ void PoolTile(const Run& run, size_t first_vector) {
   const auto* const ids = static_cast<const Id*>(task.bags.ids);
   const float* const weights = task.bags.weights;
   const size_t tail = run.tail;
+  const size_t quiet = first_vector == 0 ? run.quiet : 0;
   const size_t depth = run.depth;
 
   const size_t skipped_bytes = Codec<kFormat>::Offset(first_vector) - HeaderBytes(kFormat);
@@ -88,7 +89,7 @@ void PoolTile(const Run& run, size_t first_vector) {
     if (HWY_LIKELY(i < tail)) {
       Prefetch<RowBytes(kFormat, kVectors * kLanes)>(
           tiles + static_cast<uintptr_t>(ids[i + depth]) * stride);
-    } else if (first_vector == 0) {
+    } else if (i < quiet) {
       Prefetch(run.beyond[i - tail]);
     }
     if (HWY_LIKELY(ids[i] >= 0)) {

@@ -81,17 +81,19 @@ HWY_EXPORT(PoolRun);
 }  // namespace
 
 void Pool(std::span<const PoolTask> tasks, Share share) {
+  if (tasks.empty()) return;
+  const Part part = PartOf(tasks, share);
   // Each run asks for as many rows of later heads as its own head had, so the walk through the
   // heads stays ahead by what is asked for here.
   uint32_t lead = 0;
-  for (const PoolTask& task : tasks) lead = std::max(lead, PrefetchDepth(task.table));
+  for (const PoolTask& task : part.tasks) lead = std::max(lead, PrefetchDepth(task.table));
   std::array<Extent, kMaxPrefetchDepth> rows;
-  Heads heads(tasks, share);
+  Heads heads(part);
   heads.Take(std::span(rows).first(lead));
   for (const Extent& row : std::span(rows).first(lead)) Prefetch(row);
 
-  for (size_t index = 0; index < tasks.size(); ++index) {
-    Run run = RunOf(tasks, index, share);
+  for (size_t index = 0; index < part.tasks.size(); ++index) {
+    Run run = RunOf(part, index);
     heads.Take(std::span(rows).first(HeadSize(run)));
     run.beyond = rows.data();
     HWY_DYNAMIC_DISPATCH(PoolRun)(run);

@@ -20,6 +20,13 @@ constexpr uint32_t PrefetchDepth(const TableView& table) {
   return static_cast<uint32_t>(std::clamp<size_t>(rows, 4, kMaxPrefetchDepth));
 }
 
+// True if `ids` reads will find nearly all of their rows in the core's own cache, where asking for
+// them only takes the load ports' time.
+constexpr bool StaysInCache(const TableView& table, size_t ids) {
+  constexpr size_t kCacheBytes = 512 << 10;
+  return table.num_rows > 0 && table.num_rows <= ids / 4 && table.num_rows * table.stride <= kCacheBytes;
+}
+
 // Addresses are integers here, because a skipped id's row lies before the table.
 struct Extent {
   uintptr_t address;

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/cpu/pool.h"
 #include "kernels/cpu/prefetch.h"
+#include "kernels/cpu/share.h"
 
 namespace sparch::cpu {
 
@@ -19,34 +19,33 @@ struct Run {
   // of the run, so it asks for beyond[i - tail], a row of a later run.
   uint32_t depth;
   uint32_t tail;
+  // Ids from here on ask for nothing: those after the run, or all if its rows stay in cache.
+  uint32_t quiet;
   const Extent* beyond;
 };
 
-// The bags of task `index` that fall to `share`.
-inline Run RunOf(std::span<const PoolTask> tasks, size_t index, Share share) {
-  const PoolTask& task = tasks[index];
-  Run run{&task, 0, task.bags.num_bags, PrefetchDepth(task.table)};
-  if (share.count > 1) {
-    // Tasks with fewer bags than shares, as request-only ones are, would all fall to the same one.
-    const uint64_t bags = task.bags.num_bags;
-    const uint64_t part = bags < share.count ? (share.index + index) % share.count : share.index;
-    run.begin_bag = static_cast<uint32_t>(bags * part / share.count);
-    run.end_bag = static_cast<uint32_t>(bags * (part + 1) / share.count);
-  }
+// The bags of the part's task `index`.
+inline Run RunOf(const Part& part, size_t index) {
+  const PoolTask& task = part.tasks[index];
+  Run run{&task, index == 0 ? part.begin_bag : 0,
+          index + 1 == part.tasks.size() ? part.end_bag : task.bags.num_bags,
+          PrefetchDepth(task.table)};
+  const uint32_t begin = BagStart(task.bags, run.begin_bag);
   const uint32_t end = BagStart(task.bags, run.end_bag);
-  run.tail = end - std::min(run.depth, end - BagStart(task.bags, run.begin_bag));
+  if (!StaysInCache(task.table, end - begin)) {
+    run.tail = end - std::min(run.depth, end - begin);
+    run.quiet = end;
+  }
   return run;
 }
 
 // A run's head is its first rows, which it starts too late to ask for itself.
-inline uint32_t HeadSize(const Run& run) {
-  return BagStart(run.task->bags, run.end_bag) - run.tail;
-}
+inline uint32_t HeadSize(const Run& run) { return run.quiet - run.tail; }
 
 // Walks the rows of the heads of all runs, in order.
 class Heads {
  public:
-  Heads(std::span<const PoolTask> tasks, Share share) : tasks_(tasks), share_(share) {}
+  explicit Heads(const Part& part) : part_(part) {}
 
   // Past the last row, it gives a harmless address.
   void Take(std::span<Extent> rows) {
@@ -55,7 +54,7 @@ class Heads {
         std::ranges::fill(rows, Extent{reinterpret_cast<uintptr_t>(this), 1});
         return;
       }
-      const PoolTask& task = tasks_[next_task_ - 1];
+      const PoolTask& task = part_.tasks[next_task_ - 1];
       const size_t size = RowBytes(task.table.format, task.table.dim);
       const size_t count = std::min<size_t>(rows.size(), end_id_ - next_id_);
       for (size_t i = 0; i < count; ++i) {
@@ -68,15 +67,14 @@ class Heads {
 
  private:
   bool Advance() {
-    if (next_task_ == tasks_.size()) return false;
-    const Run run = RunOf(tasks_, next_task_++, share_);
+    if (next_task_ == part_.tasks.size()) return false;
+    const Run run = RunOf(part_, next_task_++);
     next_id_ = BagStart(run.task->bags, run.begin_bag);
     end_id_ = next_id_ + HeadSize(run);
     return true;
   }
 
-  std::span<const PoolTask> tasks_;
-  Share share_;
+  Part part_;
   size_t next_task_ = 0;
   size_t next_id_ = 0;
   size_t end_id_ = 0;

@@ -46,7 +46,8 @@ absl::Status Batch::Prepare(const Request& request) {
   bags_.assign(plan_->steps().size(), {});
   status = lay_out();
   if (status.ok()) status = ResolveSteps();
-  return status.ok() ? lay_out() : status;
+  const bool sequences = std::ranges::any_of(plan_->outputs(), &Plan::Output::sequence);
+  return status.ok() && sequences ? lay_out() : status;
 }
 
 absl::Status Batch::ResolveSteps() {

@@ -31,7 +31,7 @@ Gather PrepareGather(const TableInfo& table, std::span<PoolTask* const> tasks, A
     }
     task->bags.ids = positions.data();
     task->bags.id_type = DataType::kInt64;
-    task->table = {scratch.data(), row_bytes, table.dim, table.format, keys.size()};
+    task->table = {scratch.data(), row_bytes, table.dim, table.format, !keys.empty(), keys.size()};
   }
   return {keys, scratch.first(keys.size() * row_bytes)};
 }

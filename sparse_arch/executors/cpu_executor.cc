@@ -13,15 +13,13 @@ namespace {
 constexpr uint64_t kShareBytes = uint64_t{4} << 20;
 
 uint32_t CountShares(const Work& work) {
-  uint64_t bytes = work.outputs.size();
-  uint32_t most_bags = 1;
+  uint64_t bytes = 0;
+  uint64_t bags = 0;
   for (const PoolTask& task : work.tasks) {
-    bytes +=
-        task.bags.num_ids * std::max<uint64_t>(RowBytes(task.table.format, task.table.dim), 64);
-    most_bags = std::max(most_bags, task.bags.num_bags);
+    bytes += cpu::Cost(task);
+    bags += task.bags.num_bags;
   }
-  const uint64_t useful = std::max<uint64_t>(most_bags, work.tasks.size());
-  return static_cast<uint32_t>(std::clamp<uint64_t>(bytes / kShareBytes, 1, useful));
+  return static_cast<uint32_t>(std::clamp<uint64_t>(bytes / kShareBytes, 1, bags));
 }
 
 class CpuExecutor final : public Executor {
@@ -43,7 +41,7 @@ class CpuExecutor final : public Executor {
       if (!status.ok()) return status;
     }
     if (auto status = reader.Finish(); !status.ok()) return status;
-    return Table{{memory->get(), info.stride, info.dim, info.format}, *memory, info.bytes()};
+    return Table{info.ViewAt(memory->get()), *memory, info.bytes()};
   }
 
   void Pool(const Work& work, const Context& context, Done done) override {

@@ -16,6 +16,11 @@ enum class OutOfRange : uint8_t { kReject, kSkip, kRowZero, kModulo };
 struct TableInfo {
   size_t bytes() const { return static_cast<size_t>(rows) * stride; }
 
+  // Of these rows as their file has them, at `address`.
+  TableView ViewAt(const std::byte* address) const {
+    return {address, stride, dim, format, false, static_cast<size_t>(rows)};
+  }
+
   std::string name;
   RowFormat format = RowFormat::kFp32;
   int64_t rows = 0;

@@ -16,7 +16,7 @@ inline constexpr std::array kFormats = {RowFormat::kFp32, RowFormat::kFp16, RowF
 inline constexpr std::array kOutputTypes = {DataType::kFp32, DataType::kFp16, DataType::kBf16};
 
 struct TestTable {
-  TableView view() const { return {bytes.data(), stride, dim, format}; }
+  TableView view() const { return {bytes.data(), stride, dim, format, false, rows}; }
 
   RowFormat format;
   uint32_t dim;

@@ -18,7 +18,7 @@ size_t Room(size_t count) {
 size_t IdBytes(const Bags& bags) { return bags.num_ids * SizeOf(bags.id_type); }
 
 size_t GatheredBytes(const TableView& table) {
-  return table.gathered_rows * DeviceStride(table.format, table.dim);
+  return table.gathered ? table.num_rows * DeviceStride(table.format, table.dim) : 0;
 }
 
 }  // namespace
@@ -71,7 +71,7 @@ TableView Packer::PackGathered(const TableView& table) {
     if (host == table.rows) return packed;
   }
   const Mirror<std::byte> rows = Reserve<std::byte>(GatheredBytes(table));
-  LayRows(table, table.gathered_rows, rows.host);
+  LayRows(table, table.num_rows, rows.host);
   const TableView packed = {rows.device, DeviceStride(table.format, table.dim), table.dim,
                             table.format};
   gathered_.emplace_back(table.rows, packed);
@@ -110,7 +110,7 @@ PoolTask Packer::PackTask(const PoolTask& task, const Work& work, std::byte* out
   packed.bags.offsets = Copy(bags.offsets, bags.num_bags + 1);
   packed.bags.weights = Copy(bags.weights, bags.num_ids);
   packed.repeats = Copy(task.repeats, bags.num_bags + 1);
-  if (task.table.gathered_rows > 0) packed.table = PackGathered(task.table);
+  if (task.table.gathered) packed.table = PackGathered(task.table);
   const Mirror<Destination> destinations = Reserve<Destination>(task.num_destinations);
   packed.destinations = destinations.device;
   for (uint32_t d = 0; d < task.num_destinations; ++d) {

@@ -1,0 +1,45 @@
+"""Servers that a benchmark starts, and ends."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from synthetic import BUILD
+
+
+@dataclass
+class Running:
+    pid: int
+    target: str
+
+    def resident_bytes(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split("VmRSS:")[1].split()[0]) << 10
+
+
+@contextlib.contextmanager
+def start(log: Path, *command: object) -> Iterator[Running]:
+    """Waits until the program's output has a line that ends in its address."""
+    # The tunables are for the peers; sparch runs as it is shipped.
+    peer = command[0] == sys.executable
+    environment = {k: v for k, v in os.environ.items() if peer or k != "GLIBC_TUNABLES"}
+    arguments = [*map(str, command)]
+    with log.open("w") as out, subprocess.Popen(arguments, stdout=out, stderr=out, env=environment) as child:
+        try:
+            while not (found := re.search(r"(127\.0\.0\.1:\d+)\n", log.read_text())):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0.05)
+                    raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
+            yield Running(child.pid, found[1])
+        finally:
+            child.terminate()
+
+
+def start_sparch(log: Path, *flags: object) -> contextlib.AbstractContextManager[Running]:
+    local = "--listen", "127.0.0.1:0", "--metrics-listen", "off", "--device", "cpu"
+    return start(log, BUILD / "bin/sparch-server", *local, *flags)
