@@ -1,3 +1,3 @@
 sparch_library(sparch_base
-  SOURCES file.cc text.cc
+  SOURCES file.cc resources.cc text.cc
   PUBLIC absl::status absl::statusor absl::strings Threads::Threads)

@@ -4,10 +4,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <memory>
 
+#include "absl/strings/ascii.h"
 #include "base/status.h"
 
 namespace sparch {
@@ -91,6 +93,14 @@ absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes) 
   if (auto status = CheckIsText(text); !status.ok()) return At(status, name);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
+}
+
+absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  absl::StatusOr<std::string> token = ReadText(path, 1024);
+  if (!token.ok()) return token;
+  absl::StripAsciiWhitespace(&*token);
+  if (!token->empty() && std::ranges::all_of(*token, absl::ascii_isgraph)) return token;
+  return Invalid(Escape(path), ": a token is one word of printable ASCII");
 }
 
 absl::Status WriteText(const std::string& path, std::string_view text) {

@@ -45,6 +45,9 @@ class File {
 // more than `max_bytes`, and says so if the file is UTF-16 or compressed.
 absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes);
 
+// A secret that goes in a header: one word of ASCII, with any space around it dropped.
+absl::StatusOr<std::string> ReadToken(const std::string& path);
+
 // Fails if `path` exists.
 absl::Status WriteText(const std::string& path, std::string_view text);
 

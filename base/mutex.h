@@ -25,6 +25,11 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   // May wake for no reason: call it in a loop.
   void Wait(std::condition_variable& condition) { condition.wait(lock_); }
 
+  template <typename Duration>
+  void WaitFor(std::condition_variable& condition, Duration most) {
+    condition.wait_for(lock_, most);
+  }
+
   // Drops the lock while `work` runs.
   template <typename Work>
   void Without(const Work& work) {

@@ -2,7 +2,6 @@
 // one process and on the same requests. bridge.py is the other half.
 #include <cstdio>
 
-
 #include "benchmarks/floor_probe.h"
 #include "benchmarks/traffic.h"
 #include "kernels/cpu/targets.h"
@@ -76,7 +75,8 @@ void BenchAddRequest(void* handle, int32_t candidates, bool uniform_ids, void* b
 // The whole of Engine::Run, checks included.
 bool BenchRun(void* handle, size_t request) {
   Bench& bench = *static_cast<Bench*>(handle);
-  return Succeeded(bench.engine->Run(bench.traffic.requests()[request], bench.outputs, bench.result));
+  return Succeeded(
+      bench.engine->Run(bench.traffic.requests()[request], bench.outputs, bench.result));
 }
 
 // Makes a probe for each request, on the CPU. Returns the number of variants, or 0 on failure.
@@ -84,7 +84,8 @@ int BenchMakeProbes(void* handle) {
   Bench& bench = *static_cast<Bench*>(handle);
   bench.probes.clear();
   bench.recording = true;
-  for (size_t request = 0; request < bench.traffic.requests().size(); ++request) BenchRun(handle, request);
+  for (size_t request = 0; request < bench.traffic.requests().size(); ++request)
+    BenchRun(handle, request);
   bench.recording = false;
   return bench.probes.size() == bench.traffic.requests().size() ? FloorProbe::kVariants : 0;
 }

@@ -19,7 +19,12 @@ from torchrec_peer import RepeatedTorchRec
 Contenders = dict[str, Callable[[int], object]]
 Requests = list[dict[str, bridge.Side]]
 # The usual candidates, and enough requests for their rows to far exceed the last-level cache.
-WORKLOADS = {"ranking": (256, 1000), "dlrm-v2": (270, 200), "wide": (150, 30), "sequence": (2048, 200)}
+WORKLOADS = {
+    "ranking": (256, 1000),
+    "dlrm-v2": (270, 200),
+    "wide": (150, 30),
+    "sequence": (2048, 200),
+}
 # Repeating makes a request fifteen times larger, so this peer goes round fewer.
 REPEATED_REQUESTS = 200
 

@@ -29,7 +29,10 @@ def start(log: Path, *command: object) -> Iterator[Running]:
     peer = command[0] == sys.executable
     environment = {k: v for k, v in os.environ.items() if peer or k != "GLIBC_TUNABLES"}
     arguments = [*map(str, command)]
-    with log.open("w") as out, subprocess.Popen(arguments, stdout=out, stderr=out, env=environment) as child:
+    with (
+        log.open("w") as out,
+        subprocess.Popen(arguments, stdout=out, stderr=out, env=environment) as child,
+    ):
         try:
             while not (found := re.search(r"(127\.0\.0\.1:\d+)\n", log.read_text())):
                 with contextlib.suppress(subprocess.TimeoutExpired):

@@ -49,8 +49,14 @@ def main() -> None:
         return
     print(f"ranking, {CANDIDATES} candidates, one request thread; p50 of one call at a time")
     print_times(times)
-    print(*(f"{name}: {rate:.0f} a second within a 10 ms p99" for name, rate in rates.items()), sep="\n")
-    print(*(f"{name} {ratio and round(ratio, 2)}" for name, ratio in figures["ratios"].items()), sep="\n")
+    print(
+        *(f"{name}: {rate:.0f} a second within a 10 ms p99" for name, rate in rates.items()),
+        sep="\n",
+    )
+    print(
+        *(f"{name} {ratio and round(ratio, 2)}" for name, ratio in figures["ratios"].items()),
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-// scaling_driver FOLDER SCALE: how the engine's time follows a request's size and its cores, and how
-// fast it loads. FOLDER holds `ranking` at SCALE. It prints JSON, for scaling.py.
+// scaling_driver FOLDER SCALE: how the engine's time follows a request's size and its cores, and
+// how fast it loads. FOLDER holds `ranking` at SCALE. It prints JSON, for scaling.py.
 #include <iostream>
 
 #include "absl/strings/str_join.h"
-#include "base/cores.h"
 #include "base/file.h"
+#include "base/resources.h"
 #include "base/text.h"
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"

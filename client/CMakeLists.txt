@@ -1,6 +1,6 @@
 sparch_library(sparch_client
   SOURCES client.cc request_builder.cc tensors.cc
-  PUBLIC sparch_base sparch_inference_proto
-  PRIVATE sparch_inference_grpc)
+  PUBLIC sparch_base sparch_admin_proto sparch_inference_proto
+  PRIVATE sparch_admin_grpc sparch_inference_grpc)
 
 add_subdirectory(cli)

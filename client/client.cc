@@ -7,9 +7,11 @@
 #include <thread>
 
 #include "absl/strings/str_split.h"
+#include "base/file.h"
 #include "base/status.h"
 #include "client/tensors.h"
 #include "proto/keep_grpc_running.h"
+#include "sparch/v1/admin.grpc.pb.h"
 #include "sparch/v1/inference.grpc.pb.h"
 
 namespace sparch::client {
@@ -17,26 +19,58 @@ namespace {
 
 using Clock = std::chrono::system_clock;
 using Stub = v1::Inference::Stub;
+using AdminStub = v1::Admin::Stub;
 
-template <typename In, typename Out>
-using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const In&, Out*);
+template <typename Service, typename In, typename Out>
+using Method = grpc::Status (Service::*)(grpc::ClientContext*, const In&, Out*);
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> MakeCredentials(
+    const std::optional<Tls>& tls) {
+  if (!tls) return grpc::InsecureChannelCredentials();
+  if (tls->certificate.empty() != tls->key.empty())
+    return Invalid("TLS: a client's certificate and its key go together");
+  grpc::SslCredentialsOptions pem;
+  for (const auto& [path, text] : {std::pair(&tls->ca, &pem.pem_root_certs),
+                                   {&tls->certificate, &pem.pem_cert_chain},
+                                   {&tls->key, &pem.pem_private_key}}) {
+    if (path->empty()) continue;
+    const absl::StatusOr<std::string> read = ReadText(*path, size_t{16} << 20);
+    if (!read.ok()) return At(read.status(), "TLS");
+    if (read->find("-----BEGIN ") == std::string::npos)
+      return Invalid("TLS: ", Quote(*path), " is not a PEM file");
+    *text = *read;
+  }
+  return grpc::SslCredentials(pem);
+}
+
+v1::VersionRequest NameVersion(const std::string& model, int64_t version) {
+  v1::VersionRequest request;
+  request.set_model(model);
+  request.set_version(version);
+  return request;
+}
 
 bool IsLoopback(std::string_view target) {
   return target.starts_with("127.") || target.starts_with("localhost:") ||
          target.starts_with("[::1]:");
 }
 
-// gRPC's refusal of a message that is too large has the code of an overload.
+// A server that stops cancels the calls that it had not taken up. gRPC's refusal of a message that
+// is too large has the code of an overload.
 bool IsPassing(const absl::Status& status) {
-  return absl::IsUnavailable(status) ||
+  return absl::IsUnavailable(status) || absl::IsCancelled(status) ||
          (absl::IsResourceExhausted(status) &&
           status.message().find("larger than max") == absl::string_view::npos);
 }
 
 class Server {
  public:
-  explicit Server(std::string target) : target_(std::move(target)) {
+  Server(std::string target, const ClientOptions& options,
+         const std::shared_ptr<grpc::ChannelCredentials>& credentials)
+      : target_(std::move(target)), token_(options.admin_token) {
     grpc::ChannelArguments arguments;
+    if (options.tls && !options.tls->server_name.empty())
+      arguments.SetSslTargetNameOverride(options.tls->server_name);
     arguments.SetMaxReceiveMessageSize(-1);
     // gRPC would send even these through $http_proxy.
     if (IsLoopback(target_)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -45,16 +79,19 @@ class Server {
     // Despite its name, how long a connection may take.
     arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 2000);
     arguments.SetLoadBalancingPolicyName("round_robin");
-    channel_ = grpc::CreateCustomChannel(target_, grpc::InsecureChannelCredentials(), arguments);
-    stub_ = v1::Inference::NewStub(channel_);
+    channel_ = grpc::CreateCustomChannel(target_, credentials, arguments);
+    stubs_ = {v1::Inference::NewStub(channel_), v1::Admin::NewStub(channel_)};
   }
 
-  template <typename In, typename Out>
-  absl::Status Call(Method<In, Out> method, const In& request, Out& reply,
+  template <typename Service, typename In, typename Out>
+  absl::Status Call(Method<Service, In, Out> method, const In& request, Out& reply,
                     Clock::time_point deadline) const {
     grpc::ClientContext context;
     context.set_deadline(deadline);
-    const grpc::Status status = (*stub_.*method)(&context, request, &reply);
+    if (std::is_same_v<In, v1::VersionRequest> && !token_.empty())
+      context.AddMetadata("authorization", "Bearer " + token_);
+    const grpc::Status status =
+        (*std::get<std::unique_ptr<Service>>(stubs_).*method)(&context, request, &reply);
     const absl::Status result(static_cast<absl::StatusCode>(status.error_code()),
                               status.error_message());
     const bool unreachable = absl::IsUnavailable(result) || absl::IsDeadlineExceeded(result);
@@ -72,8 +109,9 @@ class Server {
 
  private:
   std::string target_;
+  std::string token_;
   std::shared_ptr<grpc::Channel> channel_;
-  std::unique_ptr<Stub> stub_;
+  std::tuple<std::unique_ptr<Stub>, std::unique_ptr<AdminStub>> stubs_;
 };
 
 }  // namespace
@@ -82,13 +120,17 @@ class Client::Servers {
  public:
   Servers(const std::string& targets, const ClientOptions& options) : options_(options) {
     KeepGrpcRunning();
+    const auto credentials = MakeCredentials(options.tls);
+    setup_ = credentials.status();
+    if (!setup_.ok()) return;
     for (const absl::string_view target : absl::StrSplit(targets, ',')) {
-      servers_.emplace_back(std::string(absl::StripAsciiWhitespace(target)));
+      servers_.emplace_back(std::string(absl::StripAsciiWhitespace(target)), options, *credentials);
     }
   }
 
-  template <typename In, typename Out>
-  absl::Status Call(Method<In, Out> method, const In& request, Out& reply) {
+  template <typename Service, typename In, typename Out>
+  absl::Status Call(Method<Service, In, Out> method, const In& request, Out& reply) {
+    if (!setup_.ok()) return setup_;
     const Clock::time_point deadline = Clock::now() + options_.timeout;
     const size_t first = turn_++;
     std::chrono::microseconds backoff = options_.backoff;
@@ -111,8 +153,16 @@ class Client::Servers {
     }
   }
 
+  template <typename Service, typename In, typename Out>
+  absl::StatusOr<Out> Call(Method<Service, In, Out> method, const In& request) {
+    Out reply;
+    if (auto status = Call(method, request, reply); !status.ok()) return status;
+    return reply;
+  }
+
  private:
   const ClientOptions options_;
+  absl::Status setup_;
   std::vector<Server> servers_;
   std::atomic<size_t> turn_ = 0;
 };
@@ -140,17 +190,23 @@ absl::StatusOr<v1::ModelMetadata> Client::GetModelMetadata(const std::string& mo
   v1::GetModelMetadataRequest request;
   request.set_model(model);
   request.set_version(version);
-  v1::ModelMetadata reply;
-  absl::Status status = servers_->Call(&Stub::GetModelMetadata, request, reply);
-  if (!status.ok()) return status;
-  return reply;
+  return servers_->Call(&Stub::GetModelMetadata, request);
 }
 
 absl::StatusOr<v1::ListModelsResponse> Client::ListModels() const {
-  v1::ListModelsResponse reply;
-  absl::Status status = servers_->Call(&Stub::ListModels, v1::ListModelsRequest(), reply);
-  if (!status.ok()) return status;
-  return reply;
+  return servers_->Call(&Stub::ListModels, v1::ListModelsRequest());
+}
+
+absl::StatusOr<v1::ServerStatus> Client::GetStatus() const {
+  return servers_->Call(&AdminStub::GetStatus, v1::GetStatusRequest());
+}
+
+absl::StatusOr<v1::ServerStatus> Client::Load(const std::string& model, int64_t version) const {
+  return servers_->Call(&AdminStub::Load, NameVersion(model, version));
+}
+
+absl::StatusOr<v1::ServerStatus> Client::Unload(const std::string& model, int64_t version) const {
+  return servers_->Call(&AdminStub::Unload, NameVersion(model, version));
 }
 
 }  // namespace sparch::client

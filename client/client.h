@@ -9,12 +9,25 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "sparch/v1/admin.pb.h"
 #include "sparch/v1/inference.pb.h"
 
 namespace sparch::client {
+
+// All but the name are paths of PEM files.
+struct Tls {
+  // That signed the server's certificate. Empty means the system's.
+  std::string ca;
+  // For a server that asks for a client's certificate.
+  std::string certificate;
+  std::string key;
+  // In the server's certificate, if it is not the target's host.
+  std::string server_name;
+};
 
 struct ClientOptions {
   // For each call, its retries included.
@@ -23,6 +36,10 @@ struct ClientOptions {
   // twice as long each time up to two seconds, and goes round again up to `retries` times.
   int retries = 5;
   std::chrono::milliseconds backoff = std::chrono::milliseconds(100);
+  // If its files cannot be read, every call says so.
+  std::optional<Tls> tls;
+  // Sent with Load and Unload.
+  std::string admin_token;
 };
 
 // Thread-safe; calls take the servers in turn, and connect on first use. Errors keep the server's
@@ -42,6 +59,11 @@ class Client {
   absl::StatusOr<v1::ModelMetadata> GetModelMetadata(const std::string& model,
                                                      int64_t version = 0) const;
   absl::StatusOr<v1::ListModelsResponse> ListModels() const;
+
+  // As in admin.proto. Each reaches one server, so give such a client one target.
+  absl::StatusOr<v1::ServerStatus> GetStatus() const;
+  absl::StatusOr<v1::ServerStatus> Load(const std::string& model, int64_t version = 0) const;
+  absl::StatusOr<v1::ServerStatus> Unload(const std::string& model, int64_t version = 0) const;
 
  private:
   class Servers;

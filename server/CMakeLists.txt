@@ -1,15 +1,45 @@
-# Free of gRPC, so that it can be tested under ThreadSanitizer.
+# Free of gRPC, so that it can be tested under ThreadSanitizer, and fuzzed.
 sparch_library(sparch_server_core
-  SOURCES device.cc listen_address.cc metrics.cc registry.cc scheduler.cc
-  PUBLIC sparse_arch
-  PRIVATE prometheus-cpp::core prometheus-cpp::pull)
+  SOURCES
+    log.cc
+    metrics.cc
+    models/loader.cc
+    models/manager.cc
+    models/registry.cc
+    models/repository.cc
+    models/version_keeper.cc
+    scheduler.cc
+  PUBLIC sparse_arch sparch_admin_proto
+  PRIVATE absl::time nlohmann_json::nlohmann_json prometheus-cpp::core prometheus-cpp::pull spdlog::spdlog)
+
+sparch_library(sparch_protocols
+  SOURCES
+    native/protocol.cc
+    native/request_decoder.cc
+    oip/describe.cc
+    oip/infer_message.cc
+    oip/protocol.cc
+    oip/shared_memory.cc
+    wire/reader.cc
+  PUBLIC sparse_arch sparch_inference_proto sparch_oip_proto absl::flat_hash_set)
 
 sparch_library(sparch_server
-  SOURCES native/reply_encoder.cc native/request_decoder.cc native/service.cc server.cc
-  PUBLIC sparch_server_core sparch_inference_grpc spdlog::spdlog
-  PRIVATE gRPC::grpc++_reflection)
+  SOURCES
+    admin/service.cc
+    device.cc
+    listen_address.cc
+    native/service.cc
+    oip/service.cc
+    rpc/access.cc
+    rpc/health.cc
+    rpc/inference_service.cc
+    rpc/listener.cc
+    rpc/send_watch.cc
+    server.cc
+  PUBLIC sparch_protocols sparch_server_core sparch_admin_grpc sparch_inference_grpc sparch_oip_grpc
+  PRIVATE gRPC::grpc++_reflection OpenSSL::SSL)
 
-add_library(sparch_server_main OBJECT main.cc)
+add_library(sparch_server_main OBJECT flags.cc main.cc)
 target_link_libraries(sparch_server_main PUBLIC sparch_server PRIVATE CLI11::CLI11)
 
 add_executable(sparch-server)

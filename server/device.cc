@@ -13,7 +13,7 @@ absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores,
   if (choice != "cpu") {
     const absl::StatusOr<Gpu> gpu = OpenGpu({.on_broken = std::move(on_broken)});
     if (gpu.ok())
-      return Device{"cuda:0", gpu->description, gpu->executor, gpu->output_memory, SIZE_MAX};
+      return Device{"cuda:0", gpu->description, gpu->executor, gpu->output_memory, SIZE_MAX, false};
     if (choice == "cuda") return At(gpu.status(), "--device cuda");
     description += Cat(" (no GPU: ", gpu.status().message(), ")");
   }

@@ -17,6 +17,7 @@ struct Device {
   BufferPool::Source output_memory = AllocatePages;
   // Freeing pinned memory stalls the whole GPU, so there it is all kept.
   size_t max_idle_output_bytes = BufferPool::kUsualIdleBytes;
+  bool tables_in_host_memory = true;
 };
 
 // `choice` is "auto", "cpu" or "cuda". `on_broken` is called, during a request, if the device fails

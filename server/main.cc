@@ -1,86 +1,70 @@
-// sparch-server: flags, logging and signals.
+// sparch-server: the log, signals, and the server's life.
 #include <semaphore.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include <CLI/CLI.hpp>
 #include <csignal>
 
 #include "base/keep_freed_memory.h"
+#include "base/text.h"
+#include "server/flags.h"
+#include "server/rpc/listener.h"
 #include "server/server.h"
-#include "sparse_arch/version.h"
 
 namespace sparch::server {
 namespace {
 
-void AddFlags(CLI::App& app, ServerOptions& options) {
-  // A Protobuf message ends at 2 GiB, and a reply has names and shapes besides its tensors.
-  constexpr size_t kMaxMessage = size_t{1536} << 20;
-  const auto size = [&](const char* name, size_t& value, const char* help, size_t most) {
-    app.add_option(name, value, help)
-        ->transform(CLI::AsSizeValue(false).description(""))
-        ->check(CLI::Range(size_t{1}, most).description(""))
-        ->type_name("SIZE");
-  };
-  app.set_version_flag("--version", Version());
-  app.option_defaults()->always_capture_default();
-  app.add_option("--model", options.model_folders,
-                 "A model folder, served under its name; repeatable")
-      ->required()
-      ->type_name("DIR")
-      ->default_str("");
-  app.add_option("--listen", options.listen, "Where to serve gRPC: HOST:PORT or unix:PATH");
-  app.add_option("--metrics-listen", options.metrics_listen,
-                 "Where to serve /metrics: HOST:PORT or off");
-  app.add_option("--device", options.device, "Where tables live")
-      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-  app.add_option("--threads", options.threads, "Requests run at once; 0 means one per usable core")
-      ->check(CLI::Range(0, 4096).description(""));
-  app.add_option("--max-candidates", options.limits.max_candidates, "Limit per RPC")
-      ->check(CLI::Range(1, 1 << 30).description(""));
-  size("--max-request-bytes", options.max_request_bytes, "Limit per message, such as 64MiB",
-       kMaxMessage);
-  size("--max-output-bytes", options.limits.max_output_bytes, "Limit per reply", kMaxMessage);
-  size("--max-reply-memory", options.max_reply_memory, "Limit for all replies in flight",
-       SIZE_MAX / 2);
+// Posted by the first SIGINT or SIGTERM. A second ends the process at once.
+sem_t& StopSignal() {
+  static sem_t stop;
+  return stop;
+}
+
+void HandleSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  sem_init(&StopSignal(), 0, 0);
+  for (const int signal : {SIGINT, SIGTERM}) {
+    std::signal(signal, [](int number) {
+      static std::atomic<bool> stopping = false;
+      if (stopping.exchange(true)) _exit(128 + number);
+      sem_post(&StopSignal());
+    });
+  }
+}
+
+absl::Status Serve(const ServerOptions& options) {
+  const absl::StatusOr<std::unique_ptr<Server>> started = Server::Start(options);
+  if (!started.ok()) return started.status();
+  const Server& server = **started;
+  if (!server.metrics_address().empty())
+    Log(Level::kInfo, Cat("serving metrics on http://", server.metrics_address(), "/metrics"));
+  if (!server.admin_address().empty())
+    Log(Level::kInfo, Cat("serving admin calls on ", server.admin_address()));
+  Log(Level::kInfo, Cat("listening on ", server.address(), " while the models load"));
+
+  bool stop = false;
+  while (!stop &&
+         server.loaded().wait_for(std::chrono::milliseconds(50)) != std::future_status::ready)
+    stop = sem_trywait(&StopSignal()) == 0;
+  if (!stop) {
+    if (absl::Status status = server.loaded().get(); !status.ok()) return status;
+    Log(Level::kInfo, Cat("serving gRPC on ", server.address()));
+    while (sem_wait(&StopSignal()) != 0) {
+    }
+  }
+  Log(Level::kInfo, "stopping");
+  return absl::OkStatus();
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Serves the sparse half of ranking models over gRPC.", "sparch-server");
-  ServerOptions options;
-  AddFlags(app, options);
-  CLI11_PARSE(app, argc, argv);
-
+  Flags flags;
+  if (const std::optional<int> exit_status = ParseFlags(argc, argv, flags)) return *exit_status;
   KeepFreedMemory();
-  spdlog::set_default_logger(spdlog::stderr_color_mt("sparch"));
-  spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %^%l%$ %v");
-  std::signal(SIGPIPE, SIG_IGN);
-  // A handler, not a mask, so that a signal during a long load still ends the process at once.
-  static std::atomic<bool> serving = false;
-  static sem_t stop;
-  sem_init(&stop, 0, 0);
-  for (const int signal : {SIGINT, SIGTERM}) {
-    std::signal(signal, [](int number) {
-      if (!serving.exchange(false)) _exit(128 + number);
-      sem_post(&stop);
-    });
-  }
-
-  const absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(options);
-  if (!server.ok()) {
-    spdlog::error("{}", std::string(server.status().message()));
-    return 1;
-  }
-  serving = true;
-  if (const std::string& address = (*server)->metrics_address(); !address.empty()) {
-    spdlog::info("serving metrics on http://{}/metrics", address);
-  }
-  spdlog::info("serving gRPC on {}", (*server)->address());
-  while (sem_wait(&stop) != 0) {
-  }
-  spdlog::info("stopping");
-  return 0;
+  HandleSignals();
+  const LogWriter writer(flags.log_level, flags.json_log);
+  CaptureLibraryLogs();
+  const absl::Status status = Serve(flags.server);
+  if (!status.ok()) Log(Level::kError, std::string(status.message()));
+  return status.ok() ? 0 : 1;
 }
 
 }  // namespace

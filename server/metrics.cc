@@ -6,8 +6,9 @@
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
+#include "absl/strings/ascii.h"
 #include "base/text.h"
-#include "sparse_arch/engine.h"
+#include "sparch/v1/admin.pb.h"
 #include "sparse_arch/plan/schema.h"
 
 namespace sparch::server {
@@ -27,6 +28,10 @@ void Add(Counter& counter, uint64_t count) {
   if (count > 0) counter.Increment(static_cast<double>(count));
 }
 
+double Seconds(std::chrono::nanoseconds time) {
+  return std::chrono::duration<double>(time).count();
+}
+
 }  // namespace
 
 struct Metrics::Families {
@@ -41,12 +46,16 @@ struct Metrics::Families {
 
   std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
   Family<Counter>& requests =
-      Register<Counter>("sparch_requests_total", "Predict RPCs, by gRPC status code.");
+      Register<Counter>("sparch_requests_total", "Inference RPCs, by gRPC status code.");
   Family<Histogram>& duration =
       Register<Histogram>("sparch_request_duration_seconds",
-                          "Time from receiving a Predict RPC to handing its reply to gRPC.");
+                          "Time from receiving an RPC to handing its reply to gRPC.");
+  Family<Histogram>& queue =
+      Register<Histogram>("sparch_queue_duration_seconds", "Time that RPCs which ran had waited.");
+  Family<Histogram>& lookup =
+      Register<Histogram>("sparch_lookup_duration_seconds", "Time in the engine.");
   Family<Histogram>& candidates =
-      Register<Histogram>("sparch_request_candidates", "Candidates per successful Predict RPC.");
+      Register<Histogram>("sparch_request_candidates", "Candidates per successful RPC.");
   Family<Counter>& ids = Register<Counter>("sparch_feature_ids_total", "Ids received.");
   Family<Counter>& empty_bags =
       Register<Counter>("sparch_feature_empty_bags_total", "Empty bags received.");
@@ -56,7 +65,53 @@ struct Metrics::Families {
   Family<Counter>& unknown = Register<Counter>(
       "sparch_unknown_features_total", "Features that were ignored because the model lacks them.");
   Family<Gauge>& table_bytes = Register<Gauge>("sparch_table_bytes", "Size of the model's tables.");
-  Family<Gauge>& version = Register<Gauge>("sparch_model_version", "The version being served.");
+  Family<Counter>& saved = Register<Counter>(
+      "sparch_saved_lookups_total", "Rows not read because request-only features are pooled once.");
+  Family<Counter>& loads =
+      Register<Counter>("sparch_model_loads_total", "Attempts to load a version.");
+  Counter& unread = Register<Counter>("sparch_unread_replies_total",
+                                      "Replies given up because the client did not take them.")
+                        .Add({});
+};
+
+// Made anew for each scrape, so that a version that is gone leaves no series behind.
+class Metrics::Gauges final : public prometheus::Collectable {
+ public:
+  explicit Gauges(Sources sources) : sources_(std::move(sources)) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    prometheus::Registry registry;
+    const auto set = [&](const char* name, const char* help, const prometheus::Labels& labels,
+                         auto value) {
+      prometheus::BuildGauge().Name(name).Help(help).Register(registry).Add(labels).Set(
+          static_cast<double>(value));
+    };
+    const v1::ServerStatus status = sources_.status();
+    set("sparch_ready", "1 if the server should get traffic.", {}, status.ready());
+    set("sparch_model_memory_bytes", "Host memory of all tables and id maps.", {},
+        status.memory_bytes());
+    set("sparch_memory_budget_bytes", "The most that tables and id maps may take.", {},
+        status.memory_budget_bytes());
+    for (const v1::VersionStatus& version : status.versions()) {
+      const std::string state =
+          absl::AsciiStrToLower(v1::VersionStatus::State_Name(version.state()));
+      set("sparch_model_state", "1 for the state that a version is in.",
+          {{"model", version.model()}, {"version", Cat(version.version())}, {"state", state}}, 1);
+      if (version.is_default())
+        set("sparch_model_version", "The version that requests get by default.",
+            {{"model", version.model()}}, version.version());
+    }
+    const Scheduler::Depth depth = sources_.queue();
+    for (const auto& [priority, jobs] : {std::pair("online", depth.online), {"batch", depth.batch}})
+      set("sparch_queue_depth", "RPCs that wait to run.", {{"priority", priority}}, jobs);
+    set("sparch_queue_bytes", "Size of the RPCs that wait to run.", {}, depth.bytes);
+    set("sparch_reply_memory_bytes", "Memory of the replies being computed or sent.", {},
+        sources_.reply_bytes());
+    return registry.Collect();
+  }
+
+ private:
+  const Sources sources_;
 };
 
 class Metrics::Series final : public ModelMetrics {
@@ -66,8 +121,11 @@ class Metrics::Series final : public ModelMetrics {
         model_(model),
         succeeded_(families.Requests(model, absl::StatusCode::kOk)),
         duration_(families.duration.Add({{"model", model}}, kSeconds)),
+        queue_(families.queue.Add({{"model", model}}, kSeconds)),
+        lookup_(families.lookup.Add({{"model", model}}, kSeconds)),
         candidates_(families.candidates.Add({{"model", model}}, kCandidates)),
-        unknown_(families.unknown.Add({{"model", model}})) {
+        unknown_(families.unknown.Add({{"model", model}})),
+        saved_(families.saved.Add({{"model", model}})) {
     for (const Feature& feature : schema.features) {
       const prometheus::Labels labels = {{"model", model}, {"feature", feature.name}};
       features_.push_back({&families.ids.Add(labels), &families.empty_bags.Add(labels),
@@ -75,17 +133,28 @@ class Metrics::Series final : public ModelMetrics {
     }
   }
 
-  void Record(absl::StatusCode code, std::chrono::nanoseconds time, const Stats& stats) override {
+  void Record(absl::StatusCode code, const Timings& time, const Stats* stats) override {
     const bool ok = code == absl::StatusCode::kOk;
     (ok ? succeeded_ : families_.Requests(model_, code)).Increment();
-    duration_.Observe(std::chrono::duration<double>(time).count());
-    if (ok) candidates_.Observe(static_cast<double>(stats.candidates));
-    Add(unknown_, stats.unknown_features);
-    for (size_t i = 0; i < features_.size(); ++i) {
-      Add(*features_[i].ids, stats.features[i].ids);
-      Add(*features_[i].empty_bags, stats.features[i].empty_bags);
-      Add(*features_[i].out_of_range, stats.features[i].out_of_range);
+    duration_.Observe(Seconds(time.total()));
+    if (stats != nullptr) RecordRun(ok, time, *stats);
+
+    const MutexLock lock(mutex_);
+    usage_.last = std::chrono::system_clock::now();
+    if (!ok || stats == nullptr) {
+      ++usage_.failures;
+      usage_.failure_time += time.total();
+      return;
     }
+    ++usage_.successes;
+    usage_.ranking_requests += stats->requests;
+    usage_.time = {usage_.time.queue + time.queue, usage_.time.decode + time.decode,
+                   usage_.time.lookup + time.lookup, usage_.time.encode + time.encode};
+  }
+
+  Usage usage() const override {
+    const MutexLock lock(mutex_);
+    return usage_;
   }
 
  private:
@@ -95,36 +164,70 @@ class Metrics::Series final : public ModelMetrics {
     Counter* out_of_range;
   };
 
+  void RecordRun(bool ok, const Timings& time, const Stats& stats) {
+    queue_.Observe(Seconds(time.queue));
+    lookup_.Observe(Seconds(time.lookup));
+    if (ok) {
+      candidates_.Observe(static_cast<double>(stats.candidates));
+      Add(saved_, stats.saved_lookups);
+    }
+    Add(unknown_, stats.unknown_features);
+    for (size_t i = 0; i < features_.size(); ++i) {
+      Add(*features_[i].ids, stats.features[i].ids);
+      Add(*features_[i].empty_bags, stats.features[i].empty_bags);
+      Add(*features_[i].out_of_range, stats.features[i].out_of_range);
+    }
+  }
+
   Families& families_;
   const std::string model_;
   Counter& succeeded_;
   Histogram& duration_;
+  Histogram& queue_;
+  Histogram& lookup_;
   Histogram& candidates_;
   Counter& unknown_;
+  Counter& saved_;
   std::vector<FeatureCounters> features_;
+  mutable Mutex mutex_;
+  Usage usage_ ABSL_GUARDED_BY(mutex_);
 };
 
-Metrics::Metrics() : families_(std::make_unique<Families>()) {}
+Metrics::Metrics(std::string device)
+    : device_(std::move(device)), families_(std::make_unique<Families>()) {}
 
 Metrics::~Metrics() = default;
 
-absl::StatusOr<int> Metrics::Listen(const std::string& address) {
+absl::StatusOr<int> Metrics::Listen(const std::string& address, Sources sources) {
   try {
     exposer_ = std::make_unique<prometheus::Exposer>(address);
   } catch (const std::exception& error) {
     return absl::UnavailableError(Cat("cannot serve metrics on ", address, ": ", error.what()));
   }
+  gauges_ = std::make_shared<Gauges>(std::move(sources));
   exposer_->RegisterCollectable(families_->registry);
+  exposer_->RegisterCollectable(gauges_);
   return exposer_->GetListeningPorts().at(0);
 }
 
-std::unique_ptr<ModelMetrics> Metrics::AddModel(const std::string& name, int64_t version,
-                                                const Engine& engine, const std::string& device) {
-  families_->table_bytes.Add({{"model", name}, {"device", device}})
-      .Set(static_cast<double>(engine.table_bytes()));
-  families_->version.Add({{"model", name}}).Set(static_cast<double>(version));
-  return std::make_unique<Series>(*families_, name, engine.schema());
+void Metrics::StopListening() { exposer_ = nullptr; }
+
+std::unique_ptr<ModelMetrics> Metrics::AddModel(const std::string& name, const Schema& schema) {
+  return std::make_unique<Series>(*families_, name, schema);
 }
+
+void Metrics::SetTableBytes(const std::string& name, size_t bytes) {
+  families_->table_bytes.Add({{"model", name}, {"device", device_}})
+      .Set(static_cast<double>(bytes));
+}
+
+void Metrics::CountLoad(const std::string& name, bool succeeded) {
+  // Both, so that the first failure is an increase.
+  families_->loads.Add({{"model", name}, {"outcome", "success"}}).Increment(succeeded ? 1 : 0);
+  families_->loads.Add({{"model", name}, {"outcome", "failure"}}).Increment(succeeded ? 0 : 1);
+}
+
+void Metrics::CountUnreadReply() { families_->unread.Increment(); }
 
 void Metrics::RecordUnrouted(absl::StatusCode code) { families_->Requests("", code).Increment(); }
 

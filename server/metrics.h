@@ -2,10 +2,12 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/scheduler.h"
 #include "sparse_arch/result.h"
 
 namespace prometheus {
@@ -13,39 +15,76 @@ class Exposer;
 }
 
 namespace sparch {
-class Engine;
+struct Schema;
+namespace v1 {
+class ServerStatus;
 }
+}  // namespace sparch
 
 namespace sparch::server {
 
-// The series of one model. Thread-safe.
+// Where a request's time went. Stages that it did not reach are 0.
+struct Timings {
+  std::chrono::nanoseconds queue{};
+  std::chrono::nanoseconds decode{};
+  std::chrono::nanoseconds lookup{};
+  std::chrono::nanoseconds encode{};
+
+  std::chrono::nanoseconds total() const { return queue + decode + lookup + encode; }
+};
+
+// What one version has served since it was loaded.
+struct Usage {
+  uint64_t successes = 0;
+  uint64_t ranking_requests = 0;
+  Timings time;  // of the successes
+  uint64_t failures = 0;
+  std::chrono::nanoseconds failure_time{};
+  std::chrono::system_clock::time_point last;
+};
+
+// Records the requests of one version. Thread-safe.
 class ModelMetrics {
  public:
   virtual ~ModelMetrics() = default;
-  // `stats` is from a run of this model.
-  virtual void Record(absl::StatusCode code, std::chrono::nanoseconds time, const Stats& stats) = 0;
+  // `stats` is from a run of this version, or null if the request did not get that far.
+  virtual void Record(absl::StatusCode code, const Timings& time, const Stats* stats) = 0;
+  virtual Usage usage() const = 0;
 };
 
 // Thread-safe, and outlives its ModelMetrics.
 class Metrics {
  public:
-  Metrics();
+  // What is looked up at each scrape.
+  struct Sources {
+    std::function<v1::ServerStatus()> status;
+    std::function<Scheduler::Depth()> queue;
+    std::function<size_t()> reply_bytes;
+  };
+
+  // `device` is where tables are.
+  explicit Metrics(std::string device = "cpu");
   ~Metrics();
 
-  // Serves /metrics on a numeric HOST:PORT, and returns the port.
-  absl::StatusOr<int> Listen(const std::string& address);
+  // Serves /metrics on a numeric HOST:PORT until StopListening, and returns the port.
+  absl::StatusOr<int> Listen(const std::string& address, Sources sources);
+  void StopListening();
 
-  std::unique_ptr<ModelMetrics> AddModel(const std::string& name, int64_t version,
-                                         const Engine& engine, const std::string& device);
-
+  std::unique_ptr<ModelMetrics> AddModel(const std::string& name, const Schema& schema);
+  void SetTableBytes(const std::string& name, size_t bytes);
+  void CountLoad(const std::string& name, bool succeeded);
   // For an RPC that failed before it reached a model.
   void RecordUnrouted(absl::StatusCode code);
+  void CountUnreadReply();
 
  private:
   struct Families;
   class Series;
+  class Gauges;
 
+  const std::string device_;
   std::unique_ptr<Families> families_;
+  std::shared_ptr<Gauges> gauges_;
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
 

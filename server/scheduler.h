@@ -1,23 +1,44 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 
 #include "absl/status/status.h"
 #include "base/mutex.h"
+#include "sparse_arch/context.h"
 
 namespace sparch::server {
+
+enum class Priority : uint8_t { kOnline, kBatch };
 
 // Lets a fixed number of jobs run at once, and keeps a bounded queue of the rest.
 //
 // It has no threads. A job runs on the thread that submits it if a slot is free, so an idle server
 // has no hand-off; otherwise on the thread that frees a slot. With more submitting threads than
 // slots, one is always left to read the network and refuse what does not fit. Thread-safe.
+//
+// Batch jobs start only when no online job waits, leave a slot free while there is online traffic,
+// and get at most half of the queue.
 class Scheduler {
  public:
+  using Clock = Context::Clock;
+
+  struct Ticket {
+    Priority priority = Priority::kOnline;
+    size_t bytes = 0;
+    Clock::time_point arrival;
+    Context context;
+  };
+
   class Job {
    public:
+    // It holds a slot until Run returns, and its place in the queue until it calls Finished, which
+    // for a device or a store is later.
     virtual void Run() = 0;
+    // Instead of Run: there is no room, or the job is no longer wanted.
+    virtual void Drop(const absl::Status& why) = 0;
 
    protected:
     virtual ~Job() = default;
@@ -25,26 +46,55 @@ class Scheduler {
 
   struct Options {
     int slots = 1;
-    size_t max_queued_jobs = 4096;
+    // Besides one job for each slot.
+    size_t max_queued_jobs = 512;
     size_t max_queued_bytes = size_t{1} << 30;
   };
 
-  explicit Scheduler(const Options& options) : options_(options), free_slots_(options.slots) {}
+  // Of the jobs that wait for a slot.
+  struct Depth {
+    size_t online = 0;
+    size_t batch = 0;
+    size_t bytes = 0;
+  };
 
-  // RESOURCE_EXHAUSTED if the queue is full, in which case the job never runs.
-  absl::Status Submit(Job& job, size_t bytes);
+  explicit Scheduler(const Options& options) : options_(options) {}
+
+  // Calls one of the job's methods once, now or later.
+  void Submit(Job& job, const Ticket& ticket);
+  void Finished(const Ticket& ticket);
+
+  Depth depth() const;
 
  private:
   struct Queued {
     Job* job;
-    size_t bytes;
+    Ticket ticket;
   };
 
+  struct Lane {
+    std::deque<Queued> queue;
+    // Queued, or started and not yet finished.
+    size_t jobs = 0;
+    size_t bytes = 0;
+    int running = 0;
+  };
+
+  Lane& LaneOf(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return ticket.priority == Priority::kOnline ? online_ : batch_;
+  }
+  bool HasRoom(const Ticket& ticket) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The lane whose first job may start now, or null.
+  Lane* NextLane() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These two drop the lock while they call jobs.
+  void DropStale(Lane& lane, MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RunWhatMay(MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   const Options options_;
-  Mutex mutex_;
-  int free_slots_ ABSL_GUARDED_BY(mutex_);
-  std::deque<Queued> queue_ ABSL_GUARDED_BY(mutex_);
-  size_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable Mutex mutex_;
+  Lane online_ ABSL_GUARDED_BY(mutex_);
+  Lane batch_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point last_online_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::min();
 };
 
 }  // namespace sparch::server

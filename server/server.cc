@@ -2,109 +2,231 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/health_check_service_interface.h>
-#include <spdlog/spdlog.h>
+#include <grpcpp/impl/service_type.h>
 
 #include <optional>
 #include <thread>
 
-#include "base/cores.h"
+#include "base/file.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "proto/keep_grpc_running.h"
+#include "server/admin/service.h"
 #include "server/device.h"
-#include "server/event.h"
-#include "server/listen_address.h"
+#include "server/log.h"
 #include "server/native/service.h"
-#include "sparch/v1/golden.pb.h"
-#include "sparse_arch/plan/schema.h"
+#include "server/oip/service.h"
+#include "server/rpc/event.h"
+#include "server/rpc/health.h"
+#include "server/rpc/listener.h"
 
 namespace sparch::server {
 namespace {
 
-constexpr std::chrono::seconds kDrainTime(10);
+std::chrono::milliseconds Duration(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
 
-// Lets a device, which is opened first, tell the health service that it has failed.
-using HealthSlot = std::atomic<grpc::HealthCheckServiceInterface*>;
+// Leaves half of a pool to others, except to a request that finds it empty.
+class HalfOf final : public OutputAllocator {
+ public:
+  HalfOf(BufferPool& pool, size_t pool_bytes) : pool_(pool), half_(pool_bytes / 2) {}
+
+  absl::StatusOr<Lease> Allocate(size_t bytes) override {
+    const size_t leased = pool_.leased_bytes();
+    if (leased == 0 || leased + bytes <= half_) return pool_.Allocate(bytes);
+    return absl::ResourceExhaustedError(
+        "the server is overloaded: batch requests get half of the memory for outputs");
+  }
+
+ private:
+  BufferPool& pool_;
+  const size_t half_;
+};
+
+// All that can be checked before anything starts.
+struct Setup {
+  static absl::StatusOr<Setup> Check(const ServerOptions& options);
+
+  // Probes an address, which must differ from the others.
+  absl::Status Add(const char* flag, const std::string& text,
+                   std::optional<ListenAddress>& slot) const;
+
+  std::optional<ListenAddress> inference;
+  std::optional<ListenAddress> metrics;
+  std::optional<ListenAddress> admin;
+  std::shared_ptr<grpc::ServerCredentials> credentials;
+  std::string token;
+};
+
+absl::Status Setup::Add(const char* flag, const std::string& text,
+                        std::optional<ListenAddress>& slot) const {
+  absl::StatusOr<ListenAddress> address = ListenAddress::Probe(text);
+  if (!address.ok()) return At(address.status(), flag);
+  const auto place = [](const ListenAddress& a) { return a.is_unix() ? a.text() : a.numeric(); };
+  for (const auto& [other_flag, other] :
+       {std::pair("--listen", inference), {"--metrics-listen", metrics}}) {
+    if (other && place(*other) == place(*address) && !text.ends_with(":0"))
+      return Invalid(flag, ": ", place(*address), " is also given to ", other_flag);
+  }
+  slot = *std::move(address);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Setup> Setup::Check(const ServerOptions& options) {
+  if (options.max_reply_memory < options.limits.max_output_bytes)
+    return Invalid("--max-reply-memory is less than --max-output-bytes");
+  Setup setup;
+  absl::Status status = setup.Add("--listen", options.listen, setup.inference);
+  if (status.ok() && options.metrics_listen != "off")
+    status = setup.Add("--metrics-listen", options.metrics_listen, setup.metrics);
+  if (status.ok() && !options.admin_listen.empty())
+    status = setup.Add("--admin-listen", options.admin_listen, setup.admin);
+  if (!status.ok()) return status;
+  if (setup.metrics && (setup.metrics->is_unix() || setup.metrics->numeric().starts_with('[')))
+    return Invalid("--metrics-listen: metrics are served on IPv4 only, not ",
+                   Escape(options.metrics_listen));
+
+  const auto credentials = MakeCredentials(options.tls);
+  if (!credentials.ok()) return credentials.status();
+  setup.credentials = *credentials;
+  if (!options.admin_token_file.empty()) {
+    const absl::StatusOr<std::string> token = ReadToken(options.admin_token_file);
+    if (!token.ok()) return At(token.status(), "--admin-token-file");
+    setup.token = *token;
+  }
+  return setup;
+}
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(const ServerOptions& options, const Device& device, int threads)
-      : options_(options),
-        threads_(threads),
-        outputs_(options.max_reply_memory, device.output_memory, device.max_idle_output_bytes),
-        registry_({.limits = options.limits, .executor = device.executor}, device.name, metrics_),
-        scheduler_({.slots = threads}),
-        native_(
-            NativeService::Create({registry_, scheduler_, metrics_, outputs_, options.limits})) {}
+  // `health` is where the device, which is opened first, reports that it has failed.
+  GrpcServer(ServerOptions options, Device device, std::shared_ptr<std::atomic<Health*>> health)
+      : options_(std::move(options)),
+        device_(std::move(device)),
+        health_slot_(std::move(health)),
+        metrics_(device_.name),
+        outputs_(options_.max_reply_memory, device_.output_memory, device_.max_idle_output_bytes),
+        batch_outputs_(outputs_, options_.max_reply_memory),
+        health_(registry_),
+        scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes}),
+        send_watch_([this] { return SendPatience(); }, [this] { metrics_.CountUnreadReply(); }) {
+    *health_slot_ = &health_;
+  }
 
   ~GrpcServer() override {
-    if (grpc_ != nullptr) {
-      grpc_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
-      native_->Drain();
+    const bool was_ready = registry_.ready();
+    health_.SetStopping();
+    if (was_ready) std::this_thread::sleep_for(Duration(options_.stop_delay_seconds));
+    health_.Detach();
+    const auto deadline = std::chrono::system_clock::now() + Duration(options_.drain_seconds);
+    for (const Listener* listener : {&listener_, &admin_listener_}) {
+      if (listener->server != nullptr) listener->server->Shutdown(deadline);
     }
+    for (const auto& service : inference_) service->Drain();
     if (queue_ != nullptr) {
       queue_->Shutdown();
       Poll();
     }
+    metrics_.StopListening();
+    *health_slot_ = nullptr;
   }
 
-  const std::string& address() const override { return address_; }
+  std::shared_future<absl::Status> loaded() const override { return manager_->started(); }
+  const std::string& address() const override { return listener_.address; }
   const std::string& metrics_address() const override { return metrics_address_; }
+  const std::string& admin_address() const override { return admin_listener_.address; }
 
-  absl::Status LoadModels() {
-    for (const std::string& folder : options_.model_folders) {
-      const auto start = std::chrono::steady_clock::now();
-      const absl::StatusOr<ModelHandle> model = registry_.Load(folder);
-      if (!model.ok()) return model.status();
-      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-      const Schema& schema = (*model)->engine->schema();
-      spdlog::info("loaded model {} in {:.2f} s: {} tables, {}, {} golden requests passed",
-                   Quote((*model)->name), time.count(), schema.tables.size(),
-                   FormatBytes((*model)->engine->table_bytes()),
-                   (*model)->engine->golden().requests_size());
-    }
-    return absl::OkStatus();
+  absl::Status Start(const Setup& setup) {
+    absl::Status status = StartManager();
+    if (status.ok() && setup.metrics) status = ServeMetrics(*setup.metrics);
+    if (status.ok()) status = Serve(setup);
+    if (status.ok() && setup.admin) status = ServeAdmin(setup);
+    return status;
+  }
+
+ private:
+  absl::Status StartManager() {
+    auto manager =
+        Manager::Start({.folders = options_.model_folders,
+                        .repository = options_.model_repository,
+                        .keep_versions = options_.keep_versions,
+                        .poll_interval = Duration(options_.poll_seconds),
+                        .background_threads = std::max(options_.threads / 4, 1),
+                        .loader = {{options_.limits, device_.executor},
+                                   device_.tables_in_host_memory,
+                                   options_.memory_budget},
+                        .on_serving = [this](const std::string& name,
+                                             bool serving) { health_.Set(name, serving); }},
+                       registry_, metrics_, outputs_);
+    if (manager.ok()) manager_ = *std::move(manager);
+    return manager.status();
   }
 
   absl::Status ServeMetrics(const ListenAddress& address) {
-    const absl::StatusOr<int> port = metrics_.Listen(address.numeric());
-    if (!port.ok()) return port.status();
-    metrics_address_ = address.WithPort(*port);
-    return absl::OkStatus();
+    const absl::StatusOr<int> port =
+        metrics_.Listen(address.numeric(), {[this] { return registry_.GetStatus(); },
+                                            [this] { return scheduler_.depth(); },
+                                            [this] { return outputs_.leased_bytes(); }});
+    if (port.ok()) metrics_address_ = address.WithPort(*port);
+    return port.status();
   }
 
-  absl::Status Serve(const ListenAddress& address, HealthSlot& health_slot) {
-    KeepGrpcRunning();
+  absl::Status Serve(const Setup& setup) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    const Gate gate{!setup.admin, setup.token};
+    const Backend backend{registry_, scheduler_, metrics_, outputs_, batch_outputs_, send_watch_};
+    inference_.push_back(MakeNativeService(backend, options_.limits));
+    inference_.push_back(
+        MakeOipService(backend, options_.max_request_bytes, shared_memory(), gate));
     grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(address.text(), grpc::InsecureServerCredentials(), &port);
-    // Otherwise a second server on the same port would silently take half of the traffic.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetMaxReceiveMessageSize(static_cast<int>(options_.max_request_bytes));
-    // gRPC would inflate a message in full before it looks at its size.
-    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-    builder.RegisterService(&native_->service());
+    for (const auto& service : inference_) builder.RegisterService(&service->service());
+    builder.RegisterService(AddAdminService(gate));
     // One queue for all threads, so that the calls of a single connection reach every core.
     queue_ = builder.AddCompletionQueue();
-    grpc_ = builder.BuildAndStart();
-    if (grpc_ == nullptr) return absl::UnavailableError(Cat("cannot listen on ", address.text()));
-    address_ = address.WithPort(port);
+    auto listener = Listen(builder, *setup.inference, setup.credentials, options_);
+    if (!listener.ok()) return listener.status();
+    listener_ = *std::move(listener);
+    health_.Attach(*listener_.server->GetHealthCheckService(),
+                   {kNativeServiceName, kOipServiceName});
 
-    grpc::HealthCheckServiceInterface& health = *grpc_->GetHealthCheckService();
-    health_slot = &health;
-    health.SetServingStatus(NativeService::kName, true);
-    for (const ModelHandle& model : registry_.List()) health.SetServingStatus(model->name, true);
     // One more than may compute: see Scheduler.
-    const int pollers = threads_ + 1;
-    native_->Start(*queue_, 2 * pollers);
+    const int pollers = options_.threads + 1;
+    for (const auto& service : inference_) service->Start(*queue_, 2 * pollers);
     for (int i = 0; i < pollers; ++i) pollers_.emplace_back([this] { Poll(); });
     return absl::OkStatus();
   }
 
- private:
+  absl::Status ServeAdmin(const Setup& setup) {
+    // A second health service would say SERVING whatever happened.
+    grpc::EnableDefaultHealthCheckService(false);
+    const Gate gate{true, setup.token};
+    grpc::ServerBuilder builder;
+    builder.RegisterService(AddAdminService(gate));
+    builder.RegisterService(
+        others_.emplace_back(MakeOipControlService(registry_, shared_memory(), gate)).get());
+    auto listener = Listen(builder, *setup.admin, setup.credentials, options_);
+    if (listener.ok()) admin_listener_ = *std::move(listener);
+    return listener.status();
+  }
+
+  grpc::Service* AddAdminService(const Gate& gate) {
+    Manager* manager = options_.enable_admin ? manager_.get() : nullptr;
+    return others_.emplace_back(MakeAdminService(registry_, manager, gate)).get();
+  }
+
+  SharedMemory* shared_memory() {
+    return options_.enable_shared_memory ? &shared_memory_ : nullptr;
+  }
+
+  // Short once unread replies could crowd out everyone else's.
+  SendWatch::Clock::duration SendPatience() const {
+    const bool crowded = outputs_.leased_bytes() > options_.max_reply_memory / 2;
+    return Duration(crowded ? std::min(options_.send_timeout_seconds, 2.0)
+                            : options_.send_timeout_seconds);
+  }
+
   void Poll() {
     void* tag = nullptr;
     bool ok = false;
@@ -112,60 +234,48 @@ class GrpcServer final : public Server {
   }
 
   const ServerOptions options_;
-  const int threads_;
-  std::string address_;
+  const Device device_;
+  const std::shared_ptr<std::atomic<Health*>> health_slot_;
   std::string metrics_address_;
   // Each of these outlives those after it.
   Metrics metrics_;
   BufferPool outputs_;
+  HalfOf batch_outputs_;
   Registry registry_;
+  Health health_;
   Scheduler scheduler_;
-  std::unique_ptr<NativeService> native_;
+  SharedMemory shared_memory_;
+  SendWatch send_watch_;
+  std::unique_ptr<Manager> manager_;
+  std::vector<std::unique_ptr<InferenceService>> inference_;
+  std::vector<std::unique_ptr<grpc::Service>> others_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  std::unique_ptr<grpc::Server> grpc_;
+  Listener listener_;
+  Listener admin_listener_;
   std::vector<std::jthread> pollers_;
 };
-
-absl::StatusOr<std::optional<ListenAddress>> ProbeMetrics(const std::string& text,
-                                                          const ListenAddress& grpc) {
-  if (text == "off") return std::nullopt;
-  absl::StatusOr<ListenAddress> address = ListenAddress::Probe(text);
-  if (!address.ok()) return address.status();
-  if (address->is_unix() || address->numeric().starts_with('[')) {
-    return Invalid("metrics are served on IPv4 only, not ", Escape(text));
-  }
-  if (address->numeric() == grpc.numeric() && !grpc.numeric().ends_with(":0")) {
-    return Invalid(grpc.numeric(), " is also given to --listen");
-  }
-  return *std::move(address);
-}
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
-  if (options.max_reply_memory < options.limits.max_output_bytes) {
-    return Invalid("--max-reply-memory is less than --max-output-bytes");
-  }
-  // Before the models, which may take minutes.
-  const auto address = ListenAddress::Probe(options.listen);
-  if (!address.ok()) return At(address.status(), "--listen");
-  const auto metrics = ProbeMetrics(options.metrics_listen, *address);
-  if (!metrics.ok()) return At(metrics.status(), "--metrics-listen");
+  KeepGrpcRunning();
+  const absl::StatusOr<Setup> setup = Setup::Check(options);
+  if (!setup.ok()) return setup.status();
 
-  const int threads = options.threads > 0 ? options.threads : UsableCores();
-  const auto health = std::make_shared<HealthSlot>();
-  const auto device = OpenDevice(options.device, threads, [health](const absl::Status& failure) {
-    spdlog::critical("{}", std::string(failure.message()));
-    health->load()->Shutdown();  // every name becomes NOT_SERVING
-  });
+  ServerOptions settled = options;
+  if (settled.threads == 0) settled.threads = UsableCores();
+  const auto health = std::make_shared<std::atomic<Health*>>();
+  const auto device =
+      OpenDevice(options.device, settled.threads, [health](const absl::Status& failure) {
+        Log(Level::kError, std::string(failure.message()));
+        if (Health* attached = *health) attached->SetBroken();
+      });
   if (!device.ok()) return device.status();
-  spdlog::info("pooling on {}; {} request threads", device->description, threads);
+  Log(Level::kInfo,
+      Cat("pooling on ", device->description, "; ", settled.threads, " request threads"));
 
-  auto server = std::make_unique<GrpcServer>(options, *device, threads);
-  absl::Status status = server->LoadModels();
-  if (status.ok() && metrics->has_value()) status = server->ServeMetrics(**metrics);
-  if (status.ok()) status = server->Serve(*address, *health);
-  if (!status.ok()) return status;
+  auto server = std::make_unique<GrpcServer>(settled, *device, health);
+  if (auto status = server->Start(*setup); !status.ok()) return status;
   return server;
 }
 

@@ -1,42 +1,30 @@
 #pragma once
 
-#include <cstddef>
+#include <future>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "sparse_arch/limits.h"
+#include "server/options.h"
 
 namespace sparch::server {
-
-struct ServerOptions {
-  std::vector<std::string> model_folders;
-  // Port 0 lets the system choose.
-  std::string listen = "127.0.0.1:8001";
-  std::string metrics_listen = "127.0.0.1:8002";  // or "off"
-  // "auto", "cpu" or "cuda".
-  std::string device = "auto";
-  // Requests that run at once. 0 means one for each core that the process may use.
-  int threads = 0;
-  Limits limits;
-  size_t max_request_bytes = size_t{256} << 20;
-  // For all replies that are being computed or sent.
-  size_t max_reply_memory = size_t{4} << 30;
-};
 
 // A running server.
 class Server {
  public:
-  // Loads every model, then listens.
+  // Listens, and starts loading the models.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
 
-  // Stops taking calls, and gives those in flight ten seconds.
+  // Turns not ready, stops taking calls, and waits for those in flight.
   virtual ~Server() = default;
 
+  // Comes once every model has been tried. After an error, the server is of no use.
+  virtual std::shared_future<absl::Status> loaded() const = 0;
+
   virtual const std::string& address() const = 0;
-  // Empty if off.
+  // These two are empty if there is none.
   virtual const std::string& metrics_address() const = 0;
+  virtual const std::string& admin_address() const = 0;
 };
 
 }  // namespace sparch::server

@@ -40,9 +40,14 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const std::string& folder,
                                                      const EngineOptions& options) {
   absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder);
   if (!opened.ok()) return opened.status();
+  return Load(*opened, options);
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const ModelFolder& folder,
+                                                     const EngineOptions& options) {
   auto state = std::make_unique<State>();
-  if (auto status = LoadModel(*opened, options, state->model); !status.ok()) return status;
-  state->golden = std::move(opened->golden);
+  if (auto status = LoadModel(folder, options, state->model); !status.ok()) return status;
+  state->golden = folder.golden;
   return std::unique_ptr<Engine>(new Engine(std::move(state)));
 }
 
@@ -59,6 +64,8 @@ size_t Engine::table_bytes() const {
   for (const Model::PlacedTable& table : state_->model.tables) bytes += table.resident.bytes;
   return bytes;
 }
+
+const Table& Engine::table(size_t index) const { return state_->model.tables[index].resident; }
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {

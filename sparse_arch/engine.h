@@ -22,7 +22,9 @@ namespace sparch {
 class Executor;
 class RowStore;
 class TableFile;
+struct ModelFolder;
 struct Schema;
+struct Table;
 namespace v1 {
 class GoldenRequests;
 }
@@ -33,6 +35,8 @@ struct Placement {
   std::shared_ptr<Executor> executor;
   // If set, the rows are not loaded: each batch gathers those it needs.
   std::shared_ptr<RowStore> store;
+  // If set, the same rows as another engine has on this executor. They are shared, and not read.
+  const Table* shared = nullptr;
 };
 
 struct EngineOptions {
@@ -49,6 +53,8 @@ class Engine {
   // Reads a model folder, and checks its checksums. The files are not needed afterwards.
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder,
                                                       const EngineOptions& options = {});
+  static absl::StatusOr<std::unique_ptr<Engine>> Load(const ModelFolder& folder,
+                                                      const EngineOptions& options = {});
 
   // Waits until the runs in flight have their results. Their `done` may not have been called yet,
   // which is what lets it drop the last hold on the engine.
@@ -59,12 +65,13 @@ class Engine {
   const v1::GoldenRequests& golden() const;
   // The memory that the loaded tables take on their devices.
   size_t table_bytes() const;
+  // By its place in the schema. It has no memory if it is in a store.
+  const Table& table(size_t index) const;
 
-  // Fills `result` and calls `done`: before it returns if every table is in RAM on a CPU
-  // executor, else perhaps
-  // later and on another thread. `allocator`, `result` and all that `request` points at must last
-  // until then. A request that is wrong or past a limit gets INVALID_ARGUMENT, and has no effect on
-  // any other.
+  // Fills `result` and calls `done`: before it returns if every table is in RAM on a CPU executor,
+  // else perhaps later and on another thread. `allocator`, `result` and all that `request` points
+  // at must last until then. A request that is wrong or past a limit gets INVALID_ARGUMENT, and has
+  // no effect on any other.
   void Run(const Request& request, const Context& context, OutputAllocator& allocator,
            Result& result, Done done) const;
 

@@ -35,6 +35,8 @@ struct Stats {
   uint64_t requests = 0;
   uint64_t candidates = 0;
   uint64_t unknown_features = 0;
+  // Rows that repeating the request-only features for each candidate would also have read.
+  uint64_t saved_lookups = 0;
   std::vector<FeatureStats> features;  // in the order of Schema::features
 };
 

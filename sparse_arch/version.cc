@@ -9,4 +9,6 @@ std::string Version() {
          "; " SPARCH_CUDA_BUILD ")";
 }
 
+std::string VersionNumber() { return SPARCH_VERSION; }
+
 }  // namespace sparch

@@ -7,4 +7,7 @@ namespace sparch {
 // The release, and what this build can run on: "sparch 0.1.0 (CPU kernels: AVX2; no CUDA)".
 std::string Version();
 
+// "0.1.0".
+std::string VersionNumber();
+
 }  // namespace sparch

@@ -12,6 +12,7 @@ function(sparch_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(fuzz)
 add_subdirectory(support/cuda_simulator)
 
 sparch_library(sparch_test_tables SOURCES support/tables.cc PUBLIC sparch_reference)
@@ -32,7 +33,7 @@ add_library(sparch_conformance OBJECT
   sparse_arch/conformance/reported_faults_test.cc)
 target_link_libraries(sparch_conformance PUBLIC sparch_test_support)
 
-sparch_test(base_test SOURCES base/text_test.cc LIBRARIES sparch_base)
+sparch_test(base_test SOURCES base/resources_test.cc base/text_test.cc LIBRARIES sparch_base)
 sparch_test(kernels_test SOURCES kernels/cpu_test.cc LIBRARIES sparch_kernels sparch_test_tables)
 sparch_test(cpu_conformance_test SOURCES sparse_arch/cpu_backends.cc LIBRARIES sparch_conformance)
 sparch_test(simulated_conformance_test
@@ -59,8 +60,11 @@ sparch_test(sparse_arch_test
 sparch_test(client_test
   SOURCES client/json_test.cc client/load_run_test.cc client/workload_test.cc
   LIBRARIES sparch_commands)
+sparch_test(server_core_test
+  SOURCES server/manager_test.cc server/scheduler_test.cc
+  LIBRARIES sparch_server_core sparch_test_support)
 sparch_test(server_test
-  SOURCES client/retry_test.cc server/codec_test.cc server/scheduler_test.cc server/server_test.cc
+  SOURCES client/retry_test.cc server/codec_test.cc server/server_test.cc
   LIBRARIES sparch_server sparch_client sparch_test_support sparch_simulated_gpu)
 
 # For scripts/gpu-check. They fail where there is no GPU, so they are not among CTest's tests.

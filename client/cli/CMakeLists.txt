@@ -2,6 +2,7 @@ sparch_library(sparch_workload SOURCES workload.cc PUBLIC sparse_arch)
 
 sparch_library(sparch_commands
   SOURCES
+    admin.cc
     bench.cc
     bench_requests.cc
     inspect.cc

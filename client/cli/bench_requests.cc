@@ -87,7 +87,10 @@ absl::StatusOr<Requests> MakeBenchRequests(const BenchOptions& options,
                                           ? InventRequests(options, model)
                                           : ReadRequests(options.file, model.model());
   if (!requests.ok()) return requests;
-  for (v1::PredictRequest& request : *requests) request.set_version(options.remote.version);
+  for (v1::PredictRequest& request : *requests) {
+    request.set_version(options.remote.version);
+    request.set_priority(options.batch ? v1::BATCH : v1::ONLINE);
+  }
   return requests;
 }
 

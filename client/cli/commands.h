@@ -16,7 +16,23 @@ struct Remote {
   std::string model;
   int64_t version = 0;
   double timeout_seconds = 30;
+  // As in client::Tls. Any of them turns it on.
+  bool tls = false;
+  std::string tls_ca;
+  std::string tls_certificate;
+  std::string tls_key;
+  std::string tls_server_name;
 };
+
+// These go to every target.
+struct AdminOptions {
+  Remote remote;
+  std::string token_file;
+  bool json = false;
+};
+absl::Status ShowStatus(const AdminOptions& options, std::ostream& out);
+absl::Status Load(const AdminOptions& options, std::ostream& out);
+absl::Status Unload(const AdminOptions& options, std::ostream& out);
 
 struct PredictOptions {
   Remote remote;
@@ -56,6 +72,7 @@ struct BenchOptions {
   size_t request_length = 50;
   size_t candidate_length = 4;
 
+  bool batch = false;
   double seconds = 10;
   int concurrency = 0;          // 0 chooses
   double rate = 0;              // 0 is a closed loop

@@ -1,9 +1,10 @@
-#include <google/protobuf/util/json_util.h>
+
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "client/cli/commands.h"
 #include "client/cli/connect.h"
+#include "client/cli/print_json.h"
 #include "client/cli/text_table.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/plan/describe.h"
@@ -85,17 +86,6 @@ void PrintText(const v1::ModelMetadata& model, std::ostream& out) {
   for (const TextTable& table : {Tables(model), Features(model), Outputs(model)}) {
     table.Print(out << '\n');
   }
-}
-
-absl::Status PrintJson(const v1::ModelMetadata& model, std::ostream& out) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string text;
-  const auto status = google::protobuf::util::MessageToJsonString(model, &text, options);
-  if (!status.ok()) return absl::InternalError(status.ToString());
-  out << text << '\n';
-  return absl::OkStatus();
 }
 
 }  // namespace

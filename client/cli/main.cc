@@ -30,6 +30,32 @@ void AddRemoteFlags(CLI::App& app, Remote& remote) {
   app.add_option("--timeout", remote.timeout_seconds, "Seconds to wait for the server")
       ->check(CLI::Range(0.001, 1e6).description(""))
       ->capture_default_str();
+  app.add_flag("--tls", remote.tls, "Use TLS, trusting the system's CAs");
+  app.add_option("--tls-ca", remote.tls_ca, "Use TLS, trusting this CA")->type_name("PEM");
+  app.add_option("--tls-cert", remote.tls_certificate, "This client's certificate")
+      ->type_name("PEM");
+  app.add_option("--tls-key", remote.tls_key, "Its private key")->type_name("PEM");
+  app.add_option("--tls-server-name", remote.tls_server_name,
+                 "The name in the server's certificate, if it is not the target's host");
+}
+
+void AddAdmin(CLI::App& parent, absl::Status& status) {
+  for (const auto& [name, help, command] :
+       {std::tuple("status", "Show the state of a server's models and versions", &ShowStatus),
+        {"load", "Have a server load a model, or one version, now", &Load},
+        {"unload", "Have a server unload a model, or one version", &Unload}}) {
+    auto [app, options] = AddCommand(parent, name, help, command, status);
+    if (command != &ShowStatus) options.remote.timeout_seconds = 3600;
+    AddRemoteFlags(app, options.remote);
+    app.get_option("--target")
+        ->description("HOST:PORT or unix:PATH; several, with commas, all get the call");
+    app.add_flag("--json", options.json, "Print one line of JSON per server");
+    if (command == &ShowStatus) continue;
+    app.get_option("--model")->required();
+    app.get_option("--model-version")->description("By default the whole model");
+    app.add_option("--token-file", options.token_file, "Holds the server's admin token")
+        ->type_name("FILE");
+  }
 }
 
 void AddPredict(CLI::App& parent, absl::Status& status) {
@@ -102,6 +128,7 @@ void AddBench(CLI::App& parent, absl::Status& status) {
                  "Search for the highest rate within this many ms")
       ->check(within(0.001, 1e6))
       ->excludes("--rate");
+  app.add_flag("--batch", options.batch, "Send at batch priority");
   app.add_flag("--json", options.json, "Print JSON");
 }
 
@@ -125,6 +152,7 @@ int Main(int argc, char** argv) {
   absl::Status status;
   AddPredict(app, status);
   AddInspect(app, status);
+  AddAdmin(app, status);
   AddVerify(app, status);
   AddQuantize(app, status);
   AddBench(app, status);

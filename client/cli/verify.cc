@@ -1,5 +1,5 @@
 #include "absl/strings/str_format.h"
-#include "base/cores.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "client/cli/commands.h"
 #include "client/cli/text_table.h"

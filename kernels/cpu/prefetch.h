@@ -24,7 +24,8 @@ constexpr uint32_t PrefetchDepth(const TableView& table) {
 // them only takes the load ports' time.
 constexpr bool StaysInCache(const TableView& table, size_t ids) {
   constexpr size_t kCacheBytes = 512 << 10;
-  return table.num_rows > 0 && table.num_rows <= ids / 4 && table.num_rows * table.stride <= kCacheBytes;
+  return table.num_rows > 0 && table.num_rows <= ids / 4 &&
+         table.num_rows * table.stride <= kCacheBytes;
 }
 
 // Addresses are integers here, because a skipped id's row lies before the table.

@@ -1,5 +1,5 @@
-// Cuts a list of tasks into consecutive parts of like cost. A part keeps to few tables, so rows that
-// a request reads again are still in its core's cache.
+// Cuts a list of tasks into consecutive parts of like cost. A part keeps to few tables, so rows
+// that a request reads again are still in its core's cache.
 #pragma once
 
 #include <algorithm>

@@ -25,24 +25,26 @@ quietly() {
   output=$("$@" 2>&1) || { printf '%s\n' "$output" >&2 && return 1; }
 }
 
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
 # need_packages NAME...: installs the Debian or Ubuntu packages that are missing.
 need_packages() {
   if ! command -v dpkg-query >/dev/null; then
     echo "Not Debian or Ubuntu, so these or their like must be installed already: $*" >&2
     return
   fi
-  local name missing=() as_root=()
+  local name missing=()
   for name in "$@"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null) == installed ]] ||
       missing+=("$name")
   done
   ((${#missing[@]} > 0)) || return 0
-  if ((EUID != 0)); then
-    command -v sudo >/dev/null || die "run as root, or install these first: ${missing[*]}"
-    as_root=(sudo)
-  fi
+  ((EUID == 0)) || command -v sudo >/dev/null ||
+    die "run as root, or install these first: ${missing[*]}"
   say "Installing ${missing[*]}"
-  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+  local apt=(as_root env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
   # One unreachable third-party source fails the update, but need not fail the install.
   quietly "${apt[@]}" update || true
   quietly "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
@@ -65,6 +67,25 @@ need_torch() {
   need_python torch
   # Its metadata asks for FBGEMM's CUDA build, which overwrites the CPU one and needs a driver.
   need_python torchrec --no-deps
+}
+
+# Puts prometheus and promtool on the PATH. The package is only unpacked, because installing it would
+# start a service.
+need_prometheus() {
+  local home=$cache/prometheus
+  export PATH=$PATH:$home/usr/bin
+  command -v prometheus >/dev/null && command -v promtool >/dev/null && return
+  command -v apt-get >/dev/null || die "install prometheus and promtool first"
+  say "Unpacking Prometheus"
+  mkdir -p "$home"
+  (
+    cd "$home"
+    apt-get download prometheus >/dev/null 2>&1 ||
+      { quietly as_root apt-get update || true && quietly apt-get download prometheus; }
+    # Later releases have it apart.
+    apt-get download promtool >/dev/null 2>&1 || true
+    for package in *.deb; do dpkg-deb -x "$package" . && rm "$package"; done
+  )
 }
 
 has_gpu() { [[ -e /dev/nvidiactl ]] || nvidia-smi -L >/dev/null 2>&1; }

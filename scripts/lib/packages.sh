@@ -6,5 +6,6 @@ build_packages=(
   libprotobuf-dev libsimdjson-dev libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev
   libxxhash-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
-test_packages=(git libboost-context-dev libgtest-dev)
+test_packages=(git libboost-context-dev libgtest-dev openssl)
+fuzz_packages=(clang-19 libclang-rt-19-dev)
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)

@@ -7,6 +7,18 @@
 #include "sparse_arch/batch/resolve.h"
 
 namespace sparch {
+namespace {
+
+uint64_t SavedLookups(const Bags& bags, const uint32_t* first_candidates) {
+  uint64_t saved = 0;
+  for (uint32_t r = 0; r < bags.num_bags; ++r) {
+    const uint64_t candidates = first_candidates[r + 1] - first_candidates[r];
+    if (candidates > 1) saved += BagLength(bags, r) * (candidates - 1);
+  }
+  return saved;
+}
+
+}  // namespace
 
 void Batch::Start(const Request& request, const Context& context, OutputAllocator& allocator,
                   Result& result, Done done) {
@@ -66,6 +78,8 @@ absl::Status Batch::ResolveSteps() {
     uint64_t& counted = result_->stats.features[lookup.feature].out_of_range;
     counted = std::max(counted, out_of_range);
     if (!status.ok()) return status;
+    if (schema.features[lookup.feature].request_only)
+      result_->stats.saved_lookups += SavedLookups(bags_[i], inputs_.first_candidates());
   }
   return absl::OkStatus();
 }

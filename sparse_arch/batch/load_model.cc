@@ -17,21 +17,24 @@ void PlaceTables(std::span<const TableFile> files, const EngineOptions& options,
                                              model.executors.begin());
     if (index == model.executors.size()) model.executors.push_back(executor);
     model.tables.push_back({.executor = index, .store = placement.store});
+    if (placement.shared != nullptr) model.tables.back().resident = *placement.shared;
   }
 }
 
 absl::Status LoadTables(std::span<const TableFile> files, Model& model) {
+  const auto to_read = [](const Model::PlacedTable& table) {
+    return table.store == nullptr && table.resident.memory == nullptr;
+  };
   std::vector<std::vector<TableInfo>> by_executor(model.executors.size());
   for (size_t t = 0; t < files.size(); ++t) {
-    if (model.tables[t].store == nullptr)
-      by_executor[model.tables[t].executor].push_back(files[t].info());
+    if (to_read(model.tables[t])) by_executor[model.tables[t].executor].push_back(files[t].info());
   }
   for (size_t e = 0; e < by_executor.size(); ++e) {
     if (auto status = model.executors[e]->CheckRoom(by_executor[e]); !status.ok()) return status;
   }
   for (size_t t = 0; t < files.size(); ++t) {
     Model::PlacedTable& table = model.tables[t];
-    if (table.store != nullptr) continue;
+    if (!to_read(table)) continue;
     absl::StatusOr<Table> loaded = model.executors[table.executor]->Load(files[t]);
     if (!loaded.ok()) return At(loaded.status(), "table ", Quote(files[t].info().name));
     table.resident = *std::move(loaded);

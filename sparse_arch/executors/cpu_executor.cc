@@ -24,7 +24,7 @@ uint32_t CountShares(const Work& work) {
 
 class CpuExecutor final : public Executor {
  public:
-  explicit CpuExecutor(int cores) : team_(cores) {}
+  explicit CpuExecutor(int cores) : cores_(cores), team_(cores) {}
 
   absl::StatusOr<Table> Load(const TableFile& file) override {
     const TableInfo& info = file.info();
@@ -34,14 +34,17 @@ class CpuExecutor final : public Executor {
 
     TableReader reader(file);
     std::vector<absl::Status> blocks(reader.blocks());
-    team_.For(static_cast<uint32_t>(blocks.size()), [&](uint32_t b) {
+    // Threads of its own, which have the caller's priority and never hold up a request.
+    const int threads = file.reading().threads > 0 ? file.reading().threads : cores_;
+    ThreadTeam readers(static_cast<int>(std::min<size_t>(threads, blocks.size() / 4 + 1)));
+    readers.For(static_cast<uint32_t>(blocks.size()), [&](uint32_t b) {
       blocks[b] = reader.Read(b, memory->get() + reader.block(b).first_row * info.stride);
     });
     for (const absl::Status& status : blocks) {
       if (!status.ok()) return status;
     }
     if (auto status = reader.Finish(); !status.ok()) return status;
-    return Table{info.ViewAt(memory->get()), *memory, info.bytes()};
+    return Table{info.ViewAt(memory->get()), *memory, info.bytes(), reader.checksum()};
   }
 
   void Pool(const Work& work, const Context& context, Done done) override {
@@ -60,6 +63,7 @@ class CpuExecutor final : public Executor {
   }
 
  private:
+  const int cores_;
   ThreadTeam team_;
 };
 

@@ -7,7 +7,8 @@
 namespace sparch {
 
 // Keeps tables in RAM and pools on the calling thread, so `done` runs before Pool returns. With
-// more than one core, large batches and loads also use those that no other caller is using.
+// more than one core, large batches also use those that no other caller is using, and loads use
+// all.
 std::shared_ptr<Executor> MakeCpuExecutor(int cores = 1);
 
 }  // namespace sparch

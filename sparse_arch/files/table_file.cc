@@ -34,8 +34,10 @@ TableReader::Block TableReader::block(size_t index) const {
 absl::Status TableReader::Read(size_t index, std::byte* out) {
   const auto [first_row, rows] = block(index);
   const std::span bytes(out, rows * file_.info_.stride);
-  absl::Status status = file_.ReadRows(static_cast<int64_t>(first_row), bytes);
-  if (status.ok() && !file_.checksum_.empty()) checksum_.Add(index, bytes);
+  absl::Status status;
+  if (file_.reading_.on_block) status = file_.reading_.on_block(bytes.size());
+  if (status.ok()) status = file_.ReadRows(static_cast<int64_t>(first_row), bytes);
+  if (status.ok()) checksum_.Add(index, bytes);
   return status;
 }
 
@@ -44,6 +46,17 @@ absl::Status TableReader::Finish() const {
   return absl::DataLossError(Cat(
       file_.file_->path(), ": the checksum is ", checksum_.Finish(), ", not ",
       Quote(file_.checksum_), " as the config says; the file is damaged or from another export"));
+}
+
+absl::StatusOr<std::string> ReadChecksum(const TableFile& file) {
+  TableReader reader(file);
+  std::vector<std::byte> rows;
+  for (size_t b = 0; b < reader.blocks(); ++b) {
+    rows.resize(reader.block(b).rows * file.info().stride);
+    if (auto status = reader.Read(b, rows.data()); !status.ok()) return status;
+  }
+  if (auto status = reader.Finish(); !status.ok()) return status;
+  return reader.checksum();
 }
 
 }  // namespace sparch

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -17,6 +18,14 @@ namespace sparch {
 // A table's rows in an open file. A one-dimensional tensor is a table of dim 1. Thread-safe.
 class TableFile {
  public:
+  // How a TableReader goes about its work.
+  struct Reading {
+    // The most threads to read with; 0 leaves it to the executor.
+    int threads = 0;
+    // Told the size of each block before it is read, on any thread. An error ends the reading.
+    std::function<absl::Status(size_t bytes)> on_block;
+  };
+
   // `checksum` may be empty.
   TableFile(TableInfo info, std::shared_ptr<const File> file, uint64_t offset, std::string checksum)
       : info_(std::move(info)),
@@ -25,6 +34,10 @@ class TableFile {
         checksum_(std::move(checksum)) {}
 
   const TableInfo& info() const { return info_; }
+  // As the config states it, or empty.
+  const std::string& checksum() const { return checksum_; }
+  const Reading& reading() const { return reading_; }
+  void set_reading(Reading reading) { reading_ = std::move(reading); }
 
   // Fills `out`, a whole number of strides, with rows from `first_row` on. Fails on a scale or a
   // bias that is not finite.
@@ -37,6 +50,7 @@ class TableFile {
   std::shared_ptr<const File> file_;
   uint64_t offset_;
   std::string checksum_;
+  Reading reading_;
 };
 
 // Reads a whole table in blocks, and checks its checksum.
@@ -55,13 +69,17 @@ class TableReader {
 
   // `out` has room for the block. Different blocks may be read from different threads.
   absl::Status Read(size_t index, std::byte* out);
-  // Once all are read.
+  // These two once all are read.
   absl::Status Finish() const;
+  std::string checksum() const { return checksum_.Finish(); }
 
  private:
   const TableFile& file_;
   Checksum checksum_;
 };
+
+// Reads and checks a table without keeping it, and returns the checksum that it has.
+absl::StatusOr<std::string> ReadChecksum(const TableFile& file);
 
 // A one-dimensional tensor of T.
 template <typename T>

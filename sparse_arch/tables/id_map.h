@@ -13,6 +13,9 @@ namespace sparch {
 // Raw 64-bit ids to a table's rows. Const methods are thread-safe.
 class IdMap {
  public:
+  // The most memory that an id takes: a slot of 17 bytes, in a table that is at least 7/16 full.
+  static constexpr size_t kMostBytesPerId = 39;
+
   // ids[i] has rows[i], which is below `table_rows`. Only the largest id may repeat, because
   // TorchRec marks empty slots with it; as there, its first entry counts.
   static absl::StatusOr<IdMap> Build(std::span<const int64_t> ids, std::span<const int64_t> rows,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "kernels/pool_task.h"
 #include "sparse_arch/memory/pages.h"
 
@@ -11,6 +13,7 @@ struct Table {
   TableView view;
   Memory memory;
   size_t bytes = 0;
+  std::string checksum;  // of the rows as their file had them
 };
 
 }  // namespace sparch

@@ -1,9 +1,7 @@
 import json
 import subprocess
 
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from programs import ROOT, documented_request, run, serve
+from programs import ROOT, documented_request, health, run, serve
 
 SIMULATED = "sparch-server-simulated"
 
@@ -30,24 +28,17 @@ def test_with_a_gpu_auto_takes_it_and_cpu_does_not(model):
 
 
 def test_a_sticky_error_turns_health_to_not_serving(model, monkeypatch):
-    monkeypatch.setenv("SPARCH_SIMULATOR_FAULTING_LAUNCH", "2")
-    with (
-        serve("--model", model, program=SIMULATED) as server,
-        grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
-    ):
-
-        def health():
-            check = health_pb2_grpc.HealthStub(channel).Check
-            names = ("", "sparch.v1.Inference", "ranker")
-            return {check(health_pb2.HealthCheckRequest(service=name)).status for name in names}
-
+    # The first launch warms the model.
+    monkeypatch.setenv("SPARCH_SIMULATOR_FAULTING_LAUNCH", "3")
+    names = "", "sparch.v1.Inference", "ranker", "liveness"
+    with serve("--model", model, program=SIMULATED) as server:
         server.predict("ranker", documented_request())
-        assert health() == {health_pb2.HealthCheckResponse.SERVING}
+        assert set(health(server.target, *names)) == {"SERVING"}
         predict = ["predict", "--target", server.target, "--model", "ranker", "-"]
         error = run("sparch", *predict, stdin=json.dumps(documented_request())).stderr
         assert "UNAVAILABLE" in error
         assert "must restart" in error
-        assert health() == {health_pb2.HealthCheckResponse.NOT_SERVING}
+        assert set(health(server.target, *names)) == {"NOT_SERVING"}
 
 
 def test_set_up_says_what_to_install_on_a_gpu_host_without_a_toolkit():

@@ -2,7 +2,7 @@
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <gtest/gtest.h>
 
-#include "server/native/reply_encoder.h"
+#include "server/native/protocol.h"
 #include "server/native/request_decoder.h"
 #include "tests/support/backend.h"
 #include "tests/support/oracle.h"
@@ -17,7 +17,23 @@ namespace {
 absl::Status Decode(const std::string& bytes, server::RequestDecoder& decoder, int slice = -1) {
   google::protobuf::io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()),
                                                 slice);
-  return decoder.Decode(stream, bytes.size(), {.max_candidates = 1000});
+  return decoder.Decode({stream, bytes.size()}, {.max_candidates = 1000});
+}
+
+absl::StatusOr<server::Envelope> Skim(const std::string& bytes) {
+  google::protobuf::io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
+  return server::MakeNativeProtocol({})->Skim({stream, bytes.size()});
+}
+
+TEST(Envelope, HasTheModelTheVersionAndThePriority) {
+  v1::PredictRequest request = ToWire(EncodedRequest(SmallRequest()).get());
+  request.set_version(3);
+  request.set_priority(v1::BATCH);
+  const server::Envelope envelope = Skim(request.SerializeAsString()).value();
+  EXPECT_EQ(envelope.model, "model");
+  EXPECT_EQ(envelope.version, 3);
+  EXPECT_EQ(envelope.priority, server::Priority::kBatch);
+  EXPECT_TRUE(IsInvalid(Skim("\x48\x07").status(), {"unknown priority 7"}));
 }
 
 TEST(RequestDecoder, ReadsWhatProtobufWrites) {
@@ -27,7 +43,7 @@ TEST(RequestDecoder, ReadsWhatProtobufWrites) {
     const EncodedRequest request(RandomRequest(RandomModel(random), random));
     const std::string bytes = ToWire(request.get()).SerializeAsString();
     ASSERT_TRUE(IsOk(Decode(bytes, decoder, random.Pick({1, 7, 100, -1}))));
-    EXPECT_EQ(decoder.model(), "model");
+
     EXPECT_EQ(ToWire(decoder.request()).SerializeAsString(), bytes);
   }
 }
@@ -37,7 +53,7 @@ TEST(RequestDecoder, TakesUnpackedCountsAndSkipsUnknownFields) {
   ASSERT_TRUE(IsOk(Decode("\x18\x05\x7A\x02hi\x18\x07\x10\x03\x22\x02\x78\x01", decoder)));
   EXPECT_EQ(std::vector(decoder.request().candidates.begin(), decoder.request().candidates.end()),
             (std::vector{5, 7}));
-  EXPECT_EQ(decoder.version(), 3);
+
   EXPECT_EQ(decoder.request().request_features[0].values_type, DataType::kInt64);
 }
 
@@ -75,23 +91,19 @@ TEST(RequestDecoder, DamagedMessagesRunOrAreRefused) {
   EXPECT_GT(outcomes[absl::StatusCode::kInvalidArgument], 0);
 }
 
-TEST(ReplyEncoder, SendsTheResultsOwnBytesAndHoldsTheirLease) {
+TEST(Reply, HasTheResultsOwnBytes) {
   const TestModel model = SmallRanker();
+  const server::ServedModel served{.name = "model", .version = 4, .engine = model.Load()};
   BufferPool outputs(1 << 20);
   Result result;
-  ASSERT_TRUE(IsOk(model.Load()->Run(EncodedRequest(SmallRequest()).get(), outputs, result)));
-  std::vector<grpc::Slice> slices;
-  ASSERT_TRUE(server::EncodeReply("model", 4, "", result).Dump(&slices).ok());
-  ASSERT_EQ(slices.size(), 4U);
-  EXPECT_EQ(static_cast<const void*>(slices[1].begin()), result.outputs[0].data.data());
-  EXPECT_EQ(static_cast<const void*>(slices[3].begin()), result.outputs[1].data.data());
-
-  result = {};
-  EXPECT_GT(outputs.leased_bytes(), 0U);
+  ASSERT_TRUE(IsOk(served.engine->Run(EncodedRequest(SmallRequest()).get(), outputs, result)));
+  server::Reply encoded;
+  ASSERT_TRUE(IsOk(server::MakeNativeProtocol({})->NewCodec()->Encode(served, result, encoded)));
+  EXPECT_EQ(encoded.pieces().at(0).data.data(), result.outputs[0].data.data());
+  EXPECT_EQ(encoded.pieces().at(1).data.data(), result.outputs[1].data.data());
   std::string bytes;
-  for (const grpc::Slice& slice : slices) bytes.append(slice.begin(), slice.end());
-  slices.clear();
-  EXPECT_EQ(outputs.leased_bytes(), 0U);
+  for (const auto& [head, data] : encoded.pieces())
+    bytes.append(head).append(reinterpret_cast<const char*>(data.data()), data.size());
 
   v1::PredictResponse reply;
   ASSERT_TRUE(reply.ParseFromString(bytes));

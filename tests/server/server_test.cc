@@ -31,6 +31,7 @@ class Served : public testing::TestWithParam<std::string> {
   void Serve(const TestModel& model) {
     options_.model_folders = {model.path()};
     server_ = server::Server::Start(options_).value();
+    ASSERT_TRUE(IsOk(server_->loaded().get()));
     client_.emplace(server_->address(), client::ClientOptions{.retries = 0});
   }
 
@@ -67,7 +68,8 @@ TEST_P(Served, BuilderRequestGetsItsTensors) {
             (std::vector<float>{3, 3, 3, 3, 8, 8, 8, 8, 3, 3, 3, 3, 0, 0, 0, 0}));
   EXPECT_TRUE(IsInvalid(client::HalfBits(pair).status(), {"\"pair\" is TYPE_FP32"}));
   EXPECT_EQ(client::FindOutput(reply_, "nope"), nullptr);
-  EXPECT_EQ(simulator::GetCounts().launches, GetParam() == "cuda" ? 1U : 0U);
+  // One of them warms the model.
+  EXPECT_EQ(simulator::GetCounts().launches, GetParam() == "cuda" ? 2U : 0U);
   EXPECT_EQ(simulator::GetCounts().pageable_copies, 0U);
 }
 

@@ -5,10 +5,14 @@ import json
 import os
 import re
 import subprocess
+import threading
+import time
 import urllib.request
 from pathlib import Path
 
+import grpc
 import numpy as np
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -32,24 +36,53 @@ def sparch(*arguments, stdin=None):
     return result.stdout
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def channel(target, *options):
+    return grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0), *options])
+
+
+def health(target, *names):
+    with channel(target) as opened:
+        check = health_pb2_grpc.HealthStub(opened).Check
+        replies = [check(health_pb2.HealthCheckRequest(service=name)) for name in names]
+    return [reply.ServingStatus.Name(reply.status) for reply in replies]
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+        return reply.read().decode()
+
+
 class Server:
     def __init__(self, process):
         self.process = process
         self.log = ""
-        while "serving gRPC" not in self.log:
-            line = process.stderr.readline()
-            assert line, self.log
+        self.reader = threading.Thread(target=self.read_log)
+        self.reader.start()
+        wait_until(lambda: "serving gRPC" in self.log or not self.reader.is_alive())
+        assert "serving gRPC" in self.log, self.log
+        self.target = re.search(r'serving gRPC on ([^"\n]*)', self.log)[1]
+
+    def read_log(self):
+        for line in self.process.stderr:
             self.log += line
-        self.target = re.search(r"serving gRPC on (.*)", self.log)[1]
+
+    @property
+    def metrics_url(self):
+        return re.search(r'serving metrics on ([^"\n]*)', self.log)[1]
 
     def predict(self, model, request, *flags):
         arguments = ["predict", "--target", self.target, "--model", model, *flags, "-"]
         return json.loads(sparch(*arguments, stdin=json.dumps(request)))
 
     def metrics(self):
-        url = re.search(r"serving metrics on (.*)", self.log)[1]
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-            lines = reply.read().decode().splitlines()
+        lines = get(self.metrics_url).splitlines()
         pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
         return {series: float(value) for series, value in pairs}
 
@@ -57,13 +90,29 @@ class Server:
 @contextlib.contextmanager
 def serve(*flags, metrics="off", program="sparch-server"):
     command = [BIN / program, "--listen", "127.0.0.1:0", "--metrics-listen", metrics]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+    process = subprocess.Popen([*command, *map(str, flags)], stderr=subprocess.PIPE, text=True)
+    with process:
         try:
-            yield Server(process)
+            server = Server(process)
+            yield server
         finally:
             process.terminate()
-            rest = process.communicate(timeout=60)[1]
-    assert process.returncode == 0, rest
+            process.wait(timeout=60)
+        server.reader.join()
+    assert process.returncode == 0, server.log
+
+
+def write_stamped_model(folder, stamp, rows=10):
+    """Feature "f" gives "out", from two tables that hold `stamp` everywhere."""
+    folder.mkdir(parents=True)
+    tables = {name: np.full((rows, dim), stamp, np.float32) for name, dim in (("a", 4), ("b", 60))}
+    save_file(tables, folder / "tables.safetensors")
+    (folder / "model.pbtxt").write_text(
+        "format_version: 1 tables { name: 'a' } tables { name: 'b' } collections { name: 'c' "
+        "lookups { feature: 'f' table: 'a' } lookups { feature: 'f' table: 'b' } }"
+        "groups { name: 'out' keys: ['f@a', 'f@b'] }"
+    )
+    return folder
 
 
 def write_documented_model(folder):

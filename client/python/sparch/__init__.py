@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sparch._client import AsyncClient, Client
 from sparch._features import Jagged
 from sparch._replies import Feature, Metadata, Output, Outputs
+from sparch._tls import Tls
 from sparch.errors import (
     DeadlineExceeded,
     Error,
@@ -37,6 +38,7 @@ __all__ = [
     "Output",
     "Outputs",
     "ResourceExhausted",
+    "Tls",
     "Unavailable",
     "VersionMismatch",
 ]

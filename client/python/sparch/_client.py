@@ -12,6 +12,7 @@ from sparch._protos import message
 from sparch._replies import Metadata, Outputs, read_metadata, read_models, read_outputs
 from sparch._requests import predict_request
 from sparch._retries import Attempts
+from sparch._tls import Tls
 
 REPLIES = {
     "Predict": "PredictResponse",
@@ -42,13 +43,21 @@ class BaseClient:
         timeout: float = 30,
         retries: int = 5,
         backoff: float = 0.1,
+        tls: Tls | None = None,
+        priority: str = "online",
     ) -> None:
         """Calls take `targets`, each HOST:PORT or unix:PATH, in turn.
 
         One that finds a server down or overloaded moves on to the next. After trying all it waits
         `backoff` seconds, twice as long each time, and goes round again up to `retries` times.
-        `timeout` is in seconds, for a call with its retries.
+        `timeout` is in seconds, for a call with its retries. With `priority="batch"`, servers run
+        its calls only when no online one is waiting.
         """
+        if priority not in ("online", "batch"):
+            raise ValueError(f'priority is "online" or "batch", not {priority!r}')
+        if tls:
+            tls.credentials()  # so that a wrong path fails here
+        self._tls, self._priority = tls, priority.upper()
         listed = targets.split(",") if isinstance(targets, str) else targets
         self._targets = [target.strip() for target in listed]
         if not self._targets or not all(self._targets) or retries < 0:
@@ -71,12 +80,18 @@ class BaseClient:
             order, self._timeout if timeout is None else timeout, self._retries, self._backoff
         )
 
+    def _connect(self, target: str) -> Any:
+        options = channel_options(target)
+        if self._tls is None:
+            return self._grpc.insecure_channel(target, options)
+        if self._tls.server_name:
+            options.append(("grpc.ssl_target_name_override", self._tls.server_name))
+        return self._grpc.secure_channel(target, self._tls.credentials(), options)
+
     def _start(self, target: str, method: str, request: bytes, timeout: float) -> Any:
         # On first use, so that an asyncio channel belongs to the loop that is running.
         if target not in self._channels:
-            self._channels.setdefault(
-                target, self._grpc.insecure_channel(target, channel_options(target))
-            )
+            self._channels.setdefault(target, self._connect(target))
         call = self._channels[target].unary_unary(
             f"/sparch.v1.Inference/{method}",
             response_deserializer=message(REPLIES[method]).FromString,
@@ -113,6 +128,7 @@ class Client(BaseClient):
         model chooses. bf16 outputs arrive as float32.
         """
         wire = predict_request(model, request, candidates, counts, outputs, groups, dtype, version)
+        wire.priority = self._priority
         return read_outputs(self._call("Predict", wire, timeout))
 
     def metadata(self, model: str, version: int | None = None) -> Metadata:
@@ -165,6 +181,7 @@ class AsyncClient(BaseClient):
     ) -> Outputs:
         """As `Client.predict`."""
         wire = predict_request(model, request, candidates, counts, outputs, groups, dtype, version)
+        wire.priority = self._priority
         return read_outputs(await self._call("Predict", wire, timeout))
 
     async def metadata(self, model: str, version: int | None = None) -> Metadata:

@@ -24,11 +24,15 @@ absl::StatusOr<Table> Uploader::Upload(const TableFile& file) {
   absl::StatusOr<Memory> memory = AllocateOnDevice(device_, DeviceBytes(info), "the table");
   if (!memory.ok()) return memory.status();
 
-  absl::Status status = CopyRows(file, memory->get());
+  TableReader reader(file);
+  absl::Status status = CopyRows(info, reader, memory->get());
   // After a failure too: the memory must not be freed under a copy.
   for (const Chunk& chunk : chunks_) status.Update(chunk.stream->Wait());
   if (!status.ok()) return status;
-  return Table{{memory->get(), stride, info.dim, info.format}, *memory, DeviceBytes(info)};
+  return Table{{memory->get(), stride, info.dim, info.format},
+               *memory,
+               DeviceBytes(info),
+               reader.checksum()};
 }
 
 absl::Status Uploader::Prepare(Chunk& chunk, size_t bytes) const {
@@ -45,11 +49,9 @@ absl::Status Uploader::Prepare(Chunk& chunk, size_t bytes) const {
   return absl::OkStatus();
 }
 
-absl::Status Uploader::CopyRows(const TableFile& file, std::byte* to) {
-  const TableInfo& info = file.info();
+absl::Status Uploader::CopyRows(const TableInfo& info, TableReader& reader, std::byte* to) {
   const size_t stride = DeviceStride(info.format, info.dim);
   const size_t chunk_rows = std::max<size_t>(kChunkBytes / stride, 1);
-  TableReader reader(file);
   size_t turn = 0;
   for (size_t b = 0; b < reader.blocks(); ++b) {
     const size_t rows = reader.block(b).rows;

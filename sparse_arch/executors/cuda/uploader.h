@@ -29,7 +29,7 @@ class Uploader {
   };
 
   absl::Status Prepare(Chunk& chunk, size_t bytes) const;
-  absl::Status CopyRows(const TableFile& file, std::byte* to);
+  absl::Status CopyRows(const TableInfo& info, TableReader& reader, std::byte* to);
 
   const int device_;
   std::array<Chunk, 2> chunks_;

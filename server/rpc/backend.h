@@ -1,20 +1,21 @@
 #pragma once
 
 #include "server/metrics.h"
-#include "server/registry.h"
+#include "server/models/registry.h"
+#include "server/rpc/send_watch.h"
 #include "server/scheduler.h"
-#include "sparse_arch/limits.h"
 #include "sparse_arch/memory/lease.h"
 
 namespace sparch::server {
 
-// What protocol adapters serve from.
+// What the services serve from.
 struct Backend {
   Registry& registry;
   Scheduler& scheduler;
   Metrics& metrics;
-  OutputAllocator& outputs;
-  Limits limits;
+  OutputAllocator& online_outputs;
+  OutputAllocator& batch_outputs;
+  SendWatch& send_watch;
 };
 
 }  // namespace sparch::server

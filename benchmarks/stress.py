@@ -1,0 +1,156 @@
+"""Overloads a server on loopback, and swaps its model under traffic. It ends by itself."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from processes import Running, start_sparch
+from synthetic import BUILD, sparch
+
+from sparch import Client
+
+SCALE = 0.1
+# More than the server's queue holds, so that an open loop can overflow it.
+CALLERS, QUEUE = 256, 64
+Figures = dict[str, Any]
+
+
+class Repository:
+    """Each version differs from the last in every table, so nothing is shared."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.root, self.version = scratch / "repository", 0
+        self.odd, self.even = scratch / "odd", scratch / "even"
+        for seed, folder in enumerate((self.odd, self.even), 1):
+            sparch("synth", "ranking", folder, "--scale", SCALE, "--seed", seed)
+        self.publish()
+
+    def publish(self) -> None:
+        self.version += 1
+        hidden = self.root / "model/.new"
+        shutil.copytree(self.odd if self.version % 2 else self.even, hidden, copy_function=os.link)
+        hidden.rename(hidden.with_name(str(self.version)))
+
+    def swap(self, server: Running, times: int) -> None:
+        with Client(server.target) as client:
+            for _ in range(times):
+                self.publish()
+                deadline = time.monotonic() + 60
+                while client.models() != {"model": [self.version]}:
+                    if time.monotonic() > deadline:
+                        raise SystemExit(f"version {self.version} did not load")
+                    time.sleep(0.05)
+
+
+class Traffic:
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self.process = process
+
+    def run(self, seconds: float, callers: int, rate: float = 0) -> Figures:
+        assert self.process.stdout
+        print(seconds, callers, rate, file=self.process.stdin, flush=True)
+        figures: Figures = json.loads(self.process.stdout.readline())
+        return figures
+
+
+def overload(server: Running, traffic: Traffic, seconds: float) -> Figures:
+    """Capacity and overload take turns, so that a busy spell on the machine falls on both."""
+    capacities, runs, memory = [], [], []
+    for _ in range(4):
+        capacities.append(traffic.run(seconds, 8)["per_second"])
+        runs.append(traffic.run(seconds, CALLERS, 3 * capacities[-1]))
+        memory.append(server.resident_bytes() >> 20)
+    goodput = statistics.mean(run["per_second"] for run in runs)
+    return {
+        "capacity": statistics.mean(capacities),
+        "goodput": goodput,
+        "resident_mib": memory,
+        "runs": runs,
+    }
+
+
+def swaps(
+    server: Running, traffic: Traffic, repository: Repository, rate: float, count: int
+) -> Figures:
+    """Runs of two seconds, in turn without swaps and through them."""
+    usual, during = [], []
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(count // 5):
+            usual.append(traffic.run(2, 32, rate))
+            swapping = pool.submit(repository.swap, server, 5)
+            during.append(traffic.run(2, 32, rate))
+            while not swapping.done():
+                during.append(traffic.run(2, 32, rate))
+            swapping.result()
+    return {
+        "swaps": count,
+        "errors": sum(sum(run["errors"].values()) for run in during),
+        "mixed": sum(run["errors"].get("DATA_LOSS", 0) for run in during),
+        "usual_p99_ms": statistics.median(run["p99_ms"] for run in usual),
+        "p99_ms": statistics.median(run["p99_ms"] for run in during),
+    }
+
+
+def measure(scratch: Path, quick: bool) -> Figures:
+    repository = Repository(scratch)
+    cores = sorted(os.sched_getaffinity(0))
+    flags = "--model-repository", repository.root, "--keep-versions", 1, "--poll-interval", 0.05
+    # The server gets one core, and the traffic the rest.
+    os.sched_setaffinity(0, cores[:1])
+    with start_sparch(scratch / "log", *flags, "--max-queued-requests", QUEUE) as server:
+        os.sched_setaffinity(0, cores[1:] or cores)
+        command = BUILD / "bin/stress_client", server.target, repository.odd, repository.even, SCALE
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([*map(str, command)], **pipes) as process:
+            traffic = Traffic(process)
+            traffic.run(1, 8)
+            figures = {"overload": overload(server, traffic, 1 if quick else 4)}
+            half = figures["overload"]["capacity"] / 2
+            figures["swaps"] = swaps(server, traffic, repository, half, 5 if quick else 20)
+        baseline, count = server.resident_bytes() >> 20, 10 if quick else 100
+        repository.swap(server, count)
+        time.sleep(0.5)
+        figures["memory"] = {
+            "swaps": count,
+            "before_mib": baseline,
+            "after_mib": server.resident_bytes() >> 20,
+        }
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run stress", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="shorter runs and fewer swaps")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = measure(Path(scratch), arguments.quick)
+    load, swapped, memory = figures.values()
+    figures["ratios"] = {
+        "goodput_over_capacity": load["goodput"] / load["capacity"],
+        "overload_memory_growth": load["resident_mib"][-1] / load["resident_mib"][0],
+        "swap_p99_over_usual": swapped["p99_ms"] / swapped["usual_p99_ms"],
+        "memory_after_swaps": memory["after_mib"] / memory["before_mib"],
+    }
+    if arguments.json:
+        print(json.dumps(figures))
+    else:
+        for section, values in figures.items():
+            print(section)
+            for name, value in values.items():
+                if name != "runs":
+                    print(f"  {name:24}", round(value, 2) if isinstance(value, float) else value)
+    if swapped["mixed"]:
+        raise SystemExit("a reply did not have the rows of its version")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+// stress_client TARGET ODD EVEN SCALE: traffic for stress.py. ODD and EVEN hold `ranking` at SCALE,
+// as the server's odd and even versions do. For each line "SECONDS CONCURRENCY RATE" that it reads,
+// it makes one run and prints one line of JSON. A reply that is not its version's is DATA_LOSS.
+#include <iostream>
+
+#include "absl/strings/str_join.h"
+#include "base/keep_freed_memory.h"
+#include "base/text.h"
+#include "benchmarks/traffic.h"
+#include "benchmarks/turns.h"
+#include "client/cli/load_run.h"
+#include "client/client.h"
+#include "sparse_arch/engine.h"
+#include "sparse_arch/memory/buffer_pool.h"
+#include "tests/support/wire_request.h"
+
+namespace sparch {
+namespace {
+
+constexpr size_t kRequests = 300;
+constexpr std::chrono::milliseconds kDeadline(250);
+
+// The last row of each output, which has columns from every table.
+std::string LastRows(const Result& result) {
+  std::string rows;
+  for (const Tensor& output : result.outputs) {
+    const auto row = output.data.last(output.data.size() / static_cast<size_t>(output.rows));
+    rows.append(reinterpret_cast<const char*>(row.data()), row.size());
+  }
+  return rows;
+}
+
+void Main(const std::vector<std::string>& arguments) {
+  KeepFreedMemory();
+  const cli::Workload workload = cli::MakeWorkload("ranking", std::stod(arguments.at(3))).value();
+  Traffic traffic(workload);
+  std::vector<v1::PredictRequest> messages;
+  messages.reserve(kRequests);
+  for (size_t i = 0; i < kRequests; ++i)
+    messages.push_back(test::ToWire(traffic.Add(workload.candidates)));
+  std::array<std::vector<std::string>, 2> expected;  // by the version's parity
+  for (const size_t parity : {0, 1}) {
+    const std::unique_ptr<Engine> engine = Engine::Load(arguments.at(2 - parity)).value();
+    BufferPool outputs(size_t{1} << 30);
+    Result result;
+    for (const Request& request : traffic.requests()) {
+      Require(engine->Run(request, outputs, result));
+      expected.at(parity).push_back(LastRows(result));
+    }
+  }
+
+  const client::Client client(arguments.at(0), {.timeout = kDeadline, .retries = 0});
+  for (cli::LoadShape shape; std::cin >> shape.seconds >> shape.concurrency >> shape.rate;) {
+    const auto send = [&](size_t /*caller*/, uint64_t number) {
+      const auto reply = client.Predict(messages[number % kRequests]);
+      if (!reply.ok()) return reply.status();
+      const bool right =
+          LastRows(test::FromWire(*reply)) == expected.at(reply->version() % 2)[number % kRequests];
+      return right ? absl::OkStatus() : absl::DataLossError("not the rows of its version");
+    };
+    const cli::LoadReport report = cli::RunLoad(shape, send, [](double, uint64_t) {});
+    const auto error = [](std::string* out, const auto& entry) {
+      *out += Cat("\"", entry.first, "\": ", entry.second);
+    };
+    std::cout << R"({"per_second": )" << report.PerSecond() << R"(, "p50_ms": )"
+              << report.Percentile(50) << R"(, "p99_ms": )" << report.Percentile(99)
+              << R"(, "errors": {)" << absl::StrJoin(report.errors, ", ", error) << "}}\n"
+              << std::flush;
+  }
+}
+
+}  // namespace
+}  // namespace sparch
+
+int main(int argc, char** argv) try {
+  sparch::Main({argv + 1, argv + argc});
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "stress_client: " << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,87 @@
+#include <functional>
+
+#include "absl/strings/str_split.h"
+#include "base/file.h"
+#include "base/status.h"
+#include "client/cli/commands.h"
+#include "client/cli/connect.h"
+#include "client/cli/print_json.h"
+#include "client/cli/text_table.h"
+
+namespace sparch::cli {
+namespace {
+
+using Call = std::function<absl::StatusOr<v1::ServerStatus>(const client::Client&)>;
+
+void PrintText(const std::string& target, const v1::ServerStatus& status, std::ostream& out) {
+  out << Escape(target) << (status.ready() ? " is ready" : " is not ready") << "; its models take "
+      << FormatBytes(status.memory_bytes()) << " of " << FormatBytes(status.memory_budget_bytes())
+      << "\n\n";
+  TextTable table({"MODEL", "VERSION", "STATE", "TABLES", "NOTE"});
+  for (const v1::VersionStatus& version : status.versions()) {
+    const bool loaded = version.state() == v1::VersionStatus::READY;
+    table.Add({version.model(), Cat(version.version(), version.is_default() ? " (default)" : ""),
+               v1::VersionStatus::State_Name(version.state()),
+               loaded ? FormatBytes(version.table_bytes()) : "", version.reason()});
+  }
+  table.Print(out);
+}
+
+// A server that fails does not keep the call from the others.
+absl::Status CallEach(const AdminOptions& options, const Call& call, int64_t only_version,
+                      std::ostream& out) {
+  client::ClientOptions connection = OptionsFor(options.remote);
+  connection.retries = 0;
+  if (!options.token_file.empty()) {
+    const absl::StatusOr<std::string> token = ReadToken(options.token_file);
+    if (!token.ok()) return At(token.status(), "--token-file");
+    connection.admin_token = *token;
+  }
+  absl::Status outcome;
+  const std::vector<std::string> targets = absl::StrSplit(options.remote.target, ',');
+  for (const std::string& target : targets) {
+    absl::StatusOr<v1::ServerStatus> status = call(client::Client(target, connection));
+    if (!status.ok()) {
+      const absl::Status failure =
+          targets.size() > 1 ? At(status.status(), target) : status.status();
+      outcome = outcome.ok()
+                    ? failure
+                    : absl::Status(outcome.code(), Cat(outcome.message(), "; ", failure.message()));
+      continue;
+    }
+    auto& versions = *status->mutable_versions();
+    const auto other = [&](const v1::VersionStatus& version) {
+      return (!options.remote.model.empty() && version.model() != options.remote.model) ||
+             (only_version != 0 && version.version() != only_version);
+    };
+    versions.erase(std::remove_if(versions.begin(), versions.end(), other), versions.end());
+    if (options.json) {
+      outcome.Update(PrintJson(*status, out));
+    } else {
+      PrintText(target, *status, &target == targets.data() ? out : out << '\n');
+    }
+  }
+  return outcome;
+}
+
+}  // namespace
+
+absl::Status ShowStatus(const AdminOptions& options, std::ostream& out) {
+  return CallEach(options, &client::Client::GetStatus, options.remote.version, out);
+}
+
+absl::Status Load(const AdminOptions& options, std::ostream& out) {
+  const Remote& remote = options.remote;
+  return CallEach(
+      options, [&](const auto& client) { return client.Load(remote.model, remote.version); }, 0,
+      out);
+}
+
+absl::Status Unload(const AdminOptions& options, std::ostream& out) {
+  const Remote& remote = options.remote;
+  return CallEach(
+      options, [&](const auto& client) { return client.Unload(remote.model, remote.version); }, 0,
+      out);
+}
+
+}  // namespace sparch::cli

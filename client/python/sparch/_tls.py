@@ -1,0 +1,35 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+PemFile = str | os.PathLike[str] | None
+
+
+def read_pem(path: PemFile) -> bytes | None:
+    if path is None:
+        return None
+    pem = Path(path).read_bytes()
+    if b"-----BEGIN " not in pem:
+        raise ValueError(f"{path} is not a PEM file")
+    return pem
+
+
+@dataclass(frozen=True)
+class Tls:
+    """How a client secures its connections."""
+
+    # That signed the server's certificate; by default, the usual public ones.
+    ca: PemFile = None
+    # For a server that asks for a client's certificate.
+    certificate: PemFile = None
+    key: PemFile = None
+    # In the server's certificate, if it is not the target's host.
+    server_name: str | None = None
+
+    def credentials(self) -> Any:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("a client's certificate and its key go together")
+        return grpc.ssl_channel_credentials(*map(read_pem, (self.ca, self.key, self.certificate)))

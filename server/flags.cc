@@ -1,0 +1,140 @@
+#include "server/flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include "base/resources.h"
+#include "base/text.h"
+#include "sparse_arch/version.h"
+
+namespace sparch::server {
+namespace {
+
+// A Protobuf message ends at 2 GiB, and a reply has names and shapes besides its tensors.
+constexpr size_t kMaxMessage = size_t{1536} << 20;
+
+template <typename Number>
+CLI::Validator Within(Number least, Number most) {
+  return CLI::Range(least, most).description("");
+}
+
+void AddSize(CLI::App& app, const char* name, size_t& value, const char* help,
+             size_t most = SIZE_MAX / 8) {
+  app.add_option(name, value, help)
+      ->transform(CLI::AsSizeValue(false).description(""))
+      ->check(Within(size_t{1}, most))
+      ->type_name("SIZE")
+      ->default_str(FormatBytes(value));
+}
+
+void AddSeconds(CLI::App& app, const char* name, double& value, const char* help, double least) {
+  app.add_option(name, value, help)->check(Within(least, 1e6))->type_name("SECONDS");
+}
+
+// So that a small container is not killed for what the usual limits allow.
+void FitToMemory(ServerOptions& options) {
+  const size_t memory = UsableMemory();
+  options.memory_budget = memory - std::min(memory / 2, std::max(memory / 10, size_t{64} << 20));
+  options.max_reply_memory = std::min(options.max_reply_memory, memory / 4);
+  options.limits.max_output_bytes =
+      std::min(options.limits.max_output_bytes, options.max_reply_memory);
+  options.max_queued_bytes = std::min(options.max_queued_bytes, memory / 16);
+}
+
+void AddModelFlags(CLI::App& app, ServerOptions& options) {
+  app.option_defaults()->group("Models");
+  app.add_option("--model", options.model_folders,
+                 "A model folder, served under its name; repeatable")
+      ->type_name("DIR")
+      ->default_str("");
+  app.add_option("--model-repository", options.model_repository,
+                 "Serves and watches DIR/<name>/<version>/")
+      ->type_name("DIR");
+  app.add_option("--keep-versions", options.keep_versions,
+                 "How many of a model's newest stay loaded")
+      ->check(Within(1, 1000));
+  AddSeconds(app, "--poll-interval", options.poll_seconds, "Between looks at the repository",
+             0.001);
+  AddSize(app, "--memory-budget", options.memory_budget,
+          "For the tables and id maps of all versions");
+  app.add_option("--device", options.device, "Where tables live")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+}
+
+void AddAccessFlags(CLI::App& app, ServerOptions& options) {
+  app.option_defaults()->group("Access");
+  app.add_option("--listen", options.listen, "Where to serve gRPC: HOST:PORT or unix:PATH");
+  app.add_option("--metrics-listen", options.metrics_listen,
+                 "Where to serve /metrics: HOST:PORT or off");
+  app.add_option("--tls-cert", options.tls.certificate, "The server's certificate chain")
+      ->type_name("PEM");
+  app.add_option("--tls-key", options.tls.key, "Its private key")->type_name("PEM");
+  app.add_option("--tls-client-ca", options.tls.client_ca,
+                 "Requires client certificates from this CA")
+      ->type_name("PEM");
+  app.add_flag("--enable-admin", options.enable_admin, "Allows `sparch load` and `sparch unload`");
+  app.add_flag("--enable-shared-memory", options.enable_shared_memory,
+               "Allows Triton clients to register shared memory");
+  app.add_option("--admin-listen", options.admin_listen, "Takes those calls only here");
+  app.add_option("--admin-token-file", options.admin_token_file, "Requires this token for them")
+      ->type_name("FILE");
+}
+
+void AddLoadFlags(CLI::App& app, ServerOptions& options) {
+  app.option_defaults()->group("Load");
+  app.add_option("--threads", options.threads, "Requests run at once; 0 means one per usable core")
+      ->check(Within(0, 4096));
+  app.add_option("--max-candidates", options.limits.max_candidates, "Limit per RPC")
+      ->check(Within(1, 1 << 30));
+  AddSize(app, "--max-request-bytes", options.max_request_bytes, "Limit per message, such as 64MiB",
+          kMaxMessage);
+  AddSize(app, "--max-output-bytes", options.limits.max_output_bytes, "Limit per reply",
+          kMaxMessage);
+  AddSize(app, "--max-reply-memory", options.max_reply_memory, "Limit for all replies in flight");
+  app.add_option("--max-queued-requests", options.max_queued_requests,
+                 "Limit for requests that wait")
+      ->check(Within(0, 1 << 20));
+  AddSize(app, "--max-queued-bytes", options.max_queued_bytes, "Limit for their size");
+  AddSeconds(app, "--send-timeout", options.send_timeout_seconds, "For a client to take its reply",
+             0.1);
+  AddSeconds(app, "--max-connection-age", options.max_connection_age_seconds,
+             "After which a client must reconnect; 0 means never", 0);
+  AddSeconds(app, "--stop-delay", options.stop_delay_seconds,
+             "After SIGTERM, not ready but still taking calls", 0);
+  AddSeconds(app, "--drain-timeout", options.drain_seconds, "Then, for the calls in flight", 0);
+}
+
+}  // namespace
+
+std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
+  CLI::App app("Serves the sparse half of ranking models over gRPC.", "sparch-server");
+  app.footer("Example: sparch-server --model-repository models --listen 0.0.0.0:8001");
+  app.set_version_flag("--version", Version());
+  app.option_defaults()->always_capture_default();
+  FitToMemory(flags.server);
+  AddModelFlags(app, flags.server);
+  AddAccessFlags(app, flags.server);
+  AddLoadFlags(app, flags.server);
+
+  app.option_defaults()->group("Log");
+  const std::vector<std::string> levels = {"debug", "info", "warning", "error"};
+  std::string level = "info";
+  std::string format = "text";
+  app.add_option("--log-level", level, "The least that is logged")->check(CLI::IsMember(levels));
+  app.add_option("--log-format", format, "Of each line")->check(CLI::IsMember({"text", "json"}));
+  app.callback([&] {
+    if (flags.server.model_folders.empty() && flags.server.model_repository.empty())
+      throw CLI::RequiredError("--model or --model-repository");
+  });
+  CLI11_PARSE(app, argc, argv);
+
+  flags.log_level = static_cast<Level>(std::ranges::find(levels, level) - levels.begin());
+  flags.json_log = format == "json";
+  // Either of these alone moves the other as far as it must.
+  size_t& one = flags.server.limits.max_output_bytes;
+  size_t& all = flags.server.max_reply_memory;
+  if (app.count("--max-output-bytes") == 0) one = std::min(one, all);
+  if (app.count("--max-reply-memory") == 0) all = std::max(one, all);
+  return std::nullopt;
+}
+
+}  // namespace sparch::server

@@ -1,0 +1,105 @@
+#include "server/models/registry.h"
+
+#include "base/status.h"
+#include "sparse_arch/plan/schema.h"
+
+namespace sparch::server {
+namespace {
+
+// A list in a message ends here.
+constexpr size_t kMaxListBytes = 200;
+
+void AddToList(std::string& list, const std::string& item) {
+  if (list.size() < kMaxListBytes) list += Cat(list.empty() ? "" : ", ", item);
+}
+
+}  // namespace
+
+absl::StatusOr<ModelHandle> Registry::Find(std::string_view name, int64_t version) const {
+  const MutexLock lock(mutex_);
+  if (const auto found = models_.find(name); found != models_.end()) {
+    for (const auto& [number, entry] : found->second) {
+      if (entry.model != nullptr && (version == 0 || version == number)) return entry.model;
+    }
+  }
+  return Explain(name, version);
+}
+
+absl::Status Registry::Explain(std::string_view name, int64_t version) const {
+  const auto found = models_.find(name);
+  std::string others;
+  if (found == models_.end()) {
+    if (!started_) return StillStarting();
+    for (const auto& [other, versions] : models_) AddToList(others, Quote(other));
+    return absl::NotFoundError(
+        Cat("unknown model ", Quote(name), "; this server has ", others.empty() ? "none" : others));
+  }
+  for (const auto& [number, entry] : found->second) {
+    if (entry.model != nullptr) AddToList(others, Cat(number));
+    if (version != 0 && version != number) continue;
+    const std::string what = Cat("version ", number, " of model ", Quote(name));
+    if (entry.state == v1::VersionStatus::WAITING || entry.state == v1::VersionStatus::LOADING)
+      return absl::UnavailableError(Cat(what, " is still loading"));
+    if (started_) return absl::NotFoundError(Cat(what, " is not loaded: ", entry.reason));
+  }
+  if (!started_) return StillStarting();
+  return absl::NotFoundError(Cat("model ", Quote(name), " has no version ", version,
+                                 others.empty() ? "" : ", only ", others));
+}
+
+std::vector<ModelHandle> Registry::List() const {
+  const MutexLock lock(mutex_);
+  std::vector<ModelHandle> models;
+  for (const auto& [name, versions] : models_) {
+    for (const auto& [number, entry] : versions) {
+      if (entry.model != nullptr) models.push_back(entry.model);
+    }
+  }
+  return models;
+}
+
+v1::ServerStatus Registry::GetStatus() const {
+  const MutexLock lock(mutex_);
+  v1::ServerStatus status;
+  status.set_ready(ready_);
+  status.set_memory_bytes(memory_bytes_);
+  status.set_memory_budget_bytes(memory_budget_);
+  for (const auto& [name, versions] : models_) {
+    bool newest = true;
+    for (const auto& [number, entry] : versions) {
+      v1::VersionStatus& out = *status.add_versions();
+      out.set_model(name);
+      out.set_version(number);
+      out.set_state(entry.state);
+      out.set_reason(Escape(entry.reason));
+      if (entry.model == nullptr) continue;
+      out.set_is_default(std::exchange(newest, false));
+      out.set_fingerprint(entry.model->engine->schema().fingerprint);
+      out.set_table_bytes(entry.model->engine->table_bytes());
+    }
+  }
+  return status;
+}
+
+absl::Status Registry::StillStarting() {
+  return absl::UnavailableError("the server is still loading its models");
+}
+
+void Registry::Set(const std::string& name, int64_t version, Entry entry) {
+  const MutexLock lock(mutex_);
+  std::swap(models_[name][version], entry);
+}
+
+void Registry::Erase(const std::string& name, int64_t version) {
+  const MutexLock lock(mutex_);
+  models_[name].erase(version);
+  if (models_[name].empty()) models_.erase(name);
+}
+
+void Registry::SetMemory(size_t bytes, size_t budget) {
+  const MutexLock lock(mutex_);
+  memory_bytes_ = bytes;
+  memory_budget_ = budget;
+}
+
+}  // namespace sparch::server

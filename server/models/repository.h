@@ -1,0 +1,27 @@
+// Finding model versions on disk, and noticing when their files change.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace sparch::server {
+
+struct Listing {
+  // Model folders, by name and version.
+  std::map<std::string, std::map<int64_t, std::string>> models;
+  // What looks like a model, but cannot be served as one, and why.
+  std::vector<std::string> problems;
+};
+
+// Lists `root`/<name>/<version>/. Names that start with a dot are left out, so that a version can
+// be copied under one and then renamed. It fails rather than return part of what is there.
+absl::StatusOr<Listing> ListRepository(const std::string& root);
+
+// Changes whenever a file in `folder`, or below it, is added, removed or written.
+std::string FolderSignature(const std::string& folder);
+
+}  // namespace sparch::server

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "server/wire/protocol.h"
+#include "sparse_arch/limits.h"
+
+namespace sparch::server {
+
+// The messages of sparch.v1.Inference/Predict.
+std::unique_ptr<Protocol> MakeNativeProtocol(const Limits& limits);
+
+}  // namespace sparch::server

@@ -1,0 +1,15 @@
+// A model as the Open Inference Protocol and Triton's extensions show it.
+#pragma once
+
+#include "oip/open_inference.pb.h"
+#include "server/models/served_model.h"
+
+namespace sparch::server {
+
+// All but the list of versions. The outputs are the default ones, since tools ask for all that they
+// find here.
+inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model);
+inference::ModelConfigResponse DescribeConfig(const ServedModel& model);
+inference::ModelStatisticsResponse::Version DescribeUsage(const ServedModel& model);
+
+}  // namespace sparch::server

@@ -1,0 +1,207 @@
+#include "server/oip/infer_message.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "base/status.h"
+#include "oip/open_inference.pb.h"
+
+namespace sparch::server {
+namespace {
+
+using Message = inference::ModelInferRequest;
+constexpr std::string_view kMessage = "inference.ModelInferRequest";
+
+// An entry of a map of parameters. Clients differ in which integer field they fill.
+struct Parameter {
+  bool Read(WireReader& in, Arena& arena) {
+    const auto value = [&](uint32_t tag) {
+      using Value = inference::Parameter;
+      if (tag == Delimited(Value::kStringParamFieldNumber)) return in.ReadName(arena, text);
+      if (tag == Varint(Value::kInt64ParamFieldNumber) ||
+          tag == Varint(Value::kUint64ParamFieldNumber))
+        return in.ReadVarint(number.emplace());
+      return in.Skip(tag);
+    };
+    return in.ReadMessage([&](uint32_t tag) {
+      if (tag == Delimited(1)) return in.ReadName(arena, name);
+      return tag == Delimited(2) ? in.ReadMessage(value) : in.Skip(tag);
+    });
+  }
+
+  bool ToCount(WireReader& in, uint64_t& count) const {
+    count = number.value_or(UINT64_MAX);
+    return count <= INT64_MAX ||
+           in.Fail(Invalid("parameter ", Quote(name), " must be an integer from 0"));
+  }
+
+  std::string_view name;
+  std::string_view text;
+  std::optional<uint64_t> number;
+};
+
+class MessageReader {
+ public:
+  MessageReader(const WireInput& input, size_t max_typed_bytes, Arena& arena)
+      : in_(input), max_typed_bytes_(max_typed_bytes), arena_(arena) {}
+
+  absl::Status Read(InferMessage& message) {
+    return in_.ReadAll(kMessage, [&](uint32_t tag) {
+      switch (tag) {
+        case Delimited(Message::kIdFieldNumber):
+          return in_.ReadName(arena_, message.id);
+        case Delimited(Message::kParametersFieldNumber): {
+          Parameter parameter;
+          if (!parameter.Read(in_, arena_)) return false;
+          if (parameter.name == "output_type") message.output_type = parameter.text;
+          return true;
+        }
+        case Delimited(Message::kInputsFieldNumber):
+          return ReadInput(message.inputs.emplace_back());
+        case Delimited(Message::kOutputsFieldNumber):
+          return ReadOutput(message.outputs.emplace_back());
+        case Delimited(Message::kRawInputContentsFieldNumber):
+          return in_.ReadBytes(arena_, message.raw_inputs.emplace_back());
+        default:
+          return in_.Skip(tag);
+      }
+    });
+  }
+
+ private:
+  using Tensor = InferMessage::Tensor;
+
+  bool ReadInput(Tensor& tensor) {
+    using Field = inference::Tensor;
+    const auto dimension = [&] {
+      int64_t size = 0;
+      ++tensor.rank;
+      if (!in_.ReadVarint(size)) return false;
+      return (size >= 0 && !__builtin_mul_overflow(tensor.elements, size, &tensor.elements)) ||
+             in_.Fail(Invalid("input ", Quote(tensor.name), " has a dimension of ", size));
+    };
+    typed_.clear();
+    const bool ok = in_.ReadMessage([&](uint32_t tag) {
+      switch (tag) {
+        case Delimited(Field::kNameFieldNumber):
+          return in_.ReadName(arena_, tensor.name);
+        case Delimited(Field::kDatatypeFieldNumber):
+          return in_.ReadName(arena_, tensor.datatype);
+        case Varint(Field::kShapeFieldNumber):
+          return dimension();
+        case Delimited(Field::kShapeFieldNumber):
+          return in_.ReadPacked(dimension);
+        case Delimited(Field::kParametersFieldNumber):
+          return ReadPlace(tensor);
+        case Delimited(Field::kContentsFieldNumber):
+          return in_.ReadMessage([&](uint32_t list) { return ReadContents(list, tensor); });
+        default:
+          return in_.Skip(tag);
+      }
+    });
+    if (typed_.empty()) return ok;
+    const std::span<std::byte> copy = arena_.Allocate<std::byte>(typed_.size());
+    std::ranges::copy(typed_, copy.begin());
+    tensor.contents = copy;
+    return ok;
+  }
+
+  bool ReadContents(uint32_t tag, Tensor& tensor) {
+    using Field = inference::Contents;
+    const auto field = static_cast<int>(tag >> 3);
+    const bool wide =
+        field == Field::kInt64ContentsFieldNumber || field == Field::kUint64ContentsFieldNumber;
+    const bool floats = field == Field::kFp32ContentsFieldNumber;
+    if (!wide && !floats && field != Field::kIntContentsFieldNumber) return in_.Skip(tag);
+    const std::string_view kind = floats ? "FP32" : (wide ? "INT64" : "INT32");
+    if (!tensor.contents_type.empty() && tensor.contents_type != kind)
+      return in_.Fail(Invalid("input ", Quote(tensor.name), " has contents of two types"));
+    tensor.contents_type = kind;
+
+    const auto element = [&] {
+      uint64_t value = 0;
+      uint32_t bits = 0;
+      if (floats ? !in_.ReadFixed32(bits) : !in_.ReadVarint(value)) return false;
+      value |= bits;
+      const auto bytes = std::as_bytes(std::span(&value, 1)).first(wide ? 8 : 4);
+      typed_.insert(typed_.end(), bytes.begin(), bytes.end());
+      return (typed_bytes_ += bytes.size()) <= max_typed_bytes_ ||
+             in_.Fail(Invalid("the inputs are over the limit of ", FormatBytes(max_typed_bytes_)));
+    };
+    if (tag == Delimited(field)) return in_.ReadPacked(element);
+    return tag == (floats ? Fixed32(field) : Varint(field)) && element();
+  }
+
+  bool ReadOutput(Tensor& tensor) {
+    return in_.ReadMessage([&](uint32_t tag) {
+      if (tag == Delimited(Message::Output::kNameFieldNumber))
+        return in_.ReadName(arena_, tensor.name);
+      return tag == Delimited(Message::Output::kParametersFieldNumber) ? ReadPlace(tensor)
+                                                                       : in_.Skip(tag);
+    });
+  }
+
+  bool ReadPlace(Tensor& tensor) {
+    Parameter parameter;
+    if (!parameter.Read(in_, arena_)) return false;
+    if (parameter.name == "shared_memory_region") tensor.region = parameter.text;
+    if (parameter.name == "shared_memory_offset") return parameter.ToCount(in_, tensor.offset);
+    if (parameter.name == "shared_memory_byte_size")
+      return parameter.ToCount(in_, tensor.size.emplace());
+    if (parameter.name == "classification" && parameter.number.value_or(0) != 0)
+      return in_.Fail(Invalid("output ", Quote(tensor.name), ": classification is not supported"));
+    return true;
+  }
+
+  WireReader in_;
+  const size_t max_typed_bytes_;
+  Arena& arena_;
+  std::vector<std::byte> typed_;  // of the input being read
+  size_t typed_bytes_ = 0;        // of all
+};
+
+}  // namespace
+
+absl::Status InferMessage::Read(const WireInput& input, size_t max_typed_bytes, Arena& arena) {
+  id = output_type = {};
+  inputs.clear();
+  outputs.clear();
+  raw_inputs.clear();
+  return MessageReader(input, max_typed_bytes, arena).Read(*this);
+}
+
+absl::StatusOr<Envelope> SkimInferMessage(const WireInput& input) {
+  // Longer than any deadline, and short enough to add to a clock.
+  constexpr uint64_t kMaxMicroseconds = uint64_t{1} << 40;
+  WireReader in(input);
+  Arena arena;
+  Envelope envelope;
+  std::string version;
+  uint64_t priority = 0;
+  uint64_t timeout = 0;
+  const absl::Status status = in.ReadAll(kMessage, [&](uint32_t tag) {
+    if (tag == Delimited(Message::kModelNameFieldNumber)) return in.ReadName(envelope.model);
+    if (tag == Delimited(Message::kModelVersionFieldNumber)) return in.ReadName(version);
+    if (tag != Delimited(Message::kParametersFieldNumber)) return in.Skip(tag);
+    Parameter parameter;
+    if (!parameter.Read(in, arena)) return false;
+    if (parameter.name == "priority") return parameter.ToCount(in, priority);
+    return parameter.name != "timeout" || parameter.ToCount(in, timeout);
+  });
+  if (!status.ok()) return status;
+  const absl::StatusOr<int64_t> number = ParseVersion(version);
+  if (!number.ok()) return number.status();
+  envelope.version = *number;
+  // As in Triton, 1 is the highest, and 0 the default.
+  envelope.priority = priority > 1 ? Priority::kBatch : Priority::kOnline;
+  envelope.timeout = std::chrono::microseconds(std::min(timeout, kMaxMicroseconds));
+  return envelope;
+}
+
+absl::StatusOr<int64_t> ParseVersion(const std::string& text) {
+  int64_t version = 0;
+  if (text.empty() || (absl::SimpleAtoi(text, &version) && version > 0)) return version;
+  return Invalid("version ", Quote(text), " is not a whole number from 1");
+}
+
+}  // namespace sparch::server

@@ -1,0 +1,46 @@
+// A ModelInferRequest as it is on the wire, before any meaning is given to it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/wire/protocol.h"
+
+namespace sparch::server {
+
+// Views are into the arena that it was read with.
+struct InferMessage {
+  struct Tensor {
+    std::string_view name;
+    std::string_view datatype;
+    int64_t elements = 1;  // the product of its shape
+    size_t rank = 0;
+    // Its typed contents, as raw ones, and the datatype that their field is for.
+    std::span<const std::byte> contents;
+    std::string_view contents_type;
+    // In shared memory.
+    std::optional<std::string_view> region;
+    uint64_t offset = 0;
+    std::optional<uint64_t> size;
+  };
+
+  // `max_typed_bytes` bounds the typed contents, which may grow eightfold.
+  absl::Status Read(const WireInput& input, size_t max_typed_bytes, Arena& arena);
+
+  std::string_view id;
+  std::string_view output_type;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  std::vector<std::span<const std::byte>> raw_inputs;
+};
+
+absl::StatusOr<Envelope> SkimInferMessage(const WireInput& input);
+
+// Empty means the newest, which is 0.
+absl::StatusOr<int64_t> ParseVersion(const std::string& text);
+
+}  // namespace sparch::server

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "server/oip/shared_memory.h"
+#include "server/wire/protocol.h"
+
+namespace sparch::server {
+
+// The messages of inference.GRPCInferenceService/ModelInfer. `max_input_bytes` bounds the inputs
+// that are not raw bytes in the message. `shared` is null if shared memory is off.
+std::unique_ptr<Protocol> MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared);
+
+// The error for any use of it then.
+absl::Status SharedMemoryIsOff();
+
+}  // namespace sparch::server

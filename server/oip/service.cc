@@ -1,0 +1,177 @@
+#include "server/oip/service.h"
+
+#include "base/text.h"
+#include "oip/open_inference.grpc.pb.h"
+#include "server/log.h"
+#include "server/oip/describe.h"
+#include "server/oip/infer_message.h"
+#include "server/oip/protocol.h"
+#include "server/rpc/status.h"
+#include "sparse_arch/version.h"
+
+namespace sparch::server {
+namespace {
+
+using grpc::ServerContext;
+using inference::Empty;
+using inference::GRPCInferenceService;
+using inference::ModelRequest;
+
+// The blocking methods, on top of a generated service.
+template <typename Base>
+class Control : public Base {
+ public:
+  Control(const Registry& registry, SharedMemory* shared, Gate gate)
+      : registry_(registry), shared_(shared), gate_(std::move(gate)) {}
+
+  grpc::Status ServerLive(ServerContext* /*context*/, const Empty* /*request*/,
+                          inference::ServerLiveResponse* response) override {
+    response->set_live(registry_.live());
+    return grpc::Status::OK;
+  }
+
+  grpc::Status ServerReady(ServerContext* /*context*/, const Empty* /*request*/,
+                           inference::ReadyResponse* response) override {
+    response->set_ready(registry_.ready());
+    return grpc::Status::OK;
+  }
+
+  grpc::Status ServerMetadata(ServerContext* /*context*/, const Empty* /*request*/,
+                              inference::ServerMetadataResponse* response) override {
+    response->set_name("sparch");
+    response->set_version(VersionNumber());
+    response->add_extensions("model_configuration");
+    response->add_extensions("statistics");
+    if (shared_ != nullptr) response->add_extensions("system_shared_memory");
+    return grpc::Status::OK;
+  }
+
+  grpc::Status ModelReady(ServerContext* /*context*/, const ModelRequest* request,
+                          inference::ReadyResponse* response) override {
+    response->set_ready(Find(*request).ok());
+    return grpc::Status::OK;
+  }
+
+  grpc::Status ModelMetadata(ServerContext* /*context*/, const ModelRequest* request,
+                             inference::ModelMetadataResponse* response) override {
+    const absl::StatusOr<ModelHandle> model = Find(*request);
+    if (!model.ok()) return ToGrpc(model.status());
+    *response = DescribeMetadata(**model);
+    const std::vector<ModelHandle> all = registry_.List();
+    for (auto other = all.rbegin(); other != all.rend(); ++other) {
+      if ((*other)->name == request->name()) response->add_versions(Cat((*other)->version));
+    }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status ModelConfig(ServerContext* /*context*/, const ModelRequest* request,
+                           inference::ModelConfigResponse* response) override {
+    const absl::StatusOr<ModelHandle> model = Find(*request);
+    if (model.ok()) *response = DescribeConfig(**model);
+    return ToGrpc(model.status());
+  }
+
+  // An empty name or version means all.
+  grpc::Status ModelStatistics(ServerContext* /*context*/, const ModelRequest* request,
+                               inference::ModelStatisticsResponse* response) override {
+    const absl::StatusOr<ModelHandle> named =
+        request->name().empty() ? ModelHandle() : Find(*request);
+    if (!named.ok()) return ToGrpc(named.status());
+    for (const ModelHandle& model : registry_.List()) {
+      if (*named == nullptr || *named == model ||
+          (request->version().empty() && model->name == request->name()))
+        *response->add_model_stats() = DescribeUsage(*model);
+    }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status SystemSharedMemoryRegister(ServerContext* context, const inference::Region* request,
+                                          Empty* /*response*/) override {
+    absl::Status status = shared_ == nullptr ? SharedMemoryIsOff() : gate_.Check(*context);
+    if (status.ok())
+      status = shared_->Register(
+          {request->name(), request->key(), request->offset(), request->byte_size()});
+    if (status.ok()) {
+      Log(Level::kInfo, "registered shared memory",
+          {{"region", request->name()}, {"key", request->key()}, {"peer", context->peer()}});
+    }
+    return ToGrpc(status);
+  }
+
+  grpc::Status SystemSharedMemoryUnregister(ServerContext* context,
+                                            const inference::RegionRequest* request,
+                                            Empty* /*response*/) override {
+    // Stock tools clear all regions when they start, whether or not they will use any.
+    if (shared_ == nullptr) return grpc::Status::OK;
+    const absl::Status status = gate_.Check(*context);
+    if (status.ok()) shared_->Unregister(request->name());
+    return ToGrpc(status);
+  }
+
+  grpc::Status SystemSharedMemoryStatus(ServerContext* context,
+                                        const inference::RegionRequest* request,
+                                        inference::RegionsResponse* response) override {
+    // The names are all that it takes to use the regions.
+    absl::Status status = shared_ == nullptr ? SharedMemoryIsOff() : gate_.Check(*context);
+    if (status.ok() && !request->name().empty()) status = shared_->Find(request->name()).status();
+    if (!status.ok()) return ToGrpc(status);
+    for (const SharedMemory::Description& region : shared_->List()) {
+      if (!request->name().empty() && request->name() != region.name) continue;
+      inference::Region& out = (*response->mutable_regions())[region.name];
+      out.set_name(region.name);
+      out.set_key(region.key);
+      out.set_offset(region.offset);
+      out.set_byte_size(region.size);
+    }
+    return grpc::Status::OK;
+  }
+
+  grpc::Status CudaSharedMemoryUnregister(ServerContext* /*context*/,
+                                          const inference::RegionRequest* /*request*/,
+                                          Empty* /*response*/) override {
+    return grpc::Status::OK;
+  }
+
+ private:
+  absl::StatusOr<ModelHandle> Find(const ModelRequest& request) const {
+    const absl::StatusOr<int64_t> version = ParseVersion(request.version());
+    return version.ok() ? registry_.Find(request.name(), *version) : version.status();
+  }
+
+  const Registry& registry_;
+  SharedMemory* shared_;
+  const Gate gate_;
+};
+
+class OipService final
+    : public InferenceService,
+      public Control<
+          GRPCInferenceService::WithRawMethod_ModelInfer<GRPCInferenceService::Service>> {
+ public:
+  OipService(const Backend& backend, size_t max_request_bytes, SharedMemory* shared,
+             const Gate& gate)
+      : InferenceService(backend, MakeOipProtocol(max_request_bytes, shared)),
+        Control(backend.registry, shared, gate) {}
+
+  grpc::Service& service() override { return *this; }
+
+ private:
+  void Await(ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
+             grpc::ServerCompletionQueue& queue, void* tag) override {
+    RequestModelInfer(&context, &request, &responder, &queue, &queue, tag);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<InferenceService> MakeOipService(const Backend& backend, size_t max_request_bytes,
+                                                 SharedMemory* shared, const Gate& gate) {
+  return std::make_unique<OipService>(backend, max_request_bytes, shared, gate);
+}
+
+std::unique_ptr<grpc::Service> MakeOipControlService(const Registry& registry, SharedMemory* shared,
+                                                     const Gate& gate) {
+  return std::make_unique<Control<GRPCInferenceService::Service>>(registry, shared, gate);
+}
+
+}  // namespace sparch::server

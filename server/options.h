@@ -1,0 +1,56 @@
+// What sparch-server's flags set. docs/server.md explains them.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "sparse_arch/limits.h"
+
+namespace sparch::server {
+
+// Paths of PEM files. All empty means no TLS.
+struct TlsOptions {
+  std::string certificate;
+  std::string key;
+  // If set, clients need a certificate that it has signed.
+  std::string client_ca;
+};
+
+struct ServerOptions {
+  std::vector<std::string> model_folders;
+  // Port 0 lets the system choose.
+  std::string listen = "127.0.0.1:8001";
+  std::string metrics_listen = "127.0.0.1:8002";  // or "off"
+  // "auto", "cpu" or "cuda".
+  std::string device = "auto";
+  // Requests that run at once. 0 means one for each core that the process may use.
+  int threads = 0;
+
+  std::string model_repository;
+  size_t keep_versions = 2;
+  double poll_seconds = 1;
+  // For tables and id maps.
+  size_t memory_budget = SIZE_MAX;
+
+  Limits limits;
+  size_t max_request_bytes = size_t{256} << 20;
+  // For all replies that are being computed or sent.
+  size_t max_reply_memory = size_t{4} << 30;
+  size_t max_queued_requests = 512;
+  size_t max_queued_bytes = size_t{1} << 30;
+
+  double send_timeout_seconds = 10;
+  double max_connection_age_seconds = 300;  // 0 is none
+  // On stopping: how long it is not ready but still takes calls, and then how long those have.
+  double stop_delay_seconds = 0;
+  double drain_seconds = 10;
+
+  TlsOptions tls;
+  bool enable_admin = false;
+  bool enable_shared_memory = false;
+  std::string admin_listen;
+  std::string admin_token_file;
+};
+
+}  // namespace sparch::server

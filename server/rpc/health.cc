@@ -1,0 +1,49 @@
+#include "server/rpc/health.h"
+
+#include <grpcpp/health_check_service_interface.h>
+
+namespace sparch::server {
+
+void Health::Attach(grpc::HealthCheckServiceInterface& service, std::vector<std::string> aliases) {
+  const MutexLock lock(mutex_);
+  service_ = &service;
+  aliases_ = std::move(aliases);
+  Publish();
+}
+
+void Health::Detach() {
+  const MutexLock lock(mutex_);
+  service_ = nullptr;
+}
+
+void Health::Set(const std::string& name, bool serving) {
+  const MutexLock lock(mutex_);
+  serving_[name] = serving;
+  Publish();
+}
+
+void Health::SetStopping() {
+  const MutexLock lock(mutex_);
+  stopping_ = true;
+  Publish();
+}
+
+void Health::SetBroken() {
+  const MutexLock lock(mutex_);
+  broken_ = true;
+  Publish();
+}
+
+void Health::Publish() {
+  const bool able = !stopping_ && !broken_;
+  registry_.SetReady(able && serving_[""]);
+  registry_.SetLive(!broken_);
+  if (service_ == nullptr) return;
+  for (const auto& [name, serving] : serving_) {
+    if (name != kLiveness) service_->SetServingStatus(name, able && serving);
+  }
+  for (const std::string& name : aliases_) service_->SetServingStatus(name, able && serving_[""]);
+  service_->SetServingStatus(kLiveness, !broken_);
+}
+
+}  // namespace sparch::server

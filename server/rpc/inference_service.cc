@@ -1,0 +1,223 @@
+#include "server/rpc/inference_service.h"
+
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/support/async_unary_call.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
+#include <optional>
+
+#include "base/object_pool.h"
+#include "base/text.h"
+#include "server/log.h"
+#include "server/rpc/event.h"
+#include "server/rpc/status.h"
+
+namespace sparch::server {
+namespace {
+
+using Clock = Context::Clock;
+
+Clock::time_point DeadlineOf(const grpc::ServerContext& context) {
+  const auto left = context.deadline() - std::chrono::system_clock::now();
+  return left > std::chrono::hours(24) ? Clock::time_point::max() : Clock::now() + left;
+}
+
+// The slices of tensors hold `lease` until gRPC has sent them.
+grpc::ByteBuffer ToSlices(const Reply& reply, const Lease& lease) {
+  std::vector<grpc::Slice> slices;
+  slices.reserve(2 * reply.pieces().size());
+  for (const auto& [head, data] : reply.pieces()) {
+    if (!head.empty()) slices.emplace_back(head);
+    if (!data.empty())
+      slices.emplace_back(const_cast<std::byte*>(data.data()), data.size(), Lease::Drop,
+                          Lease(lease).Detach());
+  }
+  return {slices.data(), slices.size()};
+}
+
+// One failure a second is a warning, so that a storm of them cannot flood the log.
+Level LevelOfFailure() {
+  static std::atomic<int64_t> last_second = 0;
+  const int64_t second = Clock::now().time_since_epoch() / std::chrono::seconds(1);
+  return last_second.exchange(second) == second ? Level::kDebug : Level::kWarning;
+}
+
+// The memory that a request needs only while it runs.
+struct Workspace {
+  explicit Workspace(const Protocol& protocol) : codec(protocol.NewCodec()) {}
+
+  std::unique_ptr<Codec> codec;
+  Result result;
+};
+
+}  // namespace
+
+struct InferenceService::State {
+  const Backend backend;
+  const std::unique_ptr<Protocol> protocol;
+  grpc::ServerCompletionQueue* queue = nullptr;
+  ObjectPool<Workspace> workspaces;
+  ObjectPool<Call> calls;
+};
+
+// One RPC at a time: it waits for a call, runs it when the scheduler says, and replies.
+class InferenceService::Call final : public Scheduler::Job {
+ public:
+  explicit Call(InferenceService& service)
+      : service_(service), state_(*service.state_), backend_(state_.backend) {}
+
+  void Listen() {
+    rpc_.emplace().context.AsyncNotifyWhenDone(&ended_);
+    service_.Await(rpc_->context, rpc_->request, rpc_->responder, *state_.queue, &arrived_);
+  }
+
+  void Run() override {
+    rpc_->time.queue = Lap();
+    rpc_->workspace = state_.workspaces.Take(*state_.protocol);
+    absl::StatusOr<const Request*> request;
+    {
+      grpc::ProtoBufferReader reader(&rpc_->request);
+      request = rpc_->workspace->codec->Decode({reader, rpc_->ticket.bytes},
+                                               rpc_->model->engine->schema());
+    }
+    rpc_->request.Clear();
+    rpc_->time.decode = Lap();
+    if (!request.ok()) return Finish(request.status(), nullptr);
+    const bool online = rpc_->ticket.priority == Priority::kOnline;
+    rpc_->model->engine->Run(
+        **request, rpc_->ticket.context, online ? backend_.online_outputs : backend_.batch_outputs,
+        rpc_->workspace->result, [this](const absl::Status& status) { OnRan(status); });
+  }
+
+  void Drop(const absl::Status& why) override {
+    rpc_->time.queue = Lap();
+    Finish(why, nullptr);
+  }
+
+ private:
+  struct Rpc {
+    Rpc() : responder(&context) {}
+
+    grpc::ServerContext context;
+    grpc::ByteBuffer request;
+    Responder responder;
+    grpc::ByteBuffer reply;
+    std::atomic<int> events_left = 2;  // replied_ and ended_, which come in any order
+    std::atomic<bool> cancelled = false;
+    Scheduler::Ticket ticket;
+    std::string model_name;
+    ModelHandle model;
+    Workspace* workspace = nullptr;  // once it runs
+    Clock::time_point lap;
+    Timings time;
+  };
+
+  void OnArrived(bool ok) {
+    // The server is shutting down, and no other event will come for a call that never started.
+    if (!ok) return Recycle();
+    state_.calls.Take(service_)->Listen();
+    rpc_->lap = Clock::now();
+    if (auto status = Route(); !status.ok()) return Finish(status, nullptr);
+    backend_.scheduler.Submit(*this, rpc_->ticket);
+  }
+
+  absl::Status Route() {
+    const size_t size = rpc_->request.Length();
+    grpc::ProtoBufferReader reader(&rpc_->request);
+    absl::StatusOr<Envelope> envelope = state_.protocol->Skim({reader, size});
+    if (!envelope.ok()) return envelope.status();
+    rpc_->model_name = std::move(envelope->model);
+    absl::StatusOr<ModelHandle> model = backend_.registry.Find(rpc_->model_name, envelope->version);
+    if (!model.ok()) return model.status();
+    rpc_->model = *std::move(model);
+    Clock::time_point deadline = DeadlineOf(rpc_->context);
+    if (envelope->timeout.count() > 0) deadline = std::min(deadline, rpc_->lap + envelope->timeout);
+    rpc_->ticket = {envelope->priority, size, rpc_->lap, {deadline, &rpc_->cancelled}};
+    return absl::OkStatus();
+  }
+
+  void OnRan(absl::Status status) {
+    rpc_->time.lookup = Lap();
+    auto& [codec, result] = *rpc_->workspace;
+    Reply reply;
+    if (status.ok()) status = codec->Encode(*rpc_->model, result, reply);
+    if (status.ok()) rpc_->reply = ToSlices(reply, result.lease);
+    rpc_->time.encode = Lap();
+    Finish(status, &result.stats);
+  }
+
+  void Finish(const absl::Status& status, const Stats* stats) {
+    if (rpc_->model != nullptr) {
+      rpc_->model->metrics->Record(status.code(), rpc_->time, stats);
+    } else {
+      backend_.metrics.RecordUnrouted(status.code());
+    }
+    rpc_->model = nullptr;
+    rpc_->request.Clear();
+    if (Workspace* workspace = rpc_->workspace) {
+      workspace->codec->Clear();
+      workspace->result.lease = {};
+      state_.workspaces.Return(workspace);
+      backend_.scheduler.Finished(rpc_->ticket);
+    }
+    backend_.send_watch.Add(rpc_->context);
+    if (status.ok()) {
+      // The call may be over, and reused, before Finish returns.
+      grpc::ByteBuffer reply;
+      reply.Swap(&rpc_->reply);
+      return rpc_->responder.Finish(reply, grpc::Status::OK, &replied_);
+    }
+    if (const Level level = LevelOfFailure(); IsLogged(level)) {
+      Log(level, "a request failed",
+          {{"code", absl::StatusCodeToString(status.code())},
+           {"model", rpc_->model_name},
+           {"peer", rpc_->context.peer()},
+           {"error", std::string(status.message())}});
+    }
+    rpc_->responder.FinishWithError(ToGrpc(status), &replied_);
+  }
+
+  void OnEnded() {
+    rpc_->cancelled = rpc_->context.IsCancelled();
+    CountEvent();
+  }
+
+  void CountEvent() {
+    if (--rpc_->events_left > 0) return;
+    backend_.send_watch.Remove(rpc_->context);
+    Recycle();
+  }
+
+  void Recycle() {
+    rpc_.reset();
+    state_.calls.Return(this);
+  }
+
+  // The time since the last call.
+  Clock::duration Lap() {
+    const Clock::time_point now = Clock::now();
+    return now - std::exchange(rpc_->lap, now);
+  }
+
+  InferenceService& service_;
+  State& state_;
+  const Backend& backend_;
+  Event arrived_ = [this](bool ok) { OnArrived(ok); };
+  Event replied_ = [this](bool /*ok*/) { CountEvent(); };
+  Event ended_ = [this](bool /*ok*/) { OnEnded(); };
+  std::optional<Rpc> rpc_;
+};
+
+InferenceService::InferenceService(const Backend& backend, std::unique_ptr<Protocol> protocol)
+    : state_(new State{backend, std::move(protocol)}) {}
+
+InferenceService::~InferenceService() = default;
+
+void InferenceService::Start(grpc::ServerCompletionQueue& queue, int listeners) {
+  state_->queue = &queue;
+  for (int i = 0; i < listeners; ++i) state_->calls.Take(*this)->Listen();
+}
+
+void InferenceService::Drain() { state_->calls.WaitForAll(); }
+
+}  // namespace sparch::server

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+
+#include "server/rpc/backend.h"
+#include "server/wire/protocol.h"
+
+namespace grpc {
+class ByteBuffer;
+template <typename Message>
+class ServerAsyncResponseWriter;
+class ServerCompletionQueue;
+class Service;
+}  // namespace grpc
+
+namespace sparch::server {
+
+// A gRPC service with one method that runs a model. That method takes and returns raw bytes, and is
+// the same for every protocol: route, schedule, decode, run, reply. It must outlive the gRPC
+// server.
+class InferenceService {
+ public:
+  virtual ~InferenceService();
+
+  virtual grpc::Service& service() = 0;
+
+  // Starts taking calls, whose Events come on `queue`, with `listeners` ready at a time.
+  void Start(grpc::ServerCompletionQueue& queue, int listeners);
+
+  // Waits until no call will use the queue again. Call it after the gRPC server's Shutdown, while
+  // the queue is still being read.
+  void Drain();
+
+ protected:
+  using Responder = grpc::ServerAsyncResponseWriter<grpc::ByteBuffer>;
+
+  InferenceService(const Backend& backend, std::unique_ptr<Protocol> protocol);
+
+  // The generated request for the method's next call.
+  virtual void Await(grpc::ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
+                     grpc::ServerCompletionQueue& queue, void* tag) = 0;
+
+ private:
+  class Call;
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace sparch::server

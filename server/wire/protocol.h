@@ -1,0 +1,46 @@
+// What a protocol adapter gives the server. None of it needs gRPC.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/models/served_model.h"
+#include "server/scheduler.h"
+#include "server/wire/reader.h"
+#include "server/wire/reply.h"
+
+namespace sparch::server {
+
+// What routing and scheduling need to know of a request.
+struct Envelope {
+  std::string model;
+  int64_t version = 0;
+  Priority priority = Priority::kOnline;
+  std::chrono::microseconds timeout{};  // besides gRPC's deadline; 0 is none
+};
+
+// Turns one request at a time into the engine's, and its result into a reply. It reuses its memory.
+class Codec {
+ public:
+  virtual ~Codec() = default;
+
+  // Copies each tensor once. The request lasts until Clear.
+  virtual absl::StatusOr<const Request*> Decode(const WireInput& input, const Schema& schema) = 0;
+  // After a run of that request. It may add to the result's statistics.
+  virtual absl::Status Encode(const ServedModel& model, Result& result, Reply& reply) = 0;
+  virtual void Clear() = 0;
+};
+
+// Thread-safe.
+class Protocol {
+ public:
+  virtual ~Protocol() = default;
+
+  // Steps over the tensors, so that a request which is refused costs little.
+  virtual absl::StatusOr<Envelope> Skim(const WireInput& input) const = 0;
+  virtual std::unique_ptr<Codec> NewCodec() const = 0;
+};
+
+}  // namespace sparch::server

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "sparse_arch/result.h"
+
+namespace sparch::server {
+
+// A message on the wire whose tensor bytes are not copies, but lie in a result's own buffer.
+class Reply {
+ public:
+  struct Piece {
+    std::string head;
+    std::span<const std::byte> data;  // follows it
+  };
+
+  // Bytes that are copied.
+  std::string& head() { return pieces_.back().head; }
+
+  void AppendData(std::span<const std::byte> data) {
+    if (data.empty()) return;
+    pieces_.back().data = data;
+    pieces_.emplace_back();
+  }
+
+  const std::vector<Piece>& pieces() const { return pieces_; }
+
+ private:
+  std::vector<Piece> pieces_{1};
+};
+
+// The tag and the size that stand before a delimited field's bytes.
+inline void AppendFieldStart(int field, size_t size, std::string& out) {
+  for (size_t value : {static_cast<size_t>(field) << 3 | 2, size}) {
+    for (; value > 127; value >>= 7) out += static_cast<char>(value | 128);
+    out += static_cast<char>(value);
+  }
+}
+
+// Appends the tensor's shape to a message that has one.
+template <typename Message>
+void AddShape(const Tensor& tensor, Message& message) {
+  message.add_shape(tensor.rows);
+  if (tensor.rank == 3) message.add_shape(tensor.steps);
+  if (tensor.rank >= 2) message.add_shape(tensor.columns);
+}
+
+}  // namespace sparch::server

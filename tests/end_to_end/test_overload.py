@@ -1,0 +1,113 @@
+import collections
+import signal
+import subprocess
+import sys
+import time
+
+import grpc
+import numpy as np
+import pytest
+from programs import channel, health, serve, wait_until, write_stamped_model
+
+import sparch
+from sparch._requests import predict_request
+
+METHOD = "/sparch.v1.Inference/Predict"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_stamped_model(tmp_path_factory.mktemp("models") / "m", 1)
+
+
+def request(candidates=1, ids=1, copies=1):
+    """Each candidate has `ids`, and gives 256 bytes for each of `copies`."""
+    bags = sparch.Jagged(np.zeros(candidates * ids, np.int32), np.full(candidates, ids, np.int32))
+    groups = {"wide": ["f@a", "f@b"] * copies}
+    return predict_request(
+        "m", None, {"f": bags}, None, (), groups, "fp32", None
+    ).SerializeToString()
+
+
+def test_a_full_queue_refuses_and_the_server_goes_on(folder):
+    flags = "--model", folder, "--threads", 1, "--max-queued-requests", 2
+    with (
+        serve(*flags, metrics="127.0.0.1:0") as server,
+        channel(server.target, ("grpc.max_receive_message_length", -1)) as opened,
+    ):
+        predict, slow = opened.unary_unary(METHOD), request(candidates=100, copies=1000)
+        codes = collections.Counter()
+
+        def burst():
+            calls = [predict.future(slow, timeout=0.001 if n % 8 == 7 else 60) for n in range(32)]
+            calls[5].cancel()
+            codes.update(call.code().name for call in calls)
+            return codes["RESOURCE_EXHAUSTED"] > 0
+
+        wait_until(burst)
+        assert codes["OK"] > 0
+        assert set(codes) <= {"OK", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED"}
+        wait_until(lambda: server.metrics()["sparch_reply_memory_bytes"] == 0)
+        predict(request())
+        metrics = server.metrics()
+        assert (
+            metrics['sparch_requests_total{code="RESOURCE_EXHAUSTED",model="m"}']
+            >= codes["RESOURCE_EXHAUSTED"]
+        )
+        assert metrics['sparch_queue_depth{priority="online"}'] == 0
+
+
+STOPS_READING = """
+import grpc, os, signal, sys
+channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
+grpc.channel_ready_future(channel).result()
+call = channel.unary_unary(sys.argv[2]).future(sys.stdin.buffer.read())
+channel.unary_unary("/sparch.v1.Inference/ListModels").future(b"")
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_a_client_that_stops_reading_loses_its_reply(folder):
+    with serve("--model", folder, "--send-timeout", 1, metrics="127.0.0.1:0") as server:
+        command = [sys.executable, "-c", STOPS_READING, server.target, METHOD]
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as client:
+            try:
+                client.stdin.write(request(candidates=1000, copies=1000))
+                client.stdin.close()
+                wait_until(lambda: server.metrics()["sparch_unread_replies_total"] == 1)
+                wait_until(lambda: server.metrics()["sparch_reply_memory_bytes"] == 0)
+            finally:
+                client.kill()
+
+
+def test_sigterm_turns_not_ready_and_then_drains(folder):
+    with (
+        serve(
+            "--model", folder, "--stop-delay", 2, "--drain-timeout", 60, metrics="127.0.0.1:0"
+        ) as server,
+        channel(server.target, ("grpc.max_receive_message_length", -1)) as opened,
+    ):
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: health(server.target, "", "liveness") == ["NOT_SERVING", "SERVING"])
+        predict, slow, served = opened.unary_unary(METHOD), request(1000, copies=200), 0
+        while (call := predict.future(slow)).code() == grpc.StatusCode.OK:
+            served += 1
+        assert served > 0
+        assert call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        assert server.process.wait(60) == 0
+
+
+def test_old_connections_are_closed_without_a_failed_call(folder):
+    with (
+        serve("--model", folder, "--max-connection-age", 0.2) as server,
+        channel(server.target) as opened,
+    ):
+        states = []
+        opened.subscribe(states.append)
+
+        def reconnected_twice():
+            opened.unary_unary(METHOD)(request())
+            time.sleep(0.3)
+            return states.count(grpc.ChannelConnectivity.IDLE) > 2
+
+        wait_until(reconnected_twice)

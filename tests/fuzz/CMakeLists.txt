@@ -1,0 +1,10 @@
+# With the `fuzz` preset these are libFuzzer programs. Otherwise they are only compiled, and linted.
+foreach(name IN ITEMS config native_request oip_request safetensors)
+  if(SPARCH_SANITIZE MATCHES fuzzer)
+    add_executable(${name}_fuzzer ${name}_fuzzer.cc)
+    target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name}_fuzzer OBJECT ${name}_fuzzer.cc)
+  endif()
+  target_link_libraries(${name}_fuzzer PRIVATE sparch_protocols)
+endforeach()
