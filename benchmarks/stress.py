@@ -26,11 +26,11 @@ Figures = dict[str, Any]
 class Repository:
     """Each version differs from the last in every table, so nothing is shared."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, workload: str) -> None:
         self.root, self.version = scratch / "repository", 0
         self.odd, self.even = scratch / "odd", scratch / "even"
         for seed, folder in enumerate((self.odd, self.even), 1):
-            sparch("synth", "ranking", folder, "--scale", SCALE, "--seed", seed)
+            sparch("synth", workload, folder, "--scale", SCALE, "--seed", seed)
         self.publish()
 
     def publish(self) -> None:
@@ -99,8 +99,8 @@ def swaps(
     }
 
 
-def measure(scratch: Path, quick: bool) -> Figures:
-    repository = Repository(scratch)
+def measure(scratch: Path, workload: str, quick: bool) -> Figures:
+    repository = Repository(scratch, workload)
     cores = sorted(os.sched_getaffinity(0))
     flags = "--model-repository", repository.root, "--keep-versions", 1, "--poll-interval", 0.05
     # The server gets one core, and the traffic the rest.
@@ -109,7 +109,7 @@ def measure(scratch: Path, quick: bool) -> Figures:
         os.sched_setaffinity(0, cores[1:] or cores)
         command = BUILD / "bin/stress_client", server.target, repository.odd, repository.even, SCALE
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([*map(str, command)], **pipes) as process:
+        with subprocess.Popen([*map(str, command), workload], **pipes) as process:
             traffic = Traffic(process)
             traffic.run(1, 8)
             figures = {"overload": overload(server, traffic, 1 if quick else 4)}
@@ -130,9 +130,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run stress", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="shorter runs and fewer swaps")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--workload", choices=("deep", "ranking"), default="deep")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        figures = measure(Path(scratch), arguments.quick)
+        figures = measure(Path(scratch), arguments.workload, arguments.quick)
     load, swapped, memory = figures.values()
     figures["ratios"] = {
         "goodput_over_capacity": load["goodput"] / load["capacity"],

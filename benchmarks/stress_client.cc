@@ -1,6 +1,7 @@
-// stress_client TARGET ODD EVEN SCALE: traffic for stress.py. ODD and EVEN hold `ranking` at SCALE,
-// as the server's odd and even versions do. For each line "SECONDS CONCURRENCY RATE" that it reads,
-// it makes one run and prints one line of JSON. A reply that is not its version's is DATA_LOSS.
+// stress_client TARGET ODD EVEN SCALE WORKLOAD: traffic for stress.py. ODD and EVEN hold that
+// workload, as the server's odd and even versions do. For each line "SECONDS CONCURRENCY RATE" that
+// it reads, it makes one run and prints one line of JSON. A reply that is not its version's is
+// DATA_LOSS.
 #include <iostream>
 
 #include "absl/strings/str_join.h"
@@ -32,12 +33,13 @@ std::string LastRows(const Result& result) {
 
 void Main(const std::vector<std::string>& arguments) {
   KeepFreedMemory();
-  const cli::Workload workload = cli::MakeWorkload("ranking", std::stod(arguments.at(3))).value();
+  const cli::Workload workload =
+      cli::MakeWorkload(arguments.at(4), std::stod(arguments.at(3))).value();
   Traffic traffic(workload);
   std::vector<v1::PredictRequest> messages;
   messages.reserve(kRequests);
   for (size_t i = 0; i < kRequests; ++i)
-    messages.push_back(test::ToWire(traffic.Add(workload.candidates)));
+    messages.push_back(test::ToWire(traffic.Add(workload.candidates, /*uniform_ids=*/true)));
   std::array<std::vector<std::string>, 2> expected;  // by the version's parity
   for (const size_t parity : {0, 1}) {
     const std::unique_ptr<Engine> engine = Engine::Load(arguments.at(2 - parity)).value();

@@ -64,8 +64,22 @@ Workload Sequence() {
           .candidates = 2048};
 }
 
-constexpr std::array<std::pair<std::string_view, Workload (*)()>, 4> kWorkloads = {
-    {{"ranking", Ranking}, {"dlrm-v2", DlrmV2}, {"wide", Wide}, {"sequence", Sequence}}};
+// Much work for few bytes on the wire, so that one core of a client can overload one of a server.
+Workload Deep() {
+  Workload workload{.candidates = 16};
+  for (int i = 0; i < 5; ++i) {
+    AddFeature(workload, i < 4, i, 200'000, 1024, i < 4 ? 2000 : 1, true);
+    workload.tables.back().format = RowFormat::kFp16;
+  }
+  return workload;
+}
+
+constexpr std::array<std::pair<std::string_view, Workload (*)()>, 5> kWorkloads = {
+    {{"ranking", Ranking},
+     {"dlrm-v2", DlrmV2},
+     {"wide", Wide},
+     {"sequence", Sequence},
+     {"deep", Deep}}};
 
 v1::ModelConfig MakeConfig(const Workload& workload) {
   v1::ModelConfig config;

@@ -85,7 +85,8 @@ def test_several_requests_and_typed_contents(server):
 def test_sequences_come_with_their_lengths(tmp_path):
     config = write_stamped_model(tmp_path / "m", 2) / "model.pbtxt"
     config.write_text(
-        "format_version: 1 tables { name: 'a' } collections { name: 'c' lookups { feature: 'f' table: 'a' pooling: NONE } }"
+        "format_version: 1 tables { name: 'a' } "
+        "collections { name: 'c' lookups { feature: 'f' table: 'a' pooling: NONE } }"
     )
     sent = inputs({"f.values": np.array([1, 2, 3]), "f.lengths": np.array([2, 1])})
     with serve("--model", config.parent) as server, connect(server.target) as client:
