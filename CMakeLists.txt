@@ -9,6 +9,7 @@ set(SPARCH_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize tak
 include(cmake/Compiler.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Optional.cmake)
 
 # Each folder may use only those before it.
 add_subdirectory(base)

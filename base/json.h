@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <charconv>
+#include <cmath>
 #include <string>
 #include <string_view>
 
@@ -19,6 +22,25 @@ inline std::string JsonString(std::string_view text) {
     out += c;
   }
   return out + '"';
+}
+
+// So that it round-trips. Those that JSON lacks are the strings "NaN", "Infinity" and "-Infinity".
+inline void AppendJsonFloat(float value, std::string& out) {
+  if (!std::isfinite(value)) {
+    out += std::isnan(value) ? R"("NaN")" : absl::StrCat(value < 0 ? "\"-" : "\"", "Infinity\"");
+    return;
+  }
+  std::array<char, 32> text{};
+  char* end = std::to_chars(text.begin(), text.end(), value).ptr;
+  // JSON readers go through a double, which can round the shortest form to the wrong float.
+  double read = 0;
+  std::from_chars(text.begin(), end, read);
+  if (static_cast<float>(read) != value) {
+    end = std::to_chars(text.begin(), text.end(), double{value}).ptr;
+  }
+  const std::string_view digits(text.begin(), end);
+  out += digits;
+  if (digits.find_first_of(".e") == std::string_view::npos) out += ".0";
 }
 
 }  // namespace sparch

@@ -45,6 +45,16 @@ std::string_view AppendEscaped(std::string_view text, std::string_view also, siz
 
 }  // namespace
 
+bool IsUtf8(std::string_view text) {
+  while (!text.empty()) {
+    size_t length = (text[0] & 0x80) == 0 ? 1 : PrintableLength(text);
+    if (text[0] == '\xC2' && text.size() > 1 && (text[1] & 0xC0) == 0x80) length = 2;
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
 bool IsPrintable(std::string_view text) {
   while (!text.empty()) {
     const size_t length = PrintableLength(text);

@@ -25,6 +25,8 @@ std::string Cat(const Parts&... parts) {
   return absl::StrCat(adapt(parts)...);
 }
 
+bool IsUtf8(std::string_view text);
+
 // True if `text` is UTF-8 without control characters.
 bool IsPrintable(std::string_view text);
 

@@ -6,7 +6,11 @@ function(sparch_benchmarks suffix gpu)
   add_library(sparch_bench_bridge${suffix} MODULE)
   target_link_libraries(sparch_bench_bridge${suffix} PRIVATE sparch_bench_objects ${gpu})
   # PyTorch brings its own copies of some of the same libraries into the process.
-  target_link_options(sparch_bench_bridge${suffix} PRIVATE -Wl,--exclude-libs,ALL)
+  target_link_options(sparch_bench_bridge${suffix} PRIVATE -Wl,--exclude-libs,ALL,--as-needed)
+  # That includes the C++ runtime, which may be too old for ONNX Runtime.
+  if(TARGET sparch_onnxruntime_absent)
+    target_link_libraries(sparch_bench_bridge${suffix} PRIVATE sparch_onnxruntime_absent)
+  endif()
 
   if(suffix OR SPARCH_HAS_CUDA)
     add_executable(gpu_bandwidth${suffix} gpu_bandwidth.cc)
@@ -25,3 +29,5 @@ add_executable(scaling_driver scaling_driver.cc)
 target_link_libraries(scaling_driver PRIVATE sparch_workload)
 add_executable(stress_client stress_client.cc)
 target_link_libraries(stress_client PRIVATE sparch_commands)
+add_executable(head_driver head_driver.cc)
+target_link_libraries(head_driver PRIVATE sparse_arch)

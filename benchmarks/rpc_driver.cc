@@ -60,14 +60,14 @@ void RequireSameOutputs(const v1::PredictResponse& ours, const v1::PredictRespon
   }
 }
 
-double HighestRate(const RawClient& client, const std::vector<std::string>& requests,
-                   double seconds) {
-  return cli::SearchRate(kP99Milliseconds, [&](double rate) {
+cli::LoadRunner Runner(const RawClient& client, const std::vector<std::string>& requests,
+                       double seconds) {
+  return [&client, &requests, seconds](double rate) {
     return cli::RunLoad(
         {seconds, kConcurrency, rate},
         [&](size_t, uint64_t number) { return client.Call(requests[number % requests.size()]); },
         [](double, uint64_t) {});
-  });
+  };
 }
 
 void Main(const std::vector<std::string>& arguments) {
@@ -108,11 +108,12 @@ void Main(const std::vector<std::string>& arguments) {
        [&](size_t i) { Require(python.Call(bytes[i])); }},
       count, /*passes=*/2);
   const double seconds = std::stod(arguments.at(3));
+  const std::vector<double> rates = cli::SearchRates(
+      kP99Milliseconds, {Runner(ours, bytes, seconds), Runner(python, bytes, seconds)});
   std::cout << R"({"microseconds": {"engine": )" << p50[0] << R"(, "bare_call": )" << p50[1]
             << R"(, "sparch": )" << p50[2] << R"(, "sparch_with_its_client": )" << p50[3]
-            << R"(, "python_server": )" << p50[4] << R"(}, "per_second": {"sparch": )"
-            << HighestRate(ours, bytes, seconds) << R"(, "python_server": )"
-            << HighestRate(python, bytes, seconds) << "}}\n";
+            << R"(, "python_server": )" << p50[4] << R"(}, "per_second": {"sparch": )" << rates[0]
+            << R"(, "python_server": )" << rates[1] << "}}\n";
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -61,19 +62,30 @@ class Traffic:
         return figures
 
 
+def count_errors(runs: list[Figures]) -> Counter[str]:
+    return sum((Counter(run["errors"]) for run in runs), Counter())
+
+
+def p99(runs: list[Figures]) -> float:
+    times: list[float] = [time for run in runs for time in run["milliseconds"]]
+    return statistics.quantiles(times, n=100)[-1]
+
+
 def overload(server: Running, traffic: Traffic, seconds: float) -> Figures:
     """Capacity and overload take turns, so that a busy spell on the machine falls on both."""
-    capacities, runs, memory = [], [], []
+    capacities, runs, memory = [], [], [server.resident_bytes() >> 20]
     for _ in range(4):
         capacities.append(traffic.run(seconds, 8)["per_second"])
         runs.append(traffic.run(seconds, CALLERS, 3 * capacities[-1]))
         memory.append(server.resident_bytes() >> 20)
-    goodput = statistics.mean(run["per_second"] for run in runs)
+    errors = count_errors(runs)
+    sent = sum(len(run["milliseconds"]) for run in runs) + errors.total() - errors["NOT_SENT"]
     return {
         "capacity": statistics.mean(capacities),
-        "goodput": goodput,
+        "offered": sent / sum(run["seconds"] for run in runs),
+        "goodput": statistics.mean(run["per_second"] for run in runs),
+        "errors": dict(errors),
         "resident_mib": memory,
-        "runs": runs,
     }
 
 
@@ -92,10 +104,10 @@ def swaps(
             swapping.result()
     return {
         "swaps": count,
-        "errors": sum(sum(run["errors"].values()) for run in during),
-        "mixed": sum(run["errors"].get("DATA_LOSS", 0) for run in during),
-        "usual_p99_ms": statistics.median(run["p99_ms"] for run in usual),
-        "p99_ms": statistics.median(run["p99_ms"] for run in during),
+        "errors": dict(count_errors(during)),
+        "usual_errors": dict(count_errors(usual)),
+        "usual_p99_ms": p99(usual),
+        "p99_ms": p99(during),
     }
 
 
@@ -111,18 +123,17 @@ def measure(scratch: Path, workload: str, quick: bool) -> Figures:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([*map(str, command), workload], **pipes) as process:
             traffic = Traffic(process)
-            traffic.run(1, 8)
-            figures = {"overload": overload(server, traffic, 1 if quick else 4)}
-            half = figures["overload"]["capacity"] / 2
-            figures["swaps"] = swaps(server, traffic, repository, half, 5 if quick else 20)
-        baseline, count = server.resident_bytes() >> 20, 10 if quick else 100
-        repository.swap(server, count)
-        time.sleep(0.5)
-        figures["memory"] = {
-            "swaps": count,
-            "before_mib": baseline,
-            "after_mib": server.resident_bytes() >> 20,
-        }
+            half = traffic.run(2, 8)["per_second"] / 2
+            # First, since what an overload leaves with malloc could hide a leak.
+            baseline, count = server.resident_bytes() >> 20, 10 if quick else 100
+            repository.swap(server, count)
+            time.sleep(0.5)
+            after = server.resident_bytes() >> 20
+            figures = {
+                "memory": {"swaps": count, "before_mib": baseline, "after_mib": after},
+                "swaps": swaps(server, traffic, repository, half, 5 if quick else 20),
+                "overload": overload(server, traffic, 1 if quick else 4),
+            }
     return figures
 
 
@@ -134,9 +145,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         figures = measure(Path(scratch), arguments.workload, arguments.quick)
-    load, swapped, memory = figures.values()
+    memory, swapped, load = figures.values()
     figures["ratios"] = {
         "goodput_over_capacity": load["goodput"] / load["capacity"],
+        "offered_over_capacity": load["offered"] / load["capacity"],
         "overload_memory_growth": load["resident_mib"][-1] / load["resident_mib"][0],
         "swap_p99_over_usual": swapped["p99_ms"] / swapped["usual_p99_ms"],
         "memory_after_swaps": memory["after_mib"] / memory["before_mib"],
@@ -147,10 +159,11 @@ def main() -> None:
         for section, values in figures.items():
             print(section)
             for name, value in values.items():
-                if name != "runs":
-                    print(f"  {name:24}", round(value, 2) if isinstance(value, float) else value)
-    if swapped["mixed"]:
+                print(f"  {name:24}", round(value, 2) if isinstance(value, float) else value)
+    if "DATA_LOSS" in load["errors"] | swapped["errors"]:
         raise SystemExit("a reply did not have the rows of its version")
+    if swapped["errors"]:
+        raise SystemExit(f"calls failed during the swaps: {swapped['errors']}")
 
 
 if __name__ == "__main__":

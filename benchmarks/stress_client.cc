@@ -64,9 +64,9 @@ void Main(const std::vector<std::string>& arguments) {
     const auto error = [](std::string* out, const auto& entry) {
       *out += Cat("\"", entry.first, "\": ", entry.second);
     };
-    std::cout << R"({"per_second": )" << report.PerSecond() << R"(, "p50_ms": )"
-              << report.Percentile(50) << R"(, "p99_ms": )" << report.Percentile(99)
-              << R"(, "errors": {)" << absl::StrJoin(report.errors, ", ", error) << "}}\n"
+    std::cout << R"({"per_second": )" << report.PerSecond() << R"(, "seconds": )" << report.seconds
+              << R"(, "milliseconds": [)" << absl::StrJoin(report.milliseconds, ",")
+              << R"(], "errors": {)" << absl::StrJoin(report.errors, ", ", error) << "}}\n"
               << std::flush;
   }
 }

@@ -8,6 +8,7 @@ namespace {
 
 // Above what any server takes, and below Protobuf's own limit.
 constexpr size_t kMaxBytes = size_t{1536} << 20;
+constexpr const char* kDenseRule = ": every row needs it once, with as many values";
 
 }  // namespace
 
@@ -50,6 +51,17 @@ RequestBuilder& RequestBuilder::Set(std::string_view feature, std::span<const in
   return *this;
 }
 
+RequestBuilder& RequestBuilder::SetDense(std::string_view feature, std::span<const float> values) {
+  if (candidates_.empty()) AddRequest();
+  Side& side = candidates_.back() > 0 ? candidate_side_ : request_side_;
+  Dense& dense = side.dense[std::string(feature)];
+  if (dense.rows + 1 != side.rows || dense.values.size() != dense.rows * values.size())
+    status_.Update(Invalid("dense feature ", Quote(feature), kDenseRule));
+  ++dense.rows;
+  dense.values.insert(dense.values.end(), values.begin(), values.end());
+  return *this;
+}
+
 absl::StatusOr<v1::PredictRequest> RequestBuilder::Build(const std::string& model) const {
   if (!status_.ok()) return status_;
   if (const size_t bytes = request_side_.Bytes() + candidate_side_.Bytes(); bytes > kMaxBytes) {
@@ -61,6 +73,12 @@ absl::StatusOr<v1::PredictRequest> RequestBuilder::Build(const std::string& mode
   request.mutable_candidates()->Add(candidates_.begin(), candidates_.end());
   request_side_.AppendTo(*request.mutable_request_features());
   candidate_side_.AppendTo(*request.mutable_candidate_features());
+  for (const Side* side : {&request_side_, &candidate_side_}) {
+    for (const auto& [name, dense] : side->dense) {
+      if (dense.rows != side->rows) return Invalid("dense feature ", Quote(name), kDenseRule);
+      *request.add_dense_features() = MakeDense(name, dense.values);
+    }
+  }
   return request;
 }
 
@@ -70,6 +88,8 @@ size_t RequestBuilder::Side::Bytes() const {
     bytes += name.size() + rows * sizeof(int32_t) + column.ids.size() * sizeof(int64_t) +
              column.weights.size() * sizeof(float);
   }
+  for (const auto& [name, column] : dense)
+    bytes += name.size() + column.values.size() * sizeof(float);
   return bytes;
 }
 

@@ -29,6 +29,9 @@ class RequestBuilder {
   RequestBuilder& Set(std::string_view feature, std::span<const int64_t> ids,
                       std::span<const float> weights = {});
 
+  // A dense feature has as many values in every row of its side.
+  RequestBuilder& SetDense(std::string_view feature, std::span<const float> values);
+
   // The first mistake so far.
   const absl::Status& status() const { return status_; }
 
@@ -45,12 +48,18 @@ class RequestBuilder {
     std::vector<float> weights;
   };
 
+  struct Dense {
+    size_t rows = 0;
+    std::vector<float> values;
+  };
+
   struct Side {
     void AppendTo(google::protobuf::RepeatedPtrField<v1::KeyedJaggedTensor>& tensors) const;
     size_t Bytes() const;
 
     size_t rows = 0;
     std::map<std::string, Column, std::less<>> columns;
+    std::map<std::string, Dense, std::less<>> dense;
   };
 
   Side request_side_;

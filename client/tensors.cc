@@ -18,6 +18,13 @@ bool IsHalf(v1::DataType type) { return type == v1::TYPE_FP16 || type == v1::TYP
 
 }  // namespace
 
+v1::DenseTensor MakeDense(const std::string& name, std::span<const float> values) {
+  v1::DenseTensor tensor;
+  tensor.set_name(name);
+  if (!values.empty()) tensor.set_values(values.data(), values.size_bytes());
+  return tensor;
+}
+
 const v1::Tensor* FindOutput(const v1::PredictResponse& reply, std::string_view name) {
   for (const v1::Tensor& tensor : reply.outputs()) {
     if (tensor.name() == name) return &tensor;

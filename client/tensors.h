@@ -34,6 +34,9 @@ v1::KeyedJaggedTensor MakeKeyedJagged(std::span<const std::string> keys,
   return tensor;
 }
 
+// From row-major values.
+v1::DenseTensor MakeDense(const std::string& name, std::span<const float> values);
+
 // Null if the reply has no such output.
 const v1::Tensor* FindOutput(const v1::PredictResponse& reply, std::string_view name);
 

@@ -37,7 +37,7 @@ sparch_library(sparch_server
     rpc/send_watch.cc
     server.cc
   PUBLIC sparch_protocols sparch_server_core sparch_admin_grpc sparch_inference_grpc sparch_oip_grpc
-  PRIVATE gRPC::grpc++_reflection OpenSSL::SSL)
+  PRIVATE gRPC::grpc++_reflection sparch_health_proto OpenSSL::SSL)
 
 add_library(sparch_server_main OBJECT flags.cc main.cc)
 target_link_libraries(sparch_server_main PUBLIC sparch_server PRIVATE CLI11::CLI11)

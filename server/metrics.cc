@@ -97,6 +97,11 @@ class Metrics::Gauges final : public prometheus::Collectable {
           absl::AsciiStrToLower(v1::VersionStatus::State_Name(version.state()));
       set("sparch_model_state", "1 for the state that a version is in.",
           {{"model", version.model()}, {"version", Cat(version.version())}, {"state", state}}, 1);
+      if (version.state() == v1::VersionStatus::READY) {
+        set("sparch_model_files_intact", "0 if a version that is served would not load again.",
+            {{"model", version.model()}, {"version", Cat(version.version())}},
+            version.reason().empty());
+      }
       if (version.is_default())
         set("sparch_model_version", "The version that requests get by default.",
             {{"model", version.model()}}, version.version());

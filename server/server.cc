@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/resources.h"
 #include "base/status.h"
+#include "base/work_queue.h"
 #include "proto/keep_grpc_running.h"
 #include "server/admin/service.h"
 #include "server/device.h"
@@ -109,6 +110,7 @@ class GrpcServer final : public Server {
         outputs_(options_.max_reply_memory, device_.output_memory, device_.max_idle_output_bytes),
         batch_outputs_(outputs_, options_.max_reply_memory),
         health_(registry_),
+        head_threads_(options_.threads),
         scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes}),
         send_watch_([this] { return SendPatience(); }, [this] { metrics_.CountUnreadReply(); }) {
     *health_slot_ = &health_;
@@ -153,7 +155,9 @@ class GrpcServer final : public Server {
                         .keep_versions = options_.keep_versions,
                         .poll_interval = Duration(options_.poll_seconds),
                         .background_threads = std::max(options_.threads / 4, 1),
-                        .loader = {{options_.limits, device_.executor},
+                        .loader = {{.limits = options_.limits,
+                                    .executor = device_.executor,
+                                    .defer = std::bind_front(&WorkQueue::Add, &head_threads_)},
                                    device_.tables_in_host_memory,
                                    options_.memory_budget},
                         .on_serving = [this](const std::string& name,
@@ -243,6 +247,7 @@ class GrpcServer final : public Server {
   HalfOf batch_outputs_;
   Registry registry_;
   Health health_;
+  WorkQueue head_threads_;  // for batches that a GPU has pooled
   Scheduler scheduler_;
   SharedMemory shared_memory_;
   SendWatch send_watch_;

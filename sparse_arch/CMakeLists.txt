@@ -17,6 +17,10 @@ sparch_library(sparse_arch
     files/tensor_finder.cc
     golden/golden.cc
     golden/renew.cc
+    head/assemble.cc
+    head/feed.cc
+    head/head.cc
+    head/scoring.cc
     memory/arena.cc
     memory/buffer_pool.cc
     memory/pages.cc
@@ -27,6 +31,14 @@ sparch_library(sparse_arch
     version.cc
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
   PRIVATE PkgConfig::xxhash simdjson::simdjson sparch_reference)
+sparch_optional_source(sparse_arch onnxruntime head/graph_onnx.cc head/graph_absent.cc)
+# Where it has this, it picks the widest instructions at run time.
+include(CheckCXXSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
+check_cxx_symbol_exists(XXH3_128bits_dispatch xxh_x86dispatch.h SPARCH_XXH_DISPATCH)
+if(SPARCH_XXH_DISPATCH)
+  set_property(SOURCE files/checksum.cc APPEND PROPERTY COMPILE_DEFINITIONS SPARCH_XXH_DISPATCH)
+endif()
 set_property(SOURCE version.cc APPEND PROPERTY
   COMPILE_DEFINITIONS SPARCH_VERSION="${PROJECT_VERSION}" SPARCH_CUDA_BUILD="${SPARCH_CUDA_BUILD}")
 

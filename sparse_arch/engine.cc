@@ -4,6 +4,7 @@
 
 #include "sparse_arch/batch/batch.h"
 #include "sparse_arch/batch/load_model.h"
+#include "sparse_arch/head/scoring.h"
 
 namespace sparch {
 namespace {
@@ -33,7 +34,9 @@ class Waiter {
 struct Engine::State {
   v1::GoldenRequests golden;
   Model model;
-  ObjectPool<Batch> batches;  // last, so that it waits for them while the model still stands
+  // Last, so that they wait for their runs while the model still stands.
+  ObjectPool<Batch> batches;
+  ObjectPool<Scoring> scorings;
 };
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const std::string& folder,
@@ -69,6 +72,10 @@ const Table& Engine::table(size_t index) const { return state_->model.tables[ind
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {
+  if (Scoring::IsNeeded(state_->model.schema, request)) {
+    return state_->scorings.Take(state_->model, state_->batches, state_->scorings)
+        ->Start(request, context, allocator, result, std::move(done));
+  }
   state_->batches.Take(state_->model, state_->batches)
       ->Start(request, context, allocator, result, std::move(done));
 }

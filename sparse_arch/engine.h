@@ -45,9 +45,11 @@ struct EngineOptions {
   std::shared_ptr<Executor> executor;
   // Asked once per table. Null leaves them all to `executor`.
   std::function<Placement(const TableFile&)> place;
+  // Runs a task soon, on another thread. With it, the head never runs on a device's or a store's.
+  std::function<void(std::function<void()>)> defer;
 };
 
-// Thread-safe. Once warm, a run that succeeds allocates nothing.
+// Thread-safe. Once warm, a run that succeeds allocates nothing, unless it has a head or a top k.
 class Engine {
  public:
   // Reads a model folder, and checks its checksums. The files are not needed afterwards.

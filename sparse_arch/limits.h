@@ -20,6 +20,8 @@ inline constexpr size_t kMaxIds = size_t{1} << 30;
 inline constexpr uint32_t kMaxColumns = 1 << 24;
 // Of places that a model's or a request's outputs put the results of lookups.
 inline constexpr size_t kMaxPlaces = 1'000'000;
+// Of the candidates of one ranking request that goes through a head.
+inline constexpr int32_t kMaxHeadCandidates = 1 << 16;
 // Of any name in a model.
 inline constexpr size_t kMaxNameBytes = 1024;
 

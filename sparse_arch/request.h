@@ -27,6 +27,21 @@ struct KeyedJagged {
 struct GroupSpec {
   std::string_view name;
   std::span<const std::string_view> keys;
+  // Repeats its rows for the candidates even if all of its keys are request-only. Not for
+  // sequences.
+  bool per_candidate = false;
+};
+
+// Row-major fp32, with a row for each candidate, or for a request-only feature each request.
+struct DenseTensor {
+  std::string_view name;
+  std::span<const std::byte> values;
+};
+
+// As in inference.proto. A `k` of 0 keeps all candidates, in their order.
+struct TopK {
+  std::string_view output;
+  int32_t k = 0;
 };
 
 // One or more ranking requests.
@@ -37,11 +52,13 @@ struct Request {
   std::span<const KeyedJagged> request_features;
   // One bag per key and candidate.
   std::span<const KeyedJagged> candidate_features;
-  // Groups or keys of the model, then the caller's own groups. If both are empty, the model's
-  // default outputs.
+  // The head's outputs, groups or keys, then the caller's own groups. If both are empty, the
+  // model's default outputs.
   std::span<const std::string_view> outputs;
   std::span<const GroupSpec> groups;
   DataType output_type = DataType::kFp32;
+  std::span<const DenseTensor> dense_features;
+  TopK top_k;
 };
 
 }  // namespace sparch

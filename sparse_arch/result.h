@@ -15,12 +15,14 @@ struct Tensor {
   std::string_view name;
   DataType type = DataType::kFp32;
   // The shape is [rows] for the lengths of a sequence, [rows, steps, columns] for a padded
-  // sequence, and otherwise [rows, columns].
+  // sequence, and otherwise [rows, columns]. The head's outputs may have any of these.
   int rank = 2;
   int64_t rows = 0;
   int64_t columns = 0;
   std::span<const std::byte> data;  // row-major, aligned to 64 bytes
   int64_t steps = 1;
+  bool per_candidate = false;  // its rows or bags are the candidates', not the requests'
+  bool sequence = false;       // the next output is its lengths
 };
 
 struct FeatureStats {
@@ -46,6 +48,14 @@ struct Result {
   Result() = default;
   Result(Result&&) = default;
   Result& operator=(Result&&) = default;
+
+  // For a run of a model with this many features.
+  void Reset(size_t features) {
+    outputs.clear();
+    lease = {};
+    stats = {.features = std::move(stats.features)};
+    stats.features.assign(features, {});
+  }
 
   // Null if there is no such output.
   const Tensor* Find(std::string_view name) const {

@@ -13,9 +13,10 @@ sparch_library(sparch_commands
     publish_folder.cc
     quantize.cc
     reply_text.cc
+    score.cc
     synth.cc
     verify.cc
-  PUBLIC sparch_client sparch_workload
+  PUBLIC sparch_client sparch_score sparch_workload
   PRIVATE absl::str_format nlohmann_json::nlohmann_json simdjson::simdjson)
 
 add_executable(sparch main.cc)

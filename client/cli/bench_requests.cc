@@ -20,7 +20,7 @@ using Requests = std::vector<v1::PredictRequest>;
 constexpr size_t kMostRequests = 1000;
 constexpr size_t kMostIds = size_t{16} << 20;
 
-absl::StatusOr<Requests> ReadRequests(const std::string& path, const std::string& model) {
+absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMetadata& model) {
   const absl::StatusOr<std::string> text = ReadText(path, kMaxJsonBytes);
   if (!text.ok()) return text.status();
   absl::StatusOr<v1::PredictRequest> whole = ParseJsonRequest(*text, model);
@@ -54,6 +54,8 @@ absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
     total += feature.request_only() ? options.request_length
                                     : options.candidates * (options.candidate_length + 1);
   }
+  for (const v1::DenseFeatureMetadata& dense : model.dense_features())
+    total += dense.default_value_size() * (dense.request_only() ? 1 : options.candidates);
   if (total > kMostIds) return Invalid("a request would have over ", kMostIds, " ids and bags");
 
   std::mt19937_64 random(1);
@@ -65,6 +67,10 @@ absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
       if (feature.request_only() != request_only) continue;
       std::ranges::generate(ids, [&] { return draws[f](random); });
       row.Set(feature.name(), ids, std::vector(feature.weighted() ? ids.size() : 0, 0.5F));
+    }
+    for (const v1::DenseFeatureMetadata& dense : model.dense_features()) {
+      if (dense.request_only() == request_only)
+        row.SetDense(dense.name(), std::vector(dense.default_value_size(), 0.5F));
     }
   };
   Requests requests(std::min(kMostRequests, kMostIds / total));
@@ -83,9 +89,8 @@ absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
 
 absl::StatusOr<Requests> MakeBenchRequests(const BenchOptions& options,
                                            const v1::ModelMetadata& model) {
-  absl::StatusOr<Requests> requests = options.file.empty()
-                                          ? InventRequests(options, model)
-                                          : ReadRequests(options.file, model.model());
+  absl::StatusOr<Requests> requests =
+      options.file.empty() ? InventRequests(options, model) : ReadRequests(options.file, model);
   if (!requests.ok()) return requests;
   for (v1::PredictRequest& request : *requests) {
     request.set_version(options.remote.version);

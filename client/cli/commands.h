@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/score/options.h"
 
 namespace sparch::cli {
 
@@ -40,9 +41,23 @@ struct PredictOptions {
   std::vector<std::string> outputs;
   std::vector<std::string> groups;  // NAME=KEY,KEY
   std::string output_type = "fp32";
+  int32_t top_k = 0;
+  std::string top_k_output;
   bool summary = false;
 };
 absl::Status Predict(const PredictOptions& options, std::ostream& out);
+
+struct ScoreOptions {
+  Remote remote{.timeout_seconds = 300};
+  std::string folder;  // instead of `remote`
+  score::Options job;  // but for these
+  std::string shard = "0/1";
+  std::string delimiter;
+  std::string ids = "decimal";
+  int threads = 0;
+};
+// It reports on standard error.
+absl::Status Score(const ScoreOptions& flags, std::ostream& out);
 
 struct InspectOptions {
   std::string folder;  // if empty, `remote`; and if that names no model, all of the server's

@@ -60,6 +60,9 @@ TextTable Features(const v1::ModelMetadata& model) {
     text.Add({feature.name(), Side(feature.request_only()), YesNo(feature.weighted()),
               absl::StrJoin(feature.tables(), ", ")});
   }
+  for (const v1::DenseFeatureMetadata& feature : model.dense_features())
+    text.Add({feature.name(), Side(feature.request_only()), "",
+              Cat("none: dense, of dim ", feature.default_value_size())});
   return text;
 }
 
@@ -67,7 +70,8 @@ TextTable Outputs(const v1::ModelMetadata& model) {
   TextTable text({"OUTPUT", "KIND", "DEFAULT", "ROW PER", "COLUMNS"});
   for (const v1::OutputMetadata& output : model.outputs()) {
     const char* side = Side(output.request_only());
-    text.Add({output.name(), output.is_group() ? "group" : "key", YesNo(output.is_default()),
+    text.Add({output.name(), output.from_head() ? "head" : (output.is_group() ? "group" : "key"),
+              YesNo(output.is_default()),
               output.sequence() && output.padded_length() == 0 ? Cat("id of each ", side) : side,
               Cat(output.padded_length() > 0 ? Cat(output.padded_length(), " x ") : "",
                   output.columns())});

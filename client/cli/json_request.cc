@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "client/cli/json_syntax.h"
 #include "client/request_builder.h"
+#include "client/tensors.h"
 
 namespace sparch::cli {
 namespace {
@@ -75,31 +76,87 @@ absl::Status ReadList(std::optional<element> value, std::vector<T>& list) {
 
 class RequestReader {
  public:
+  explicit RequestReader(const v1::ModelMetadata& model) : model_(model) {
+    for (const v1::DenseFeatureMetadata& feature : model.dense_features())
+      dense_[feature.name()] = {&feature};
+  }
+
   absl::Status Read(element request) {
     const auto fields = TwoFields(request, {"request", "candidates"});
     if (!fields.ok()) return fields.status();
     const auto& [features, candidates] = *fields;
     builder_.AddRequest();
+    ++rows_[0];
     if (features) {
-      if (auto status = ReadRow(*features); !status.ok()) return At(status, "\"request\"");
+      if (auto status = ReadRow(*features, true); !status.ok()) return At(status, "\"request\"");
     }
     if (!candidates) return absl::OkStatus();
     if (!candidates->is_array()) return Expected("a list of candidates", *candidates);
     size_t index = 0;
     for (const element candidate : simdjson::dom::array(*candidates)) {
       builder_.AddCandidate();
-      if (auto status = ReadRow(candidate); !status.ok()) return At(status, "candidate ", index);
+      ++rows_[1];
+      if (auto status = ReadRow(candidate, false); !status.ok())
+        return At(status, "candidate ", index);
       ++index;
     }
     return absl::OkStatus();
   }
 
-  const client::RequestBuilder& builder() const { return builder_; }
+  absl::StatusOr<v1::PredictRequest> Build() {
+    absl::StatusOr<v1::PredictRequest> request = builder_.Build(model_.model());
+    for (auto& [name, dense] : dense_) {
+      // One that no row has is missing.
+      if (!request.ok() || dense.values.empty()) continue;
+      dense.FillUpTo(rows_.at(dense.feature->request_only() ? 0 : 1));
+      *request->add_dense_features() = client::MakeDense(name, dense.values);
+    }
+    return request;
+  }
 
  private:
-  absl::Status ReadRow(element row) {
+  struct Dense {
+    void FillUpTo(size_t rows) {
+      const auto& defaults = feature->default_value();
+      while (values.size() < rows * defaults.size())
+        values.insert(values.end(), defaults.begin(), defaults.end());
+    }
+
+    const v1::DenseFeatureMetadata* feature = nullptr;
+    std::vector<float> values;
+  };
+
+  // Null, for the row or for one of its values, is the default.
+  absl::Status ReadDense(element value, bool request_only, Dense& dense) {
+    if (dense.feature->request_only() != request_only) return Invalid("it is on the wrong side");
+    const size_t rows = rows_.at(request_only ? 0 : 1);
+    const size_t dim = dense.feature->default_value_size();
+    if (dense.values.size() == rows * dim) return Invalid("it is given twice");
+    dense.FillUpTo(rows);
+    std::vector<element> items;
+    if (value.is_array()) {
+      for (const element item : simdjson::dom::array(value)) items.push_back(item);
+    } else if (!value.is_null()) {
+      items.push_back(value);
+    }
+    if (!items.empty() && items.size() != dim) return Expected(Cat(dim, " numbers"), value);
+    for (size_t i = 0; i < items.size(); ++i) {
+      float& slot = dense.values[(rows - 1) * dim + i];
+      if (items[i].is_null()) continue;
+      if (!items[i].is_number() || std::isinf(slot = static_cast<float>(double(items[i]))))
+        return Expected("a number that fits fp32", items[i]);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadRow(element row, bool request_only) {
     if (!row.is_object()) return Expected("an object of features", row);
     for (const auto [feature, bag] : simdjson::dom::object(row)) {
+      if (const auto dense = dense_.find(feature); dense != dense_.end()) {
+        if (auto status = ReadDense(bag, request_only, dense->second); !status.ok())
+          return At(status, "dense feature ", Quote(feature));
+        continue;
+      }
       if (auto status = ReadBag(bag); !status.ok()) return At(status, "feature ", Quote(feature));
       if (!builder_.Set(feature, ids_, weights_).status().ok()) return builder_.status();
     }
@@ -120,6 +177,9 @@ class RequestReader {
     return status;
   }
 
+  const v1::ModelMetadata& model_;
+  std::map<std::string, Dense, std::less<>> dense_;
+  std::array<size_t, 2> rows_{};  // requests and candidates so far
   client::RequestBuilder builder_;
   std::vector<int64_t> ids_;
   std::vector<float> weights_;
@@ -127,17 +187,23 @@ class RequestReader {
 
 }  // namespace
 
+std::optional<std::string> FindJsonSyntaxError(const std::string& text) {
+  simdjson::dom::parser parser;
+  const auto error = parser.parse(text).error();
+  if (error == simdjson::SUCCESS) return std::nullopt;
+  return ExplainJsonSyntax(text).value_or(simdjson::error_message(error));
+}
+
 absl::StatusOr<v1::PredictRequest> ParseJsonRequest(const std::string& text,
-                                                    const std::string& model) {
+                                                    const v1::ModelMetadata& model) {
   simdjson::dom::parser parser;
   element root;
-  if (const auto error = parser.parse(text).get(root); error != simdjson::SUCCESS) {
-    return Invalid(ExplainJsonSyntax(text).value_or(simdjson::error_message(error)));
-  }
-  RequestReader reader;
+  if (parser.parse(text).get(root) != simdjson::SUCCESS)
+    return Invalid(FindJsonSyntaxError(text).value_or("not JSON"));
+  RequestReader reader(model);
   if (!root.is_array()) {
     if (auto status = reader.Read(root); !status.ok()) return status;
-    return reader.builder().Build(model);
+    return reader.Build();
   }
   size_t index = 0;
   for (const element request : simdjson::dom::array(root)) {
@@ -145,7 +211,7 @@ absl::StatusOr<v1::PredictRequest> ParseJsonRequest(const std::string& text,
     ++index;
   }
   if (index == 0) return Invalid("the list holds no requests");
-  return reader.builder().Build(model);
+  return reader.Build();
 }
 
 }  // namespace sparch::cli

@@ -13,7 +13,7 @@ namespace sparch::cli {
 namespace {
 
 constexpr double kGraceSeconds = 1;
-constexpr int kSearchSteps = 6;
+constexpr size_t kSearchSteps = 6;
 
 // Hands out the calls, and keeps their outcomes. Times are seconds from the start.
 class Schedule {
@@ -104,20 +104,22 @@ LoadReport RunLoad(const LoadShape& shape,
   return schedule.Finish();
 }
 
-double SearchRate(double p99_milliseconds, const std::function<LoadReport(double rate)>& run) {
-  double low = 0;
-  double high = run(0).PerSecond();
-  for (int step = 0; step < kSearchSteps && high > 0; ++step) {
-    const double rate = (low + high) / 2;
+std::vector<double> SearchRates(double p99_milliseconds, const std::vector<LoadRunner>& runners) {
+  std::vector<double> low(runners.size());
+  std::vector<double> high(runners.size());
+  for (size_t r = 0; r < runners.size(); ++r) high[r] = runners[r](0).PerSecond();
+  for (size_t turn = 0; turn < kSearchSteps * runners.size(); ++turn) {
+    const size_t r = turn % runners.size();
+    const double rate = (low[r] + high[r]) / 2;
     const auto passes = [&] {
-      const LoadReport report = run(rate);
+      const LoadReport report = runners[r](rate);
       return report.errors.empty() && !report.milliseconds.empty() &&
              report.Percentile(99) <= p99_milliseconds;
     };
     // One stall of the machine would otherwise halve the answer.
-    bool passed = passes();
+    bool passed = rate == 0 || passes();
     if (!passed) passed = passes();
-    (passed ? low : high) = rate;
+    (passed ? low : high)[r] = rate;
   }
   return low;
 }

@@ -39,8 +39,11 @@ LoadReport RunLoad(const LoadShape& shape,
                    const std::function<absl::Status(size_t, uint64_t)>& send,
                    const std::function<void(double, uint64_t)>& progress);
 
-// The highest rate that `run` keeps with no error and that p99, found by halving the interval from
-// 0 to what its closed loop, rate 0, gives. A rate that fails gets a second try. 0 if none passes.
-double SearchRate(double p99_milliseconds, const std::function<LoadReport(double rate)>& run);
+using LoadRunner = std::function<LoadReport(double rate)>;
+
+// For each runner, the highest rate that it keeps with no error and that p99, or 0. They take turns
+// at halving the interval from 0 to what their closed loop, rate 0, gives. A rate that fails gets a
+// second try.
+std::vector<double> SearchRates(double p99_milliseconds, const std::vector<LoadRunner>& runners);
 
 }  // namespace sparch::cli

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/workload.h"
+#include "client/score/parquet.h"
 #include "sparse_arch/version.h"
 
 namespace sparch::cli {
@@ -64,14 +65,63 @@ void AddPredict(CLI::App& parent, absl::Status& status) {
   app.add_option("FILE", options.file, "The request; - is standard input")->required();
   AddRemoteFlags(app, options.remote);
   app.get_option("--model")->required();
-  app.add_option("--output", options.outputs, "A group or key to return; repeatable")
+  app.add_option("--output", options.outputs,
+                 "A head's output, a group or a key to return; repeatable")
       ->allow_extra_args(false);
   app.add_option("--group", options.groups, "Your own group, as NAME=KEY,KEY; repeatable")
       ->allow_extra_args(false);
   app.add_option("--output-type", options.output_type, "The outputs' precision")
       ->check(CLI::IsMember({"fp32", "fp16", "bf16"}))
       ->capture_default_str();
+  CLI::Option* top =
+      app.add_option("--top-k", options.top_k, "Return only each request's best candidates")
+          ->check(CLI::Range(1, INT32_MAX).description(""));
+  app.add_option("--top-k-output", options.top_k_output, "That ranks them; by default the first")
+      ->needs(top);
   app.add_flag("--summary", options.summary, "Print shapes and first values instead of JSON");
+}
+
+void AddScore(CLI::App& parent, absl::Status& status) {
+  auto [app, options] =
+      AddCommand(parent, "score", "Score the rows of files into a file", Score, status);
+  app.footer(
+      "Example: sparch score rows.parquet --output scores.parquet --model-dir ranker --keep id");
+  score::Options& job = options.job;
+  app.add_option("INPUT", job.inputs,
+                 "Parquet, CSV, TSV or JSON Lines, perhaps gzipped; - is standard input")
+      ->required();
+  app.add_option("--output", job.output, "Ends in .parquet, .jsonl, .csv or .tsv")
+      ->required()
+      ->type_name("FILE");
+  AddRemoteFlags(app, options.remote);
+  app.get_option("--timeout")->description("Seconds to wait for a server that is down or busy");
+  app.add_option("--model-dir", options.folder, "A model folder to run here, with no server")
+      ->excludes("--target", "--model", "--model-version")
+      ->type_name("DIR");
+  for (CLI::Option* list :
+       {app.add_option("--outputs", job.outputs,
+                       "The model's outputs to write, with commas; by default its own"),
+        app.add_option("--keep", job.keep, "Input columns to copy to the output, with commas"),
+        app.add_option("--column", job.columns,
+                       "FEATURE=COLUMN, or =COLUMN,COLUMN,... or =I1..I13; repeatable")}) {
+    list->allow_extra_args(false);
+  }
+  app.add_option("--columns", job.header,
+                 "The columns' names, with commas, for a file with no header");
+  app.add_option("--delimiter", options.delimiter,
+                 "Between cells, if not a tab, comma, semicolon or bar");
+  app.add_option("--list-separator", job.syntax.list_separator,
+                 "Between the items of a list in a cell");
+  app.add_option("--ids", options.ids, "How ids are written")
+      ->check(CLI::IsMember({"decimal", "hex"}))
+      ->capture_default_str();
+  app.add_flag("--decimal-comma", job.syntax.decimal_comma, "Numbers are written as 0,5");
+  app.add_option("--bad-rows", job.bad_rows, "Set bad rows aside here, instead of stopping")
+      ->type_name("FILE");
+  app.add_option("--shard", options.shard, "Do only part I of N, from 0")->type_name("I/N");
+  app.add_option("--threads", options.threads,
+                 "By default the cores, or with a server 8 calls in flight")
+      ->check(CLI::Range(1, 1024).description(""));
 }
 
 void AddInspect(CLI::App& parent, absl::Status& status) {
@@ -147,10 +197,11 @@ void AddSynth(CLI::App& parent, absl::Status& status) {
 
 int Main(int argc, char** argv) {
   CLI::App app("Calls sparch servers, and works with model folders.", "sparch");
-  app.set_version_flag("--version", Version());
+  app.set_version_flag("--version", Version(score::ArrowLibrary()));
   app.require_subcommand(1);
   absl::Status status;
   AddPredict(app, status);
+  AddScore(app, status);
   AddInspect(app, status);
   AddAdmin(app, status);
   AddVerify(app, status);

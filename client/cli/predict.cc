@@ -16,6 +16,10 @@ absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& re
     return Invalid("--output-type: unknown type ", Quote(options.output_type));
   }
   request.set_output_type(type);
+  if (options.top_k > 0) {
+    request.mutable_top_k()->set_k(options.top_k);
+    request.mutable_top_k()->set_output(options.top_k_output);
+  }
   request.mutable_outputs()->Add(options.outputs.begin(), options.outputs.end());
   for (const std::string& text : options.groups) {
     const size_t equals = text.find('=');
@@ -34,13 +38,21 @@ absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& re
 absl::Status Predict(const PredictOptions& options, std::ostream& out) {
   const absl::StatusOr<std::string> text = ReadText(options.file, kMaxJsonBytes);
   if (!text.ok()) return text.status();
-  absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(*text, options.remote.model);
+  if (const auto mistake = FindJsonSyntaxError(*text))
+    return Invalid(Escape(options.file), ": ", *mistake);
+  const auto failure = [](const absl::Status& status) {
+    return At(status, absl::StatusCodeToString(status.code()));
+  };
+  const client::Client client = Connect(options.remote);
+  const auto model = client.GetModelMetadata(options.remote.model, options.remote.version);
+  if (!model.ok()) return failure(model.status());
+  absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(*text, *model);
   if (!request.ok()) return At(request.status(), Escape(options.file));
   request->set_version(options.remote.version);
   if (auto status = ChooseOutputs(options, *request); !status.ok()) return status;
 
-  const absl::StatusOr<v1::PredictResponse> reply = Connect(options.remote).Predict(*request);
-  if (!reply.ok()) return At(reply.status(), absl::StatusCodeToString(reply.status().code()));
+  const absl::StatusOr<v1::PredictResponse> reply = client.Predict(*request);
+  if (!reply.ok()) return failure(reply.status());
   (options.summary ? PrintReplySummary : PrintJsonReply)(*reply, out);
   return absl::OkStatus();
 }

@@ -173,6 +173,15 @@ absl::StatusOr<std::vector<RowFormat>> ChooseFormats(const QuantizeOptions& opti
   return formats;
 }
 
+absl::Status CopyHead(const std::filesystem::path& from, const std::string& name,
+                      const std::filesystem::path& to) {
+  std::error_code error;
+  std::filesystem::create_directories((to / name).parent_path(), error);
+  std::filesystem::copy_file(from / name, to / name, error);
+  return error ? Invalid("cannot copy the head ", Quote(name), ": ", error.message())
+               : absl::OkStatus();
+}
+
 // Renewed golden requests would otherwise vouch for a model that was wrong before.
 absl::Status CheckSource(const std::string& folder, const v1::GoldenRequests& golden) {
   absl::StatusOr<v1::GoldenRequests> exact = RenewGolden(folder, golden);
@@ -193,6 +202,11 @@ absl::Status Quantize(const QuantizeOptions& options, std::ostream& out) {
   absl::StatusOr<v1::GoldenRequests> golden;
   absl::Status status =
       PublishFolder(options.folder, derived.bytes(), [&](const std::string& folder) {
+        if (source->config.has_head()) {
+          if (auto copied = CopyHead(options.source, source->config.head().file(), folder);
+              !copied.ok())
+            return copied;
+        }
         golden = derived.Write(folder, source->golden);
         return golden.status();
       });

@@ -1,9 +1,6 @@
 #include "client/cli/reply_text.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
-#include <cmath>
 #include <cstring>
 
 #include "absl/strings/ascii.h"
@@ -30,30 +27,12 @@ float FloatAt(const v1::Tensor& tensor, int64_t index) {
   return Element<float>(tensor, index);
 }
 
-void AppendFloat(float value, std::string& out) {
-  if (!std::isfinite(value)) {
-    out += std::isnan(value) ? R"("NaN")" : Cat(value < 0 ? "\"-" : "\"", "Infinity\"");
-    return;
-  }
-  std::array<char, 32> text{};
-  char* end = std::to_chars(text.begin(), text.end(), value).ptr;
-  // JSON readers go through a double, which can round the shortest form to the wrong float.
-  double read = 0;
-  std::from_chars(text.begin(), end, read);
-  if (static_cast<float>(read) != value) {
-    end = std::to_chars(text.begin(), text.end(), double{value}).ptr;
-  }
-  const std::string_view digits(text.begin(), end);
-  out += digits;
-  if (digits.find_first_of(".e") == std::string_view::npos) out += ".0";
-}
-
 bool IsInteger(const v1::Tensor& tensor) {
   return tensor.type() == v1::TYPE_INT32 || tensor.type() == v1::TYPE_INT64;
 }
 
 void AppendValue(const v1::Tensor& tensor, int64_t index, std::string& out) {
-  if (!IsInteger(tensor)) return AppendFloat(FloatAt(tensor, index), out);
+  if (!IsInteger(tensor)) return AppendJsonFloat(FloatAt(tensor, index), out);
   absl::StrAppend(&out, tensor.type() == v1::TYPE_INT32 ? Element<int32_t>(tensor, index)
                                                         : Element<int64_t>(tensor, index));
 }

@@ -11,6 +11,8 @@ export PYTHONPYCACHEPREFIX=$cache/pycache PYTHONPATH=$root/client/python
 
 # shellcheck source=scripts/lib/packages.sh
 source "$root/scripts/lib/packages.sh"
+# shellcheck source=scripts/lib/optional.sh
+source "$root/scripts/lib/optional.sh"
 
 say() { printf '\n== %s\n' "$*" >&2; }
 
@@ -59,7 +61,7 @@ need_python() {
   fi
   [[ -f $stamp && $(<"$stamp") == "$(<"$list")" ]] && return
   say "Installing Python packages: $1"
-  quietly "$venv/bin/python" -m pip install "${@:2}" -r "$list"
+  quietly "$venv/bin/python" -m pip install "${@:2}" -r "$list" || return
   cp "$list" "$stamp"
 }
 
@@ -96,7 +98,7 @@ find_nvcc() { command -v "${CUDACXX:-nvcc}" || command -v nvcc || command -v /us
 # build PRESET [TARGET...]: with no target, everything. With with_tests=OFF, tests and benchmarks
 # are left out, and so is what only they need.
 build() {
-  local preset=$1 tests=${with_tests:-ON}
+  local preset=$1 tests=${with_tests:-ON} optional
   need_packages "${build_packages[@]}"
   [[ $tests == OFF ]] || need_packages "${test_packages[@]}"
   if has_gpu && ! find_nvcc >/dev/null; then
@@ -104,8 +106,10 @@ build() {
    install cuda-toolkit-13-0 (or any from 12 that the driver supports) from NVIDIA's repository,
    https://developer.nvidia.com/cuda-downloads, and run this again."
   fi
+  mapfile -t optional < <(optional_flags "$preset")
   say "Building $preset"
   (cd "$root" &&
-    quietly cmake --preset "$preset" "-DSPARCH_TESTS=$tests" "-DSPARCH_WERROR=${SPARCH_WERROR:-OFF}")
+    quietly cmake --preset "$preset" "-DSPARCH_TESTS=$tests" "-DSPARCH_WERROR=${SPARCH_WERROR:-OFF}" \
+      "${optional[@]}")
   ninja -C "$root/build/$preset" -j "${SPARCH_JOBS:-$(nproc)}" "${@:2}" >&2
 }

@@ -30,19 +30,19 @@ class Tally {
   }
 
   void Add(const ServedModel& model) {
-    id_map_bytes_ += model.id_map_bytes;
+    own_bytes_ += model.own_bytes;
     for (size_t t = 0; t < model.engine->schema().tables.size(); ++t) Add(model.engine->table(t));
   }
 
   size_t table_bytes() const { return table_bytes_; }
   size_t host_bytes(bool with_tables) const {
-    return id_map_bytes_ + (with_tables ? table_bytes_ : 0);
+    return own_bytes_ + (with_tables ? table_bytes_ : 0);
   }
 
  private:
   std::set<const std::byte*> seen_;
   size_t table_bytes_ = 0;
-  size_t id_map_bytes_ = 0;
+  size_t own_bytes_ = 0;
 };
 
 auto ShapeOf(const TableInfo& table) {
@@ -61,7 +61,8 @@ void WarmUp(const Engine& engine, OutputAllocator& outputs) {
   const std::array sides = {side(keys[0]), side(keys[1])};
   const int32_t candidates = 1;
   Result result;
-  // A model may rightly refuse empty bags, and a busy server may have no buffer to spare.
+  // A model may rightly refuse empty bags or need dense features, and a busy server may have no
+  // buffer to spare. A head has had its own trial.
   engine.Run({{&candidates, 1}, {&sides[0], 1}, {&sides[1], 1}}, outputs, result).IgnoreError();
 }
 
@@ -82,8 +83,9 @@ class Loader::Attempt {
       file.set_reading({order.threads, [this](size_t bytes) { return OnBlock(bytes); }});
       file_bytes_ += file.info().bytes();
     }
+    own_bytes_ = folder_.head_bytes;
     for (const auto& map : folder_.id_maps) {
-      if (map) id_map_bytes_ += static_cast<size_t>(map->ids.info().rows) * IdMap::kMostBytesPerId;
+      if (map) own_bytes_ += static_cast<size_t>(map->ids.info().rows) * IdMap::kMostBytesPerId;
     }
   }
 
@@ -112,7 +114,7 @@ class Loader::Attempt {
                           FormatBytes((*engine)->table_bytes()), ", ",
                           folder_.golden.requests_size(), " golden requests passed"));
     return std::make_unique<ServedModel>(
-        ServedModel{order_.name, order_.version, id_map_bytes_,
+        ServedModel{order_.name, order_.version, own_bytes_,
                     loader_.metrics_.AddModel(order_.name, folder_.schema), *std::move(engine)});
   }
 
@@ -187,7 +189,7 @@ class Loader::Attempt {
     for (const std::optional<Table>& table : shared_) {
       if (table) tally.Add(*table);
     }
-    const size_t total = tally.host_bytes(options_.tables_in_host_memory) + id_map_bytes_ +
+    const size_t total = tally.host_bytes(options_.tables_in_host_memory) + own_bytes_ +
                          (options_.tables_in_host_memory ? table_bytes : 0);
     if (total <= options_.memory_budget) return absl::OkStatus();
     return absl::ResourceExhaustedError(
@@ -240,7 +242,7 @@ class Loader::Attempt {
   const std::stop_token stop_;
   const Clock::time_point start_ = Clock::now();
   size_t file_bytes_ = 0;
-  size_t id_map_bytes_ = 0;
+  size_t own_bytes_ = 0;
   // These two are in the order of the tables.
   std::vector<std::optional<Table>> shared_;
   std::vector<bool> verified_;
@@ -274,12 +276,12 @@ void Loader::FreeDropped() {
     const MutexLock lock(mutex_);
     dropped.swap(dropped_);
   }
-  [[maybe_unused]] const bool id_maps = std::ranges::any_of(dropped, &ServedModel::id_map_bytes);
+  [[maybe_unused]] const bool from_malloc = std::ranges::any_of(dropped, &ServedModel::own_bytes);
   std::erase_if(models_,
                 [&](const auto& model) { return std::ranges::count(dropped, model.get()) > 0; });
 #ifdef __GLIBC__
-  // Tables go straight back to the system, but id maps would stay with malloc.
-  if (id_maps) malloc_trim(0);
+  // Tables go straight back to the system, but id maps and heads would stay with malloc.
+  if (from_malloc) malloc_trim(0);
 #endif
 }
 

@@ -92,7 +92,8 @@ class ManagerThread final : public Manager {
                                        : keeper_.Withhold(command.name, command.version);
     if (!status.ok()) return status;
     keeper_.Reconcile(/*at_once=*/true, stop);
-    return command.load ? keeper_.Outcome(command.name, command.version) : absl::OkStatus();
+    return command.load ? keeper_.Outcome(command.name, command.version)
+                        : keeper_.FallbackOutcome(command.name);
   }
 
   const Options options_;

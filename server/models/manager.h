@@ -28,8 +28,8 @@ class Manager {
     // To read with while requests are being served.
     int background_threads = 1;
     Loader::Options loader;
-    // Called on the manager's thread when a model starts or stops being served, and once with ""
-    // when the server is ready.
+    // Called on the manager's thread when a model starts or stops being served, and with "" when
+    // the server turns ready or not.
     std::function<void(const std::string& name, bool serving)> on_serving;
   };
 

@@ -7,18 +7,16 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
+
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
+#include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Links in a model folder may lead in a circle.
-constexpr int kMaxDepth = 4;
 
 bool IsHidden(const fs::path& path) {
   return path.filename().native().starts_with('.') || path.filename() == "lost+found";
@@ -28,8 +26,11 @@ absl::StatusOr<std::vector<fs::path>> Subfolders(const fs::path& folder) {
   std::vector<fs::path> found;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    std::error_code gone;
-    if (!IsHidden(*it) && it->is_directory(gone)) found.push_back(*it);
+    if (IsHidden(*it)) continue;
+    // Only what is surely no folder is left out: an error must not look like a removal.
+    std::error_code problem;
+    const fs::file_type type = fs::status(it->path() / ".", problem).type();
+    if (type != fs::file_type::not_found) found.push_back(*it);
   }
   if (error) {
     return absl::Status(absl::ErrnoToStatusCode(error.value()),
@@ -73,11 +74,11 @@ absl::StatusOr<Listing> ListRepository(const std::string& root) {
   for (const fs::path& model : *models) {
     const auto versions = Subfolders(model);
     if (absl::IsNotFound(versions.status())) continue;
-    if (absl::IsPermissionDenied(versions.status())) {
+    if (!versions.ok()) {
       listing.problems.emplace_back(versions.status().message());
+      listing.unreadable.insert(model.filename());
       continue;
     }
-    if (!versions.ok()) return versions.status();
     if (IsModelFolder(model)) {
       listing.problems.push_back(Cat(Quote(model.native()),
                                      " has a model's files: they belong in a "
@@ -89,20 +90,15 @@ absl::StatusOr<Listing> ListRepository(const std::string& root) {
 }
 
 std::string FolderSignature(const std::string& folder) {
-  std::vector<std::string> files;
-  std::error_code error;
-  fs::recursive_directory_iterator it(folder, fs::directory_options::follow_directory_symlink,
-                                      error);
-  for (; !error && it != end(it); it.increment(error)) {
-    if (IsHidden(*it) || it.depth() == kMaxDepth) it.disable_recursion_pending();
+  std::string signature;
+  for (const std::string& name : ListModelFiles(folder)) {
     struct stat info{};
-    if (IsHidden(*it) || stat(it->path().c_str(), &info) != 0 || S_ISDIR(info.st_mode)) continue;
+    stat(Cat(folder, "/", name).c_str(), &info);
     // Not the time of the last change of status, which a new hard link to the file moves.
-    files.push_back(Cat(it->path().native(), " ", info.st_size, " ", info.st_mode, " ", info.st_uid,
-                        " ", info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec, " ", info.st_ino));
+    signature += Cat(name, " ", info.st_size, " ", info.st_mode, " ", info.st_uid, " ",
+                     info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec, " ", info.st_ino, "\n");
   }
-  std::ranges::sort(files);
-  return absl::StrJoin(files, "\n");
+  return signature;
 }
 
 }  // namespace sparch::server

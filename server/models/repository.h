@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,15 +14,17 @@ namespace sparch::server {
 struct Listing {
   // Model folders, by name and version.
   std::map<std::string, std::map<int64_t, std::string>> models;
+  // Models whose versions could not be listed, so that nothing is known of them.
+  std::set<std::string> unreadable;
   // What looks like a model, but cannot be served as one, and why.
   std::vector<std::string> problems;
 };
 
 // Lists `root`/<name>/<version>/. Names that start with a dot are left out, so that a version can
-// be copied under one and then renamed. It fails rather than return part of what is there.
+// be copied under one and then renamed.
 absl::StatusOr<Listing> ListRepository(const std::string& root);
 
-// Changes whenever a file in `folder`, or below it, is added, removed or written.
+// Changes whenever the config in `folder`, or a file that it names, is added, removed or written.
 std::string FolderSignature(const std::string& folder);
 
 }  // namespace sparch::server

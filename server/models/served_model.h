@@ -13,7 +13,7 @@ namespace sparch::server {
 struct ServedModel {
   std::string name;
   int64_t version = 0;
-  size_t id_map_bytes = 0;
+  size_t own_bytes = 0;  // of host memory, besides its tables: id maps and the head
   std::unique_ptr<ModelMetrics> metrics;
   std::unique_ptr<Engine> engine;
 };

@@ -65,11 +65,11 @@ bool VersionKeeper::Reconcile(bool at_once, const std::stop_token& stop) {
       return entry.second.folder.empty() && entry.second.model == nullptr;
     });
   }
-  started_ = true;
-  PublishTotals();
   std::erase_if(models_, [](const auto& entry) {
     return entry.second.versions.empty() && !entry.second.withheld;
   });
+  started_ = true;
+  PublishTotals();
   return settling_;
 }
 
@@ -80,7 +80,8 @@ void VersionKeeper::ReadRepository() {
     problems.insert(listing->problems.begin(), listing->problems.end());
     for (auto& [name, model] : models_) {
       for (auto& [number, version] : model.versions) {
-        if (!model.watched || version.folder.empty()) continue;
+        if (!model.watched || version.folder.empty() || listing->unreadable.contains(name))
+          continue;
         version.folder.clear();
         const auto listed = listing->models.find(name);
         if (version.model != nullptr &&
@@ -122,7 +123,7 @@ void VersionKeeper::LoadNewest(const std::string& name, size_t count) {
 
 bool VersionKeeper::IsDue(const Model& model, Version& version) {
   const Clock::time_point now = Clock::now();
-  std::string signature = model.watched ? "\n" + FolderSignature(version.folder) : "";
+  std::string signature = model.watched ? FolderSignature(version.folder) : "";
   if (signature != version.signature) {
     version.signature = std::move(signature);
     version.signature_since = now;
@@ -141,7 +142,7 @@ void VersionKeeper::Load(const std::string& name, int64_t number, bool newest) {
   Model& model = models_.at(name);
   Version& version = model.versions.at(number);
   // Once files have failed, a try that only time has brought on is not worth a version.
-  const bool may_evict = newest && version.failure.ok();
+  const bool may_evict = (newest || version.requested) && version.failure.ok();
   if (version.model == nullptr && version.failure.ok())
     registry_.Set(name, number, {VersionStatus::LOADING});
   Loader::Order order{name, number, version.folder, ready_ ? options_.background_threads : 0};
@@ -157,14 +158,19 @@ void VersionKeeper::Load(const std::string& name, int64_t number, bool newest) {
   };
 
   absl::StatusOr<ModelHandle> loaded = loader_.Load(order, stop_);
-  if (model.watched && "\n" + FolderSignature(version.folder) != version.signature) {
+  if (model.watched && FolderSignature(version.folder) != version.signature) {
     settling_ = true;  // what was read may be a mixture
   } else if (loaded.ok()) {
     version.model = *std::move(loaded);
     version.loaded_signature = version.signature;
     version.failure = absl::OkStatus();
     metrics_.CountLoad(name, /*succeeded=*/true);
+    // The version before it has become a spare.
+    if (newest) RetryThoseWithoutRoom();
   } else if (!stop_.stop_requested()) {
+    // A try that may not make room says nothing new about the files.
+    if (!version.failure.ok() && absl::IsResourceExhausted(loaded.status()))
+      loaded = version.failure;
     // That a spare version has no room is no fault.
     const bool fault = newest || !absl::IsResourceExhausted(loaded.status());
     // The caller of Manager::Start reports those of `folders`.
@@ -266,16 +272,17 @@ void VersionKeeper::Publish(const std::string& name) {
   const bool serving = model.Default() != nullptr;
   if (std::exchange(model.serving, serving) != serving && options_.on_serving)
     options_.on_serving(name, serving);
+  PublishTotals();
 }
 
 void VersionKeeper::PublishTotals() {
   registry_.SetMemory(loader_.used_bytes(), options_.loader.memory_budget);
-  if (!started_ || ready_ || stop_.stop_requested()) return;
+  if (!started_ || stop_.stop_requested()) return;
   registry_.SetStarted();
   // One bad model must not take the others out of service.
-  ready_ = models_.empty() ||
-           std::ranges::any_of(models_, [](const auto& entry) { return entry.second.serving; });
-  if (ready_ && options_.on_serving) options_.on_serving("", true);
+  const auto serving = [](const auto& entry) { return entry.second.serving; };
+  const bool ready = models_.empty() || std::ranges::any_of(models_, serving);
+  if (std::exchange(ready_, ready) != ready && options_.on_serving) options_.on_serving("", ready);
 }
 
 absl::Status VersionKeeper::Request(const std::string& name, int64_t version) {
@@ -320,6 +327,17 @@ absl::Status VersionKeeper::Outcome(const std::string& name, int64_t version) co
   if (!found.failure.ok()) return At(found.failure, Label(name, number));
   if (found.model != nullptr) return absl::OkStatus();
   return absl::AbortedError(Cat(Label(name, number), " changed while it was being loaded"));
+}
+
+absl::Status VersionKeeper::FallbackOutcome(const std::string& name) const {
+  const auto model = models_.find(name);
+  if (model == models_.end() || model->second.serving) return absl::OkStatus();
+  for (const auto& [number, version] : model->second.versions) {
+    if (model->second.IsEligible(version) && !version.failure.ok())
+      return At(version.failure, "it is unloaded, but ", Label(name, number),
+                " cannot take over, so none is served");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status VersionKeeper::FoldersOutcome() const {

@@ -28,6 +28,8 @@ class VersionKeeper {
 
   // Whether a version, or with 0 the newest on disk, is being served as its files now are.
   absl::Status Outcome(const std::string& name, int64_t version) const;
+  // An error if the model is not served because the versions that are left have failed.
+  absl::Status FallbackOutcome(const std::string& name) const;
   // The first error among the options' `folders`.
   absl::Status FoldersOutcome() const;
 

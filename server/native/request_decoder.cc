@@ -18,6 +18,7 @@ absl::Status RequestDecoder::Decode(const WireInput& input, const Limits& limits
   request_.candidate_features = candidate_features_;
   request_.outputs = outputs_;
   request_.groups = groups_;
+  request_.dense_features = dense_;
   return absl::OkStatus();
 }
 
@@ -29,6 +30,7 @@ void RequestDecoder::Clear() {
   candidate_features_.clear();
   outputs_.clear();
   groups_.clear();
+  dense_.clear();
   keys_.clear();
 }
 
@@ -47,6 +49,10 @@ bool RequestDecoder::ReadRequestField(WireReader& in, uint32_t tag) {
       return in.ReadName(arena_, outputs_.emplace_back());
     case Delimited(Message::kGroupsFieldNumber):
       return ReadGroup(in);
+    case Delimited(Message::kDenseFeaturesFieldNumber):
+      return ReadDense(in);
+    case Delimited(Message::kTopKFieldNumber):
+      return ReadTopK(in);
     case Varint(Message::kOutputTypeFieldNumber):
       return ReadType(in, "output_type", DataType::kFp32, request_.output_type);
     default:
@@ -92,6 +98,25 @@ bool RequestDecoder::ReadGroup(WireReader& in) {
   if (!in.ReadMessage(field)) return false;
   group.keys = TakeKeys();
   return true;
+}
+
+bool RequestDecoder::ReadDense(WireReader& in) {
+  DenseTensor& dense = dense_.emplace_back();
+  return in.ReadMessage([&](uint32_t tag) {
+    if (tag == Delimited(v1::DenseTensor::kNameFieldNumber)) return in.ReadName(arena_, dense.name);
+    if (tag == Delimited(v1::DenseTensor::kValuesFieldNumber))
+      return in.ReadBytes(arena_, dense.values);
+    return in.Skip(tag);
+  });
+}
+
+bool RequestDecoder::ReadTopK(WireReader& in) {
+  return in.ReadMessage([&](uint32_t tag) {
+    if (tag == Varint(v1::TopK::kKFieldNumber)) return in.ReadVarint(request_.top_k.k);
+    if (tag == Delimited(v1::TopK::kOutputFieldNumber))
+      return in.ReadName(arena_, request_.top_k.output);
+    return in.Skip(tag);
+  });
 }
 
 bool RequestDecoder::ReadCandidateCount(WireReader& in) {

@@ -29,6 +29,8 @@ class RequestDecoder {
   bool ReadTensorField(WireReader& in, uint32_t tag, KeyedJagged& tensor);
   bool ReadTensor(WireReader& in, std::vector<KeyedJagged>& tensors);
   bool ReadGroup(WireReader& in);
+  bool ReadDense(WireReader& in);
+  bool ReadTopK(WireReader& in);
   bool ReadCandidateCount(WireReader& in);
   bool ReadType(WireReader& in, std::string_view field, DataType fallback, DataType& type);
   // Moves `keys_` into the arena.
@@ -43,6 +45,7 @@ class RequestDecoder {
   std::vector<KeyedJagged> candidate_features_;
   std::vector<std::string_view> outputs_;
   std::vector<GroupSpec> groups_;
+  std::vector<DenseTensor> dense_;
   std::vector<std::string_view> keys_;  // of the tensor or group being read
 };
 

@@ -41,11 +41,17 @@ inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model) {
     if (feature.weighted())
       Fill(out.add_inputs(), Cat(feature.name(), kWeightsSuffix), DataType::kFp32);
   }
+  for (const v1::DenseFeatureMetadata& dense : native.dense_features())
+    Fill(out.add_inputs(), dense.name(), DataType::kFp32, {-1, dense.default_value_size()});
   Fill(out.add_inputs(), std::string(kCandidatesInput), DataType::kInt32);
   for (const v1::OutputMetadata& output : native.outputs()) {
     if (!output.is_default()) continue;
     std::vector<int64_t> shape = {-1, output.columns()};
     if (output.padded_length() > 0) shape.insert(shape.begin() + 1, output.padded_length());
+    if (output.from_head()) {
+      shape.resize(1);
+      shape.insert(shape.end(), output.row_shape().begin(), output.row_shape().end());
+    }
     Fill(out.add_outputs(), output.name(), DataType::kFp32, shape);
     if (output.sequence())
       Fill(out.add_outputs(), Cat(output.name(), kLengthsSuffix), DataType::kInt32);

@@ -54,7 +54,8 @@ class MessageReader {
           Parameter parameter;
           if (!parameter.Read(in_, arena_)) return false;
           if (parameter.name == "output_type") message.output_type = parameter.text;
-          return true;
+          if (parameter.name == "top_k_output") message.top_k_output = parameter.text;
+          return parameter.name != "top_k" || parameter.ToCount(in_, message.top_k);
         }
         case Delimited(Message::kInputsFieldNumber):
           return ReadInput(message.inputs.emplace_back());
@@ -74,7 +75,7 @@ class MessageReader {
   bool ReadInput(Tensor& tensor) {
     using Field = inference::Tensor;
     const auto dimension = [&] {
-      int64_t size = 0;
+      int64_t& size = tensor.last_dimension;
       ++tensor.rank;
       if (!in_.ReadVarint(size)) return false;
       return (size >= 0 && !__builtin_mul_overflow(tensor.elements, size, &tensor.elements)) ||
@@ -163,7 +164,8 @@ class MessageReader {
 }  // namespace
 
 absl::Status InferMessage::Read(const WireInput& input, size_t max_typed_bytes, Arena& arena) {
-  id = output_type = {};
+  id = output_type = top_k_output = {};
+  top_k = 0;
   inputs.clear();
   outputs.clear();
   raw_inputs.clear();

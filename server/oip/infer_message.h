@@ -19,6 +19,7 @@ struct InferMessage {
     std::string_view datatype;
     int64_t elements = 1;  // the product of its shape
     size_t rank = 0;
+    int64_t last_dimension = 0;
     // Its typed contents, as raw ones, and the datatype that their field is for.
     std::span<const std::byte> contents;
     std::string_view contents_type;
@@ -33,6 +34,8 @@ struct InferMessage {
 
   std::string_view id;
   std::string_view output_type;
+  uint64_t top_k = 0;
+  std::string_view top_k_output;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   std::vector<std::span<const std::byte>> raw_inputs;

@@ -81,6 +81,8 @@ class OipCodec final : public Codec {
     request_ = {};
     counts_.reset();
     shared_bytes_ = 0;
+    dense_.clear();
+    dense_candidates_ = 0;
     unknown_.clear();
     for (auto& side : sides_) side.clear();
     outputs_.clear();
@@ -105,13 +107,30 @@ class OipCodec final : public Codec {
       if (!tensor.contents.empty() && (raw || tensor.region))
         return fail(Invalid("contents cannot be mixed with raw or shared ones"));
       if (raw && !tensor.region) tensor.contents = message_.raw_inputs[next_raw++];
+      if (const auto dense = schema.dense_index.Find(tensor.name)) {
+        if (auto status = AddDense(schema.dense[*dense], tensor); !status.ok()) return fail(status);
+        continue;
+      }
       std::optional<Buffer>* slot = SlotOf(schema, tensor.name);
       if (slot == nullptr) continue;
       if (slot->has_value()) return fail(Invalid("it is sent twice"));
+      if (tensor.rank != 1) return fail(Invalid("it has ", tensor.rank, " dimensions, not 1"));
       const absl::StatusOr<Buffer> buffer = BufferOf(tensor);
       if (!buffer.ok()) return fail(buffer.status());
       *slot = *buffer;
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddDense(const DenseFeature& feature, const WireTensor& tensor) {
+    if (tensor.datatype != "FP32" ||
+        (tensor.rank != 1 && (tensor.rank != 2 || tensor.last_dimension != feature.dim)))
+      return Invalid("it must be FP32, and [rows, ", feature.dim, "] or flat");
+    const absl::StatusOr<Buffer> buffer = BufferOf(tensor);
+    if (!buffer.ok()) return buffer.status();
+    dense_.push_back({tensor.name, buffer->bytes});
+    request_.dense_features = dense_;
+    if (!feature.request_only) dense_candidates_ = tensor.elements / feature.dim;
     return absl::OkStatus();
   }
 
@@ -133,7 +152,7 @@ class OipCodec final : public Codec {
   absl::StatusOr<Buffer> BufferOf(const WireTensor& tensor) {
     const std::optional<DataType> type = ParseDatatype(tensor.datatype);
     if (!type) return Invalid("datatype ", Quote(tensor.datatype), " is not supported");
-    if (tensor.rank != 1) return Invalid("it has ", tensor.rank, " dimensions, not 1");
+
     if (!tensor.contents_type.empty() && tensor.contents_type != DatatypeOf(*type))
       return Invalid("it is ", tensor.datatype, ", but has ", tensor.contents_type, " contents");
     const uint64_t size = tensor.region ? tensor.size.value_or(0) : tensor.contents.size();
@@ -193,8 +212,9 @@ class OipCodec final : public Codec {
       return static_cast<int64_t>(bytes.size() / SizeOf(type));
     };
     // Without the input, there is one request, with as many candidates as a feature has bags.
-    const int64_t only =
-        sides_[1].empty() ? 0 : elements(sides_[1][0].lengths, sides_[1][0].lengths_type);
+    const int64_t only = sides_[1].empty()
+                             ? dense_candidates_
+                             : elements(sides_[1][0].lengths, sides_[1][0].lengths_type);
     const Bags sent =
         counts_ ? Bags{.ids = counts_->bytes.data(), .id_type = counts_->type} : Bags{&only};
     const std::span<int32_t> counts =
@@ -216,6 +236,8 @@ class OipCodec final : public Codec {
     if (!type)
       return Invalid("output_type ", Quote(message_.output_type), " is not FP32, FP16 or BF16");
     request_.output_type = *type;
+    request_.top_k = {message_.top_k_output,
+                      static_cast<int32_t>(std::min<uint64_t>(message_.top_k, INT32_MAX))};
 
     absl::flat_hash_set<absl::string_view> names;
     absl::flat_hash_set<absl::string_view> sources;
@@ -224,10 +246,11 @@ class OipCodec final : public Codec {
         return Invalid("output ", Quote(output.name), " is asked for twice");
       // The engine gives a sequence's lengths along with it.
       std::string_view source = output.name;
-      if (source.ends_with(kLengthsSuffix) && !schema.group_index.Find(source) &&
-          !schema.key_index.Find(source))
-        source.remove_suffix(kLengthsSuffix.size());
-      if (sources.insert(ToAbsl(source)).second) outputs_.push_back(source);
+      const bool known = schema.group_index.Find(source) || schema.key_index.Find(source) ||
+                         schema.head_output_index.Find(source);
+      const bool of_top_k = !known && source.starts_with("top_k.");
+      if (!known && source.ends_with(kLengthsSuffix)) source.remove_suffix(kLengthsSuffix.size());
+      if (!of_top_k && sources.insert(ToAbsl(source)).second) outputs_.push_back(source);
       const absl::StatusOr<Region> region = output.region ? RegionOf(output) : Region();
       if (!region.ok()) return At(region.status(), "output ", Quote(output.name));
       regions_.push_back(*region);
@@ -265,6 +288,8 @@ class OipCodec final : public Codec {
   std::vector<Parts> features_;  // in the order of the schema's
   absl::flat_hash_set<absl::string_view> unknown_;
   std::array<std::vector<KeyedJagged>, 2> sides_;  // request-only, then per candidate
+  std::vector<DenseTensor> dense_;
+  int64_t dense_candidates_ = 0;
   std::vector<std::string_view> outputs_;
   Request request_;
   // These two are in the order of the reply.

@@ -13,6 +13,8 @@ namespace {
 
 std::string Label(std::string_view name) { return Cat("shared memory region ", Quote(name)); }
 
+absl::Status Shrunk() { return Invalid("its object has shrunk since it was registered"); }
+
 // `move` is pread or pwrite.
 template <typename Byte, typename Move>
 absl::Status MoveAll(Move move, int fd, uint64_t offset, std::span<Byte> bytes) {
@@ -20,7 +22,7 @@ absl::Status MoveAll(Move move, int fd, uint64_t offset, std::span<Byte> bytes) 
     const ssize_t count = move(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) return ErrnoError("its object");
-    if (count == 0) return Invalid("its object has shrunk since it was registered");
+    if (count == 0) return Shrunk();
     offset += static_cast<uint64_t>(count);
     bytes = bytes.subspan(static_cast<size_t>(count));
   }
@@ -43,7 +45,12 @@ absl::Status SharedMemory::Region::Read(uint64_t offset, std::span<std::byte> ou
 }
 
 absl::Status SharedMemory::Region::Write(uint64_t offset, std::span<const std::byte> bytes) const {
-  const absl::Status status = MoveAll(pwrite, fd_, description_.offset + offset, bytes);
+  // A write past its end would make it grow again.
+  struct stat info{};
+  const bool shrunk = fstat(fd_, &info) == 0 &&
+                      std::cmp_less(info.st_size, description_.offset + offset + bytes.size());
+  const absl::Status status =
+      shrunk ? Shrunk() : MoveAll(pwrite, fd_, description_.offset + offset, bytes);
   return status.ok() ? status : At(status, Label(description_.name));
 }
 

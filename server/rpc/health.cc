@@ -2,10 +2,14 @@
 
 #include <grpcpp/health_check_service_interface.h>
 
+#include "health/health.pb.h"
+
 namespace sparch::server {
 
 void Health::Attach(grpc::HealthCheckServiceInterface& service, std::vector<std::string> aliases) {
   const MutexLock lock(mutex_);
+  // Links the descriptor in, for reflection.
+  grpc::health::v1::HealthCheckRequest::descriptor();
   service_ = &service;
   aliases_ = std::move(aliases);
   Publish();

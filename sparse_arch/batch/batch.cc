@@ -26,10 +26,7 @@ void Batch::Start(const Request& request, const Context& context, OutputAllocato
   allocator_ = &allocator;
   result_ = &result;
   done_ = std::move(done);
-  result.outputs.clear();
-  result.lease = {};
-  result.stats = {.features = std::move(result.stats.features)};
-  result.stats.features.assign(model_.schema.features.size(), {});
+  result.Reset(model_.schema.features.size());
 
   if (auto status = Prepare(request); !status.ok()) return Finish(std::move(status));
   MakeTasks();

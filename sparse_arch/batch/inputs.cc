@@ -167,6 +167,11 @@ absl::Status Inputs::Read(const Schema& schema, const Request& request, const Li
   stats.requests = requests();
   stats.candidates = candidates();
   features_.assign(schema.features.size(), {});
+  for (const DenseTensor& dense : request.dense_features) {
+    if (schema.feature_index.Find(dense.name))
+      return BadFeature(dense.name, "it takes ids, but is sent as dense");
+    if (!schema.dense_index.Find(dense.name)) ++stats.unknown_features;
+  }
   for (const bool request_only : {true, false}) {
     for (const auto& tensor :
          request_only ? request.request_features : request.candidate_features) {
@@ -216,6 +221,8 @@ absl::Status Inputs::ReadTensor(const Schema& schema, const KeyedJagged& tensor,
     }
     const std::optional<uint32_t> feature = schema.feature_index.Find(tensor.keys[key]);
     if (!feature) {
+      if (schema.dense_index.Find(tensor.keys[key]))
+        return BadFeature(tensor.keys[key], "it is dense, but is sent as ids");
       ++stats.unknown_features;
       continue;
     }

@@ -74,6 +74,8 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
 absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, Model& model) {
   model.schema = folder.schema;
   model.limits = options.limits;
+  model.head = folder.head;
+  model.defer = options.defer;
   if (auto status = model.default_plan.Compile(model.schema, {}, {}); !status.ok()) return status;
   PlaceTables(folder.tables, options, model);
   for (size_t t = 0; t < folder.tables.size(); ++t) {

@@ -12,6 +12,8 @@
 
 namespace sparch {
 
+struct Head;
+
 // A loaded model, as batches see it. It does not change while they run.
 struct Model {
   struct PlacedTable {
@@ -30,6 +32,8 @@ struct Model {
   Schema schema;
   Plan default_plan;
   Limits limits;
+  std::shared_ptr<const Head> head;                  // or null
+  std::function<void(std::function<void()>)> defer;  // as in EngineOptions
   std::vector<std::shared_ptr<Executor>> executors;
   std::vector<PlacedTable> tables;  // in the order of schema.tables
   std::vector<LookupData> lookups;  // in the order of schema.lookups

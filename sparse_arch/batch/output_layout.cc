@@ -105,7 +105,9 @@ void OutputLayout::Publish(const Plan& plan, Result& result) const {
                               .type = type_,
                               .rows = static_cast<int64_t>(slot.rows),
                               .columns = output.columns,
-                              .data = {base + slot.offset, slot.rows * slot.row_stride}});
+                              .data = {base + slot.offset, slot.rows * slot.row_stride},
+                              .per_candidate = !output.request_only,
+                              .sequence = output.sequence});
     if (slot.sequence == nullptr) continue;
     if (output.padded_length > 0) {
       Tensor& padded = result.outputs.back();
@@ -123,7 +125,8 @@ void OutputLayout::Publish(const Plan& plan, Result& result) const {
                               .type = DataType::kInt32,
                               .rank = 1,
                               .rows = slot.sequence->num_bags,
-                              .data = std::as_bytes(lengths)});
+                              .data = std::as_bytes(lengths),
+                              .per_candidate = !output.request_only});
   }
 }
 

@@ -1,6 +1,9 @@
 #include "sparse_arch/files/checksum.h"
 
 #include <xxhash.h>
+#ifdef SPARCH_XXH_DISPATCH
+#include <xxh_x86dispatch.h>
+#endif
 
 #include <bit>
 

@@ -68,7 +68,11 @@ absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
 
 absl::Status WriteConfig(const std::string& folder, const v1::ModelConfig& config) {
   std::string text;
-  google::protobuf::TextFormat::PrintToString(config, &text);
+  v1::ModelConfig rest = config;
+  rest.clear_format_version();
+  google::protobuf::TextFormat::PrintToString(rest, &text);
+  // Last, so that a file which is half copied never passes for a whole one.
+  text += Cat("format_version: ", config.format_version(), "\n");
   return WriteText(Cat(folder, "/", kConfigFile), text);
 }
 

@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/tensor_finder.h"
+#include "sparse_arch/head/head.h"
 #include "sparse_arch/plan/compile_schema.h"
 
 namespace sparch {
@@ -14,6 +15,22 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxConfigBytes = size_t{16} << 20;
 constexpr size_t kMaxGoldenBytes = size_t{1} << 30;
+// Where a Protobuf message ends.
+constexpr size_t kMaxHeadBytes = INT32_MAX;
+
+absl::StatusOr<std::string> ReadInside(const std::string& folder, const std::string& name,
+                                       size_t max_bytes) {
+  const absl::StatusOr<std::string> path = PathInside(folder, name);
+  if (!path.ok()) return path.status();
+  const absl::StatusOr<File> file = File::Open(*path);
+  if (!file.ok()) return file.status();
+  if (file->size() > max_bytes)
+    return Invalid(file->path(), ": larger than ", FormatBytes(max_bytes));
+  std::string bytes(file->size(), 0);
+  if (auto status = file->ReadAt(0, std::as_writable_bytes(std::span(bytes))); !status.ok())
+    return status;
+  return bytes;
+}
 
 absl::Status AddTable(const v1::TableConfig& config, TensorFinder& finder, ModelFolder& folder) {
   absl::StatusOr<TableFile> file = finder.Find(config);
@@ -48,24 +65,35 @@ absl::Status FindTensors(const std::string& path, ModelFolder& folder) {
   return absl::OkStatus();
 }
 
+absl::Status ReadHead(const std::string& path, ModelFolder& folder) {
+  const v1::HeadConfig& config = folder.config.head();
+  const absl::StatusOr<std::string> bytes = ReadInside(path, config.file(), kMaxHeadBytes);
+  if (!bytes.ok()) return bytes.status();
+  const auto view = std::as_bytes(std::span(*bytes));
+  if (!config.checksum().empty() && config.checksum() != HashOf(view)) {
+    return absl::DataLossError(
+        Cat("the checksum is ", HashOf(view), ", not ", Quote(config.checksum()),
+            " as the config says; the file is damaged or from another export"));
+  }
+  absl::StatusOr<std::unique_ptr<Graph>> graph = Graph::Load(view, path, config.provider());
+  if (!graph.ok()) return graph.status();
+  const auto head = Head::Bind(*std::move(graph), folder.schema);
+  if (head.ok()) folder.head = *head;
+  folder.head_bytes = bytes->size();
+  return head.status();
+}
+
 absl::Status ReadGolden(const std::string& folder, const std::string& name,
                         v1::GoldenRequests& golden) {
-  const absl::StatusOr<std::string> path = PathInside(folder, name);
-  if (!path.ok()) return path.status();
-  const absl::StatusOr<File> file = File::Open(*path);
-  if (!file.ok()) return file.status();
-  if (file->size() > kMaxGoldenBytes)
-    return Invalid(file->path(), ": larger than ", FormatBytes(kMaxGoldenBytes));
-  std::string bytes(file->size(), 0);
-  if (auto status = file->ReadAt(0, std::as_writable_bytes(std::span(bytes))); !status.ok())
-    return status;
-  const bool parsed = golden.ParseFromString(bytes);
+  const absl::StatusOr<std::string> bytes = ReadInside(folder, name, kMaxGoldenBytes);
+  if (!bytes.ok()) return bytes.status();
+  const std::string path = Escape(Cat(folder, "/", name));
+  const bool parsed = golden.ParseFromString(*bytes);
   if (golden.format_version() > 1) {
-    return Invalid(file->path(), ": format_version ", golden.format_version(),
-                   " needs a newer sparch");
+    return Invalid(path, ": format_version ", golden.format_version(), " needs a newer sparch");
   }
   if (parsed && golden.format_version() == 1 && !golden.requests().empty()) return absl::OkStatus();
-  return absl::DataLossError(Cat(file->path(), ": not a whole file of golden requests"));
+  return absl::DataLossError(Cat(path, ": not a whole file of golden requests"));
 }
 
 }  // namespace
@@ -93,11 +121,32 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
   if (!schema.ok()) return At(schema.status(), place);
   folder.schema = *std::move(schema);
   folder.schema.fingerprint = HashOf(std::as_bytes(std::span(*text)));
+  if (config->has_head()) {
+    if (auto status = ReadHead(path, folder); !status.ok())
+      return At(status, place, ": head ", Quote(config->head().file()));
+  }
   if (!config->golden().empty()) {
     if (auto status = ReadGolden(path, config->golden(), folder.golden); !status.ok())
       return status;
   }
   return folder;
+}
+
+std::set<std::string> ListModelFiles(const std::string& path) {
+  std::set<std::string> files = {std::string(kConfigFile)};
+  const absl::StatusOr<std::string> text = ReadInside(path, *files.begin(), kMaxConfigBytes);
+  const absl::StatusOr<v1::ModelConfig> config =
+      text.ok() ? ParseConfig(text->substr(text->starts_with("\uFEFF") ? 3 : 0)) : text.status();
+  if (!config.ok()) return files;
+  files.insert({std::string(kDefaultTableFile), config->golden(), config->head().file()});
+  for (const v1::TableConfig& table : config->tables())
+    files.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
+  for (const v1::Collection& collection : config->collections()) {
+    for (const v1::Lookup& lookup : collection.lookups())
+      files.insert(lookup.position_weights().file());
+  }
+  files.erase("");
+  return files;
 }
 
 std::string ModelName(const std::string& path) {

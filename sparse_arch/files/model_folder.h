@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,8 @@
 #include "sparse_arch/plan/schema.h"
 
 namespace sparch {
+
+struct Head;
 
 // A model folder, with everything checked that can be without reading a row.
 struct ModelFolder {
@@ -29,7 +32,12 @@ struct ModelFolder {
   std::vector<std::optional<IdMapFiles>> id_maps;
   std::map<std::string, TableFile> position_weights;  // by TensorId
   v1::GoldenRequests golden;                          // perhaps none
+  std::shared_ptr<const Head> head;                   // or null
+  size_t head_bytes = 0;
 };
+
+// The config, and the files that it names if it can be read.
+std::set<std::string> ListModelFiles(const std::string& path);
 
 // The name that the model in `path` goes by: the folder's own.
 std::string ModelName(const std::string& path);

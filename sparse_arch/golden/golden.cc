@@ -26,7 +26,7 @@ absl::Status Record(const Result& result, v1::GoldenRequest::Key& key) {
   const auto lengths =
       result.outputs.size() > 1 ? View<int32_t>(result.outputs[1]) : std::span<const int32_t>();
   key.mutable_lengths()->Assign(lengths.begin(), lengths.end());
-  if (output.rank < 3) {
+  if (!output.sequence || output.rank < 3) {
     key.mutable_values()->Assign(values.begin(), values.end());
     return absl::OkStatus();
   }
@@ -78,6 +78,10 @@ absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden) {
                                                      std::as_bytes(View(feature.ids())),
                                                      std::as_bytes(View(feature.weights()))});
   }
+  std::vector<DenseTensor> dense;
+  dense.reserve(static_cast<size_t>(golden.dense_features_size()));
+  for (const auto& feature : golden.dense_features())
+    dense.push_back({feature.name(), std::as_bytes(View(feature.values()))});
   // The limits that an operator set are for callers' requests.
   BufferPool allocator(Limits().max_output_bytes);
   Result result;
@@ -86,7 +90,13 @@ absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden) {
   for (v1::GoldenRequest::Key& key : *golden.mutable_keys()) {
     const std::string_view name = key.name();
     const GroupSpec group{name, {&name, 1}};
-    const Request request{View(golden.candidates()), sides[0], sides[1], {}, {&group, 1}};
+    Request request{View(golden.candidates()), sides[0], sides[1]};
+    request.dense_features = dense;
+    if (key.from_head()) {
+      request.outputs = group.keys;
+    } else {
+      request.groups = {&group, 1};
+    }
     absl::Status status = engine.Run(request, allocator, result, {.limits = Limits()});
     if (status.ok()) status = Record(result, key);
     if (!status.ok()) return At(status, "a golden request fails");

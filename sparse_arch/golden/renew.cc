@@ -83,8 +83,9 @@ absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
   for (v1::GoldenRequest& request : *golden.mutable_requests()) {
     executor->tolerances = true;
     if (auto status = RunGolden(**engine, request); !status.ok()) return status;
-    for (v1::GoldenRequest::Key& key : *request.mutable_keys())
-      *key.mutable_tolerances() = key.values();
+    for (v1::GoldenRequest::Key& key : *request.mutable_keys()) {
+      if (!key.from_head()) *key.mutable_tolerances() = key.values();
+    }
     executor->tolerances = false;
     if (auto status = RunGolden(**engine, request); !status.ok()) return status;
   }

@@ -61,6 +61,12 @@ class SchemaBuilder {
     for (const v1::Group& group : config_.groups()) {
       if (auto status = AddGroup(group); !status.ok()) return status;
     }
+    for (const v1::DenseFeatureConfig& dense : config_.dense_features()) {
+      if (auto status = AddUnique("dense feature", dense.name(), schema_.dense_index); !status.ok())
+        return status;
+      if (auto status = AddDense(dense); !status.ok())
+        return At(status, "dense feature ", Quote(dense.name()));
+    }
     ChooseDefaultOutputs();
     if (auto status = CheckOutputs(); !status.ok()) return status;
     return std::move(schema_);
@@ -141,6 +147,25 @@ class SchemaBuilder {
     return absl::OkStatus();
   }
 
+  absl::Status AddDense(const v1::DenseFeatureConfig& config) {
+    if (!config_.has_head())
+      return Invalid("only a head takes dense features, and the model has none");
+    const std::string& name = config.name();
+    if (schema_.feature_index.Find(name) || schema_.key_index.Find(name) ||
+        schema_.group_index.Find(name))
+      return Invalid("a feature, a key or a group has the same name");
+    const uint32_t dim = config.has_dim() ? config.dim() : 1;
+    if (dim == 0 || dim > kMaxColumns - dense_columns_)
+      return Invalid("its dim is ", dim, "; each needs 1, and all together at most ", kMaxColumns);
+    dense_columns_ += dim;
+    std::vector<float> defaults(config.default_value().begin(), config.default_value().end());
+    if (defaults.size() <= 1) defaults.resize(dim, defaults.empty() ? 0 : float{defaults[0]});
+    if (defaults.size() != dim)
+      return Invalid("it has ", defaults.size(), " default values for dim ", dim);
+    schema_.dense.push_back({name, config.request_only(), dim, std::move(defaults)});
+    return absl::OkStatus();
+  }
+
   void ChooseDefaultOutputs() {
     std::vector<bool> grouped(schema_.keys.size());
     for (const Group& group : schema_.groups) {
@@ -171,6 +196,7 @@ class SchemaBuilder {
   const v1::ModelConfig& config_;
   Schema schema_;
   NameIndex table_index_;
+  uint32_t dense_columns_ = 0;
   std::map<Lookup, uint32_t> lookup_index_;
 };
 

@@ -18,6 +18,9 @@ void DescribeOutput(const Schema& schema, std::string_view name, std::span<const
   out.set_sequence(output.sequence);
   out.set_columns(output.columns);
   out.set_padded_length(output.padded_length);
+  std::set<uint32_t> features;
+  for (const Plan::Step& step : plan.steps()) features.insert(schema.lookups[step.lookup].feature);
+  for (const uint32_t feature : features) out.add_features(schema.features[feature].name);
   int64_t column = 0;
   for (const uint32_t key : keys) {
     v1::ColumnRange& range = *out.add_keys();
@@ -27,6 +30,28 @@ void DescribeOutput(const Schema& schema, std::string_view name, std::span<const
       column += schema.tables[schema.lookups[lookup].table].dim;
     }
     range.set_end(column);
+  }
+}
+
+void DescribeHead(const Schema& schema, v1::ModelMetadata& metadata) {
+  v1::OutputMetadata common;
+  common.set_from_head(true);
+  common.set_is_default(true);
+  for (const uint32_t feature : schema.head_features)
+    common.add_features(schema.features[feature].name);
+  for (const DenseFeature& dense : schema.dense) {
+    v1::DenseFeatureMetadata& out = *metadata.add_dense_features();
+    out.set_name(dense.name);
+    out.set_request_only(dense.request_only);
+    out.mutable_default_value()->Add(dense.defaults.begin(), dense.defaults.end());
+    if (dense.used) common.add_features(dense.name);
+  }
+  for (const HeadOutput& output : schema.head_outputs) {
+    v1::OutputMetadata& out = *metadata.add_outputs() = common;
+    out.set_name(output.name);
+    out.set_request_only(output.request_only);
+    out.set_columns(output.columns());
+    out.mutable_row_shape()->Add(output.row_shape.begin(), output.row_shape.end());
   }
 }
 
@@ -58,11 +83,13 @@ v1::ModelMetadata Describe(const Schema& schema) {
         ->add_tables(schema.tables[lookup.table].name);
   }
 
+  DescribeHead(schema, metadata);
+  const bool headless = schema.head_outputs.empty();
   for (const Group& group : schema.groups) {
     v1::OutputMetadata& out = *metadata.add_outputs();
     DescribeOutput(schema, group.name, group.keys, out);
     out.set_is_group(true);
-    out.set_is_default(true);
+    out.set_is_default(headless);
   }
   const std::set<std::string_view> defaults(schema.default_outputs.begin(),
                                             schema.default_outputs.end());
@@ -71,7 +98,7 @@ v1::ModelMetadata Describe(const Schema& schema) {
     if (schema.group_index.Find(name)) continue;
     v1::OutputMetadata& out = *metadata.add_outputs();
     DescribeOutput(schema, name, {&key, 1}, out);
-    out.set_is_default(defaults.contains(name));
+    out.set_is_default(headless && defaults.contains(name));
   }
   return metadata;
 }

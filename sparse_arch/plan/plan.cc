@@ -46,6 +46,7 @@ absl::Status Plan::AddNamed(const Schema& schema, std::string_view name) {
     return AddOutput(schema, name, {&*key, 1});
   }
   return Invalid("output ", Quote(name), " is neither a group nor a key of the model",
+                 schema.head_outputs.empty() ? "" : ", nor an output of its head",
                  name.ends_with(kLengthsSuffix) ? "; lengths come with their sequence" : "");
 }
 
@@ -57,7 +58,10 @@ absl::Status Plan::AddGroup(const Schema& schema, const GroupSpec& group) {
     if (!key) return Invalid("group ", Quote(group.name), ": unknown key ", Quote(name));
     keys_.push_back(*key);
   }
-  return AddOutput(schema, group.name, keys_);
+  absl::Status status = AddOutput(schema, group.name, keys_);
+  if (status.ok() && group.per_candidate && !outputs_.back().sequence)
+    outputs_.back().request_only = false;
+  return status;
 }
 
 absl::Status Plan::AddOutput(const Schema& schema, std::string_view name,

@@ -46,6 +46,32 @@ struct Group {
   std::vector<uint32_t> keys;
 };
 
+struct DenseFeature {
+  std::string name;
+  bool request_only = false;
+  uint32_t dim = 1;
+  std::vector<float> defaults;  // one for each column
+  bool used = false;            // by the head
+};
+
+struct HeadOutput {
+  int64_t columns() const {
+    int64_t product = 1;
+    for (const int64_t size : row_shape) product *= size;
+    return product;
+  }
+
+  std::vector<int64_t> Shape(int64_t requests, int64_t candidates) const {
+    std::vector<int64_t> shape = row_shape;
+    shape.insert(shape.begin(), request_only ? requests : candidates);
+    return shape;
+  }
+
+  std::string name;
+  bool request_only = false;
+  std::vector<int64_t> row_shape;
+};
+
 // Numbers in the structs above are positions in these lists.
 struct Schema {
   std::vector<TableInfo> tables;
@@ -53,14 +79,19 @@ struct Schema {
   std::vector<Lookup> lookups;
   std::vector<Key> keys;
   std::vector<Group> groups;
-  // Names of groups and keys.
+  // Names of groups and keys. The head's outputs, if there are any, take their place.
   std::vector<std::string> default_outputs;
+  std::vector<DenseFeature> dense;
+  std::vector<HeadOutput> head_outputs;
+  std::vector<uint32_t> head_features;  // that its inputs are pooled from
 
   std::string fingerprint;
 
   NameIndex feature_index;
   NameIndex key_index;
   NameIndex group_index;
+  NameIndex dense_index;
+  NameIndex head_output_index;
 };
 
 }  // namespace sparch

@@ -13,7 +13,28 @@
 namespace sparch::test {
 namespace {
 
-absl::Status Parse(const std::string& text) { return cli::ParseJsonRequest(text, "m").status(); }
+// With the per-candidate dense feature "d", whose defaults are 7 and 8.
+v1::ModelMetadata Model() {
+  v1::ModelMetadata model;
+  model.set_model("m");
+  v1::DenseFeatureMetadata& dense = *model.add_dense_features();
+  dense.set_name("d");
+  for (const float value : {7.0F, 8.0F}) dense.add_default_value(value);
+  return model;
+}
+
+absl::Status Parse(const std::string& text) {
+  return cli::ParseJsonRequest(text, Model()).status();
+}
+
+TEST(JsonRequest, DenseFeaturesGetTheirDefaults) {
+  const auto request =
+      cli::ParseJsonRequest(R"({"candidates": [{}, {"d": [1, null]}, {"d": null}, {}]})", Model());
+  EXPECT_EQ(request.value().dense_features(0).values(),
+            client::MakeDense("d", std::vector<float>{7, 8, 1, 8, 7, 8, 7, 8}).values());
+  EXPECT_TRUE(IsInvalid(Parse(R"({"candidates": [{"d": 1}]})"), {"\"d\"", "2 numbers"}));
+  EXPECT_TRUE(IsInvalid(Parse(R"({"request": {"d": [1, 2]}})"), {"wrong side"}));
+}
 
 std::string Tensor(const std::vector<std::string>& keys, const std::vector<int32_t>& lengths,
                    const std::vector<int64_t>& ids, const std::vector<float>& weights = {}) {
@@ -26,7 +47,7 @@ TEST(JsonRequest, BecomesKeyMajorTensors) {
        "candidates": [{"b": 7.0, "a": [1, 2]}, {"b": null}]},
       {"request": {"w": []}},
       {"candidates": [{"a": [9007199254740993, 18446744073709551615], "b": {"ids": []}}]}])",
-                                             "m");
+                                             Model());
   ASSERT_TRUE(IsOk(request.status()));
   EXPECT_EQ(std::vector(request->candidates().begin(), request->candidates().end()),
             (std::vector{2, 0, 1}));

@@ -44,7 +44,7 @@ def test_a_sticky_error_turns_health_to_not_serving(model, monkeypatch):
 def test_set_up_says_what_to_install_on_a_gpu_host_without_a_toolkit():
     def set_up(has_gpu, find_nvcc):
         script = f"""source scripts/lib/common.sh
-            need_packages() {{ :; }}; cmake() {{ :; }}; ninja() {{ :; }}
+            need_packages() {{ :; }}; optional_flags() {{ :; }}; cmake() {{ :; }}; ninja() {{ :; }}
             has_gpu() {{ {has_gpu}; }}; find_nvcc() {{ {find_nvcc}; }}
             build release"""
         command = ["bash", "-c", script]

@@ -193,6 +193,8 @@ def test_shared_memory_carries_inputs_and_outputs(model, memory, tmp_path):
         os.truncate(f"/dev/shm/{memory.name}", 0)
         with pytest.raises(InferenceServerException, match="has shrunk"):
             infer(1000, 1000)
+        with pytest.raises(InferenceServerException, match="has shrunk"):
+            client.infer("ranker", inputs(ARRAYS), outputs=[pair])
         client.unregister_system_shared_memory(headers=key)
         with pytest.raises(InferenceServerException, match="is not registered"):
             infer(1000, 1000)

@@ -12,6 +12,7 @@ from sparch._requests import predict_request
 
 CONFIG = """format_version: 1
 tables { name: "t" out_of_range: MODULO }
+tables { name: "n" tensor: "t" dim: 1 }
 tables { name: "q" format: INT4 dim: 5 id_map { ids { tensor: "ids" } rows { tensor: "ids" } } }
 collections {
   name: "user" request_only: true
@@ -22,6 +23,7 @@ collections {
   name: "candidate"
   lookups { feature: "b" table: "q" default_id: 1 key: "k" position_weights { tensor: "w" } }
   lookups { feature: "b" table: "t" pooling: NONE }
+  lookups { feature: "b" table: "n" key: "one" }
 }
 groups { name: "g" keys: ["k", "k"] }
 duplicate_keys: CONCAT
@@ -38,7 +40,11 @@ def native_requests():
     user = {"a": {"ids": [1, 2], "weights": [1, 2]}, "s": [3]}
     for outputs, groups, dtype in (((), None, "fp32"), (["k"], {"x": ["k", "k"]}, "bf16")):
         message = predict_request("m", user, {"b": [[1], []]}, None, outputs, groups, dtype, 1)
+        message.dense_features.add(name="d", values=bytes(8))
         yield message.SerializeToString()
+    yield predict_request(
+        "m", None, {"b": [1, 2, 3]}, None, ["one"], None, "fp16", 1, 2, "one"
+    ).SerializeToString()
 
 
 def oip_requests():
@@ -66,6 +72,8 @@ def oip_requests():
             output.set_shared_memory("r", 1024, 1024)
             message.outputs.append(output._get_tensor())
             message.outputs.add(name="s.lengths")
+            message.parameters["top_k"].int64_param = 1
+            message.parameters["top_k_output"].string_param = "one"
         yield message.SerializeToString()
 
 

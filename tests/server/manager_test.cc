@@ -210,14 +210,63 @@ TEST_F(Versions, TheOperatorCanRollBackPinAndRestore) {
 
 TEST_F(Versions, OneGoodModelMakesTheServerReady) {
   std::vector<std::string> serving;
-  options_.on_serving = [&](const std::string& name, bool /*on*/) { serving.push_back(name); };
+  options_.on_serving = [&](const std::string& name, bool on) {
+    serving.push_back((on ? "+" : "-") + name);
+  };
   Publish(1);
   Corrupt(1);
   Step();
   EXPECT_TRUE(serving.empty());
   Publish(1, {}, "n");
   Step();
-  EXPECT_EQ(serving, (std::vector<std::string>{"n", ""}));
+  EXPECT_EQ(serving, (std::vector<std::string>{"+n", "+"}));
+  fs::remove_all(Folder(1, "n"));
+  Step();
+  EXPECT_EQ(serving, (std::vector<std::string>{"+n", "+", "-n", "-"}));
+}
+
+TEST_F(Versions, AModelThatCannotBeListedStays) {
+  Publish(1);
+  Step();
+  fs::remove_all(root_.path() + "/m");
+  // Listing it fails, even for root.
+  fs::create_symlink("m", root_.path() + "/m");
+  EXPECT_EQ(Step(), "m1 READY");
+}
+
+TEST_F(Versions, OtherFilesDoNotReloadAVersionAndHalfAConfigNeverLoads) {
+  Publish(1);
+  Step();
+  const std::weak_ptr<const server::ServedModel> first = registry_.Find("m", 1).value();
+  Overwrite(Folder(1) + "/sync.log", "copied");
+  Publish(2);
+  const std::string config = ReadText(Folder(2) + "/model.pbtxt", 1 << 20).value();
+  for (size_t size = 0; size + 1 < config.size(); ++size)
+    ASSERT_FALSE(ParseConfig(config.substr(0, size)).ok()) << size;
+  EXPECT_EQ(Step(), "m2 READY, m1 READY");
+  EXPECT_FALSE(first.expired());
+}
+
+TEST_F(Versions, UnloadSaysSoIfNothingCanTakeOver) {
+  for (const int version : {1, 2}) Publish(version);
+  Corrupt(1);
+  Step();
+  EXPECT_TRUE(IsOk(keeper_->Withhold("m", 2)));
+  Step();
+  EXPECT_TRUE(
+      Fails(keeper_->FallbackOutcome("m"), StatusCode::kDataLoss, {"version 1 cannot take over"}));
+}
+
+TEST_F(Versions, AVersionThatBecomesASpareMakesRoomForAnotherModel) {
+  options_.loader.memory_budget = 5 * kTableBytes;
+  Publish(1, 77);
+  Publish(5, {}, "n");
+  Step();
+  Publish(6, {}, "n");
+  EXPECT_EQ(Step(), "m1 READY, n6 NO_ROOM, n5 READY");
+  // It has both of the tables of n5.
+  Publish(5);
+  EXPECT_EQ(Step(), "m5 READY, m1 NO_ROOM, n6 READY, n5 READY");
 }
 
 TEST_F(Versions, ARequestHoldsItsVersionAndDoesNotFreeIt) {

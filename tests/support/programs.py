@@ -88,8 +88,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, metrics="off", program="sparch-server"):
-    command = [BIN / program, "--listen", "127.0.0.1:0", "--metrics-listen", metrics]
+def serve(*flags, metrics="off", program="sparch-server", listen="127.0.0.1:0"):
+    command = [BIN / program, "--listen", listen, "--metrics-listen", metrics]
     process = subprocess.Popen([*command, *map(str, flags)], stderr=subprocess.PIPE, text=True)
     with process:
         try:

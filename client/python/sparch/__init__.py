@@ -6,8 +6,8 @@ Only `export`, `export_checkpoint` and `sparch.torch` need PyTorch.
 from typing import TYPE_CHECKING, Any
 
 from sparch._client import AsyncClient, Client
-from sparch._features import Jagged
-from sparch._replies import Feature, Metadata, Output, Outputs
+from sparch._features import Dense, Jagged
+from sparch._replies import DenseFeature, Feature, Metadata, Output, Outputs
 from sparch._tls import Tls
 from sparch.errors import (
     DeadlineExceeded,
@@ -28,6 +28,8 @@ __all__ = [
     "AsyncClient",
     "Client",
     "DeadlineExceeded",
+    "Dense",
+    "DenseFeature",
     "Error",
     "ExportError",
     "Feature",

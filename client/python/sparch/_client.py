@@ -10,7 +10,7 @@ import grpc
 
 from sparch._protos import message
 from sparch._replies import Metadata, Outputs, read_metadata, read_models, read_outputs
-from sparch._requests import predict_request
+from sparch._requests import names, predict_request
 from sparch._retries import Attempts
 from sparch._tls import Tls
 
@@ -114,6 +114,8 @@ class Client(BaseClient):
         outputs: Sequence[str] = (),
         groups: Mapping[str, Sequence[str]] | None = None,
         dtype: str = "fp32",
+        top_k: int | None = None,
+        top_k_output: str | None = None,
         version: int | None = None,
         timeout: float | None = None,
     ) -> Outputs:
@@ -125,11 +127,40 @@ class Client(BaseClient):
         bag per request, except that without `counts` a feature is simply its one bag.
 
         `outputs` names groups or keys, and `groups` makes new groups of keys; by default the
-        model chooses. bf16 outputs arrive as float32.
+        model chooses. bf16 outputs arrive as float32. A dense feature is a `Dense`.
+
+        `top_k` keeps only each request's best candidates by `top_k_output`, or the first output,
+        and adds the outputs "top_k.indices" and "top_k.lengths".
         """
-        wire = predict_request(model, request, candidates, counts, outputs, groups, dtype, version)
+        wire = predict_request(
+            model, request, candidates, counts, outputs, groups, dtype, version, top_k, top_k_output
+        )
         wire.priority = self._priority
         return read_outputs(self._call("Predict", wire, timeout))
+
+    def score(
+        self,
+        model: str,
+        table: Any,
+        *,
+        outputs: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        version: int | None = None,
+        rows_per_call: int = 1024,
+    ) -> Any:
+        """Takes an Arrow table with a row per candidate, and returns one with a row for each.
+
+        Columns are features by name, of numbers or lists; weights are in "<feature>.weights". A
+        null is an empty bag, or a dense feature's default. Neighbouring rows with equal
+        request-only features are one request. The result has the columns in `keep`, then one for
+        each output, all from one version.
+        """
+        from sparch._arrow import TableJob
+
+        job = TableJob(self.metadata(model, version), table, names(outputs), names(keep))
+        for call in job.calls(rows_per_call):
+            job.add(call["counts"], self.predict(**call))
+        return job.result()
 
     def metadata(self, model: str, version: int | None = None) -> Metadata:
         wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
@@ -176,13 +207,35 @@ class AsyncClient(BaseClient):
         outputs: Sequence[str] = (),
         groups: Mapping[str, Sequence[str]] | None = None,
         dtype: str = "fp32",
+        top_k: int | None = None,
+        top_k_output: str | None = None,
         version: int | None = None,
         timeout: float | None = None,
     ) -> Outputs:
         """As `Client.predict`."""
-        wire = predict_request(model, request, candidates, counts, outputs, groups, dtype, version)
+        wire = predict_request(
+            model, request, candidates, counts, outputs, groups, dtype, version, top_k, top_k_output
+        )
         wire.priority = self._priority
         return read_outputs(await self._call("Predict", wire, timeout))
+
+    async def score(
+        self,
+        model: str,
+        table: Any,
+        *,
+        outputs: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        version: int | None = None,
+        rows_per_call: int = 1024,
+    ) -> Any:
+        """As `Client.score`."""
+        from sparch._arrow import TableJob
+
+        job = TableJob(await self.metadata(model, version), table, names(outputs), names(keep))
+        for call in job.calls(rows_per_call):
+            job.add(call["counts"], await self.predict(**call))
+        return job.result()
 
     async def metadata(self, model: str, version: int | None = None) -> Metadata:
         wire = message("GetModelMetadataRequest")(model=model, version=version or 0)

@@ -24,6 +24,19 @@ class Jagged:
 
 
 @dataclass(frozen=True)
+class Dense:
+    """A dense feature's floats, [rows] or [rows, dim]. For a single request, just its own."""
+
+    values: ArrayLike
+
+
+@dataclass(frozen=True)
+class NamedDense:
+    name: str
+    values: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
 class Keyed:
     """Features in the wire's layout: `lengths` is [keys, bags]."""
 
@@ -61,6 +74,22 @@ def take_bags(lengths: Integers, bags: Integers) -> tuple[Integers, Integers]:
     taken = lengths[bags]
     shifts = (np.cumsum(lengths) - lengths)[bags] - (np.cumsum(taken) - taken)
     return np.arange(taken.sum()) + np.repeat(shifts, taken), taken
+
+
+def first_rows(features: Sequence[Keyed], rows: int, dense: Iterable[Any] = ()) -> Integers:
+    """The rows that differ from the one before, in `features`, each a single key, or `dense`."""
+    starts = np.arange(rows) == 0
+    for feature in features:
+        lengths = feature.lengths[0]
+        starts[1:] |= lengths[1:] != lengths[:-1]
+        row = np.repeat(np.arange(rows), lengths)
+        before = np.maximum(np.arange(len(row)) - lengths[row], 0)
+        for values in (feature.values, feature.weights):
+            if values is not None:
+                starts[row[values != values[before]]] = True
+    for values in dense:
+        starts[1:] |= (values[1:] != values[:-1]).any(axis=1)
+    return np.flatnonzero(starts)
 
 
 def to_numpy(value: Any) -> Any:
@@ -231,6 +260,42 @@ def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
         except (ValueError, TypeError) as error:
             raise InvalidRequest(f"feature {name!r}: {error}") from None
     return tensors
+
+
+def split_dense(features: Any) -> tuple[Any, list[NamedDense]]:
+    """A side without its dense features, and those."""
+    if isinstance(features, NamedDense):
+        return None, [features]
+    if isinstance(features, Mapping):
+        dense = []
+        for name, value in features.items():
+            try:
+                if isinstance(value, Dense):
+                    dense.append(
+                        NamedDense(
+                            name, np.atleast_1d(np.asarray(to_numpy(value.values), np.float32))
+                        )
+                    )
+            except (ValueError, TypeError) as error:
+                raise InvalidRequest(f"dense feature {name!r}: {error}") from None
+        return {
+            name: value for name, value in features.items() if not isinstance(value, Dense)
+        }, dense
+    if not isinstance(features, list | tuple):
+        return features, []
+    parts = [split_dense(part) for part in features]
+    dense = [each for _, own in parts for each in own]
+    if all(isinstance(row, Mapping) for row in features):
+        rows: dict[str, list[Any]] = {}
+        for each in dense:
+            rows.setdefault(each.name, []).append(each.values.reshape(-1))
+        for name, values in rows.items():
+            if len(values) != len(features) or len(set(map(len, values))) > 1:
+                raise InvalidRequest(
+                    f"dense feature {name!r}: every row needs it, with as many values"
+                )
+        dense = [NamedDense(name, np.stack(values)) for name, values in rows.items()]
+    return [rest for rest, _ in parts], dense
 
 
 def check_bags(tensors: Iterable[Keyed], expected: int, what: str) -> None:

@@ -25,6 +25,13 @@ class Feature:
 
 
 @dataclass(frozen=True)
+class DenseFeature:
+    request_only: bool
+    # For an empty cell: one for each of its values.
+    default: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Output:
     is_default: bool
     # One row, or for a sequence one length, per request instead of per candidate.
@@ -35,6 +42,9 @@ class Output:
     columns: int
     # Each key with its columns, in order.
     keys: tuple[tuple[str, slice], ...]
+    from_head: bool
+    # Those that it needs, dense ones too.
+    features: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Metadata:
     fingerprint: str
     features: dict[str, Feature]
     outputs: dict[str, Output]
+    dense_features: dict[str, DenseFeature]
 
 
 def read_tensor(tensor: Any) -> NDArray[Any]:
@@ -72,10 +83,15 @@ def read_metadata(reply: Any) -> Metadata:
             o.padded_length,
             o.columns,
             tuple((key.key, slice(key.begin, key.end)) for key in o.keys),
+            o.from_head,
+            tuple(o.features),
         )
         for o in reply.outputs
     }
-    return Metadata(reply.model, reply.version, reply.fingerprint, features, outputs)
+    dense = {
+        f.name: DenseFeature(f.request_only, tuple(f.default_value)) for f in reply.dense_features
+    }
+    return Metadata(reply.model, reply.version, reply.fingerprint, features, outputs, dense)
 
 
 def read_models(reply: Any) -> dict[str, list[int]]:

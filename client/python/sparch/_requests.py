@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparch._features import Keyed, check_bags, integers, read_side
+from sparch._features import Keyed, NamedDense, check_bags, integers, read_side, split_dense
 from sparch._protos import message
 from sparch.errors import InvalidRequest
 
@@ -21,9 +21,11 @@ def on_the_wire(tensor: Keyed) -> dict[str, object]:
     }
 
 
-def count_rows(candidates: Any, tensors: list[Keyed]) -> int:
+def count_rows(candidates: Any, tensors: list[Keyed], dense: list[NamedDense]) -> int:
     if tensors:
         return tensors[0].bags
+    if dense:
+        return len(dense[0].values)
     return len(candidates) if isinstance(candidates, list | tuple) else 0
 
 
@@ -40,19 +42,31 @@ def predict_request(
     groups: Mapping[str, Sequence[str]] | None,
     dtype: str,
     version: int | None,
+    top_k: int | None = None,
+    top_k_output: str | None = None,
 ) -> Any:
     if dtype not in ("fp32", "fp16", "bf16"):
         raise InvalidRequest(f'dtype is "fp32", "fp16" or "bf16", not {dtype!r}')
+    if top_k is not None and not 0 < top_k < 2**31:
+        raise InvalidRequest(f"top_k must be at least 1, not {top_k}")
+    (request, request_dense), (candidates, dense) = split_dense(request), split_dense(candidates)
     request_side = read_side(request, single_bag=counts is None)
     candidate_side = read_side(candidates)
     try:
-        sizes = integers([count_rows(candidates, candidate_side)] if counts is None else counts)
+        sizes = integers(
+            [count_rows(candidates, candidate_side, dense)] if counts is None else counts
+        )
         if sizes.ndim != 1 or np.any((sizes < 0) | (sizes >= 2**31)):
             raise ValueError("expected a list with each request's number of candidates")
     except ValueError as error:
         raise InvalidRequest(f"counts: {error}") from None
     check_bags(request_side, len(sizes), "request(s); several need counts=")
     check_bags(candidate_side, int(sizes.sum()), "candidates")
+    for each in dense:
+        if each.values.ndim > 1 and len(each.values) != sizes.sum():
+            raise InvalidRequest(
+                f"dense feature {each.name!r} has {len(each.values)} rows, not {sizes.sum()}"
+            )
     return message("PredictRequest")(
         model=model,
         version=version or 0,
@@ -62,4 +76,8 @@ def predict_request(
         outputs=names(outputs),
         groups=[{"name": name, "keys": names(keys)} for name, keys in (groups or {}).items()],
         output_type=f"TYPE_{dtype.upper()}",
+        dense_features=[
+            {"name": d.name, "values": d.values.tobytes()} for d in request_dense + dense
+        ],
+        top_k={"k": top_k, "output": top_k_output} if top_k or top_k_output else None,
     )

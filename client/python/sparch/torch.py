@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sparch._client import Client
-from sparch._features import Integers, Keyed, check_bags, read_side, take_bags
+from sparch._features import Integers, Keyed, check_bags, first_rows, read_side, take_bags
 from sparch._replies import Outputs
 from sparch.errors import InvalidRequest, VersionMismatch
 
@@ -22,20 +22,6 @@ class Embeddings(dict[str, Any]):
 
     def to_dict(self) -> dict[str, Any]:
         return self
-
-
-def _first_rows(features: Sequence[Keyed], rows: int) -> Integers:
-    """The rows where any of `features`, each a single key, differs from the row before."""
-    starts = np.arange(rows) == 0
-    for feature in features:
-        lengths = feature.lengths[0]
-        starts[1:] |= lengths[1:] != lengths[:-1]
-        row = np.repeat(np.arange(rows), lengths)
-        before = np.maximum(np.arange(len(row)) - lengths[row], 0)
-        for values in (feature.values, feature.weights):
-            if values is not None:
-                starts[row[values != values[before]]] = True
-    return np.flatnonzero(starts)
 
 
 class RemoteSparseArch(torch.nn.Module):
@@ -62,6 +48,8 @@ class RemoteSparseArch(torch.nn.Module):
         self.metadata = self.client.metadata(model, version)
         self.fingerprint = fingerprint or self.metadata.fingerprint
         self.outputs, self.dtype = outputs, dtype
+        if not outputs and any(output.from_head for output in self.metadata.outputs.values()):
+            raise ValueError(f"model {model!r} has a head, so name the embeddings with outputs=")
         # It has no parameters, so this is what follows the model to its device.
         self.anchor: torch.Tensor
         self.register_buffer("anchor", torch.empty(0), persistent=False)
@@ -81,7 +69,7 @@ class RemoteSparseArch(torch.nn.Module):
         check_bags(tensors, rows, "rows")
         users, candidates = self._by_side(tensors)
         if request is None:
-            firsts = _first_rows(users, rows)
+            firsts = first_rows(users, rows)
             counts = np.diff(firsts, append=rows)
             users = [feature.take(firsts) for feature in users]
             if rows == 0:  # the protocol has no batch without a request

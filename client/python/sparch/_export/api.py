@@ -14,6 +14,8 @@ from sparch._export import config as configs
 from sparch._export import formats, modules
 from sparch._export.cross_check import cross_check
 from sparch._export.folder import Report, write_folder
+from sparch._export.head.arguments import Arguments
+from sparch._export.head.head import HeadExport
 from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
 from sparch._protos import message
 from sparch._requests import names
@@ -73,6 +75,8 @@ def export(
     features: Mapping[str, Sequence[str]] | None = None,
     weighted: Collection[str] = (),
     exclude: Collection[str] = (),
+    example_inputs: Any = None,
+    dense_default: float | Mapping[str, Any] | None = None,
 ) -> Report:
     """Writes the embedding collections inside `module` to a new model folder at `path`.
 
@@ -91,7 +95,12 @@ def export(
         features: the features that each nn.EmbeddingBag or nn.Embedding looks up, by its path. By
             default one, named as the module is.
         weighted: the features of nn.EmbeddingBags that come with per_sample_weights.
-        exclude: paths of modules to leave out.
+        exclude: paths of modules to leave out, or with a head, to leave in it.
+        example_inputs: arguments of `module`'s forward, as a tuple or a dict by name. With them,
+            all that follows the embedding modules is exported as the head. Each float tensor is a
+            dense feature, named as its parameter is.
+        dense_default: what an empty cell of a dense feature is; one value, or a dict by feature of
+            one value or one per column. By default 0.
 
     Raises:
         ExportError: naming what cannot be reproduced. Nothing is then left at `path`.
@@ -107,9 +116,23 @@ def export(
         "keep": keep,
         "padded": dict.fromkeys(names(padded), True),
     }
+    arguments = None if example_inputs is None else Arguments(module, example_inputs)
+    if arguments is None and dense_default is not None:
+        raise ExportError("dense_default needs example_inputs")
+    sparse_request_only = [
+        n for n in names(request_only) if arguments is None or n not in arguments.dense
+    ]
     config = configs.build(
-        found, tables, names(request_only), groups, duplicate_keys, out_of_range, lookup_options
+        found, tables, sparse_request_only, groups, duplicate_keys, out_of_range, lookup_options
     )
+
+    head = None
+    if arguments is not None:
+        configs.check(config)
+        head = HeadExport(module, found, arguments, names(request_only))
+        if checkpoint is None:
+            head.check_against_model()
+        head.export(config, dense_default)
 
     own = modules.tensors_of(module)
     source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
@@ -121,7 +144,7 @@ def export(
         table = tables[entry.name][0]
         check_shape(table, own[table.key], source, entry.tensor)
     check = functools.partial(cross_check, found) if checkpoint is None else None
-    return write_folder(config, source, Path(path), quantize, check)
+    return write_folder(config, source, Path(path), quantize, check, head)
 
 
 def export_checkpoint(
@@ -143,6 +166,8 @@ def export_checkpoint(
         raise ExportError(f"{config}: save it as UTF-8 text") from None
     except (OSError, text_format.ParseError) as error:
         raise ExportError(f"{config}: {error}") from None
+    if parsed.HasField("head"):
+        raise ExportError(f"{config}: export it without the head, then add that to the folder")
     configs.check(parsed)
     source = open_checkpoint(checkpoint)
     find_tensors(parsed, source, checkpoint_prefix, {})

@@ -12,6 +12,7 @@ from google.protobuf import text_format
 
 from sparch._export import formats, golden
 from sparch._export.config import Use, check, choice, per_name, uses_by_key, uses_of
+from sparch._export.head.head import HEAD_FILE, HeadExport
 from sparch._export.sources import Source, Spec
 from sparch._export.tables import TableExport
 from sparch._export.writer import SafetensorsWriter, staged_folder
@@ -159,7 +160,7 @@ class FolderExport:
         ]
         return torch.cat(parts, 1).flatten()
 
-    def golden_requests(self) -> Any:
+    def golden_requests(self, head: HeadExport | None) -> Any:
         sides = {use.lookup.feature: use.request_only for use in self.uses}
         stored = message("GoldenRequests")(format_version=1, source=f"PyTorch {torch.__version__}")
         for r, request in enumerate(self.requests):
@@ -187,6 +188,10 @@ class FolderExport:
                     ).tolist(),
                     lengths=answers[0].lengths if sequence else [],
                 )
+            if head is not None:
+                head.add_golden(
+                    entry, {use.key: self.answers[i][r] for i, use in enumerate(self.uses)}
+                )
         return stored
 
     def quantization_error(self) -> dict[str, float]:
@@ -209,6 +214,7 @@ def write_folder(
     path: Path,
     quantize: str | Mapping[str, str] | None,
     cross_check: CrossCheck | None = None,
+    head: HeadExport | None = None,
 ) -> Report:
     with staged_folder(path) as folder:
         export = FolderExport(config, source, quantize)
@@ -218,9 +224,14 @@ def write_folder(
                 export.requests[0],
                 [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)],
             )
-        (folder / GOLDEN_FILE).write_bytes(export.golden_requests().SerializeToString())
+        if head is not None:
+            (folder / HEAD_FILE).write_bytes(head.bytes)
+        (folder / GOLDEN_FILE).write_bytes(export.golden_requests(head).SerializeToString())
         export.config.golden = GOLDEN_FILE
-        text = text_format.MessageToString(export.config, as_utf8=True).encode()
+        export.config.ClearField("format_version")
+        # Last, so that a file which is half copied never passes for a whole one.
+        rest = text_format.MessageToString(export.config, as_utf8=True)
+        text = f"{rest}format_version: 1\n".encode()
         (folder / "model.pbtxt").write_bytes(text)
     return Report(
         path,

@@ -1,0 +1,89 @@
+"""Times a whole DLRM, served on loopback, beside quantised TorchRec in this process."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import grpc
+import torch
+from dlrm import FEATURES, make_dlrm, make_inputs
+from fbgemm_peer import require_vector_kernels
+from processes import start_sparch
+from timing import print_times, time_in_turn
+from torchrec.inference.modules import quantize_embeddings
+
+import sparch
+from sparch._protos import message
+from sparch._replies import read_outputs
+from sparch._requests import predict_request
+
+CANDIDATES, USER_FEATURES = 256, 8
+# The layers below and above the interaction.
+SIZES = {"small": ([64, 16], [256, 64, 1]), "mlperf": ([512, 256, 128], [1024, 1024, 512, 256, 1])}
+
+
+def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]:
+    model = make_dlrm(rows, *SIZES[size])
+    ids = torch.randint(rows, (count, len(FEATURES), CANDIDATES))
+    ids[:, :USER_FEATURES] = ids[:, :USER_FEATURES, :1]
+    inputs = [make_inputs(each) for each in ids]
+    users = FEATURES[:USER_FEATURES]
+    sparch.export(
+        model, scratch / size, example_inputs=inputs[0], request_only=users, quantize="int8"
+    )
+    peer = quantize_embeddings(model, torch.qint8, inplace=True)
+
+    def encode(i: int) -> bytes:
+        user = {name: ids[i, f, :1] for f, name in enumerate(users)}
+        items = dict(zip(FEATURES[USER_FEATURES:], ids[i, USER_FEATURES:], strict=True))
+        dense = {"dense_features": sparch.Dense(inputs[i][0])}
+        wire: bytes = predict_request(
+            size, user, items | dense, None, (), None, "fp32", None
+        ).SerializeToString()
+        return wire
+
+    requests = [encode(i) for i in range(count)]
+    with (
+        start_sparch(scratch / "log", "--model", scratch / size, "--threads", 1) as server,
+        grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
+        torch.inference_mode(),
+    ):
+        call = channel.unary_unary(
+            "/sparch.v1.Inference/Predict",
+            response_deserializer=message("PredictResponse").FromString,
+        )
+        torch.testing.assert_close(
+            torch.tensor(read_outputs(call(requests[0]))["score"]), peer(*inputs[0])
+        )
+        return time_in_turn(
+            {"sparch": lambda i: call(requests[i]), "torchrec_int8": lambda i: peer(*inputs[i])},
+            count,
+            passes=3,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run head", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="smaller tables and fewer requests")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    require_vector_kernels()
+    torch.set_num_threads(1)
+    torch.manual_seed(1)
+    rows, count = (10_000, 30) if arguments.quick else (100_000, 200)
+    with tempfile.TemporaryDirectory() as scratch:
+        times = {size: measure(size, rows, count, Path(scratch)) for size in SIZES}
+    if arguments.json:
+        ratios = {
+            f"{size}_vs_torchrec": t["torchrec_int8"] / t["sparch"] for size, t in times.items()
+        }
+        print(json.dumps({"microseconds": times, "ratios": ratios}))
+        return
+    for size, each in times.items():
+        print(f"{size} DLRM, {CANDIDATES} candidates, one thread")
+        print_times(each)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Scoring Arrow tables, in which a row is a candidate and columns are features by name."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparch._features import Keyed, NamedDense, checked, first_rows, take_bags
+from sparch._replies import Metadata, Output, Outputs
+from sparch.errors import InvalidRequest, VersionMismatch
+
+
+def flatten(column: Any) -> tuple[Any, Any]:
+    """The lengths and the items of a column of values or of lists. A null has none."""
+    column = column.combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if hasattr(column, "value_lengths"):
+        return column.value_lengths().fill_null(0).to_numpy(), column.flatten()
+    valid = pc.invert(pc.is_null(column, nan_is_null=True))
+    return valid.to_numpy(zero_copy_only=False).astype(np.int32), column.filter(valid)
+
+
+def numbers(items: Any) -> Any:
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null
+    if not any(kind(items.type) for kind in kinds):
+        raise ValueError(f"it holds {items.type}, not numbers or lists of them")
+    return items
+
+
+def read_bags(table: Any, name: str, weighted: bool) -> Keyed:
+    lengths, items = flatten(table[name])
+    if numbers(items).null_count:
+        raise ValueError("a list has a null")
+    # A safe cast refuses fractions. Unsigned ids keep their bits.
+    ids = items.cast(pa.int64(), safe=items.type != pa.uint64()).to_numpy()
+    if pa.types.is_floating(items.type) and np.any(
+        np.abs(ids) >= 2 ** (np.finfo(items.type.to_pandas_dtype()).nmant + 1)
+    ):
+        raise ValueError("its floats are too large to hold ids exactly")
+    weights = None
+    if weighted or f"{name}.weights" in table.column_names:
+        counts, items = flatten(table[f"{name}.weights"])
+        if not np.array_equal(counts, lengths) or numbers(items).null_count:
+            raise ValueError("its weights do not match its ids, bag for bag")
+        weights = items.cast(pa.float32(), safe=False).to_numpy()
+    return checked(Keyed([name], lengths[None], ids, weights))
+
+
+def read_dense(table: Any, name: str, defaults: Sequence[float]) -> Any:
+    lengths, items = flatten(table[name])
+    if np.any((lengths != 0) & (lengths != len(defaults))):
+        raise ValueError(f"each row needs {len(defaults)} values, or none")
+    values = np.full((len(lengths), len(defaults)), np.nan, np.float32)
+    values[lengths > 0] = (
+        numbers(items)
+        .cast(pa.float32(), safe=False)
+        .to_numpy(zero_copy_only=False)
+        .reshape(-1, len(defaults))
+    )
+    return np.where(np.isnan(values), np.asarray(defaults, np.float32), values)
+
+
+def to_column(output: Output, values: Any, lengths: Any, picks: Any) -> Any:
+    """`picks` has each row's bag."""
+    if output.sequence:
+        if output.padded_length:
+            values = values[np.arange(output.padded_length) < lengths[:, None]]
+        picks, lengths = take_bags(lengths, picks)
+    values = values[picks]
+    array = pa.array(values.reshape(-1))
+    shape = () if output.from_head and output.columns == 1 else values.shape[1:]
+    for size in reversed(shape):
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size), array)
+    return pa.ListArray.from_arrays(np.cumsum([0, *lengths]), array) if output.sequence else array
+
+
+class TableJob:
+    """The calls that score one table, and their replies."""
+
+    def __init__(
+        self, metadata: Metadata, table: Any, outputs: Sequence[str], keep: Sequence[str]
+    ) -> None:
+        self.metadata, self.table, self.keep = metadata, pa.table(table), list(keep)
+        self.outputs = list(outputs) or [
+            name for name, output in metadata.outputs.items() if output.is_default
+        ]
+        if unknown := set(self.outputs) - set(metadata.outputs):
+            raise InvalidRequest(f"the model has no outputs {sorted(unknown)}")
+        self.features = dict.fromkeys(
+            f for name in self.outputs for f in metadata.outputs[name].features
+        )
+        weights = [
+            f"{f}.weights"
+            for f in self.features
+            if f in metadata.features and metadata.features[f].weighted
+        ]
+        if missing := {*self.features, *weights, *keep} - set(self.table.column_names):
+            raise InvalidRequest(f"the table has no columns {sorted(missing)}")
+        if len({*keep, *self.outputs}) < len(keep) + len(self.outputs):
+            raise InvalidRequest("keep and outputs name a column twice")
+        self.columns: dict[str, list[Any]] = {name: [] for name in self.outputs}
+
+    def calls(self, rows: int) -> Iterator[dict[str, Any]]:
+        """The arguments of `predict` for each part of the table."""
+        for start in range(0, max(len(self.table), 1), rows):
+            yield self.call(self.table.slice(start, rows))
+
+    def call(self, table: Any) -> dict[str, Any]:
+        bags: dict[bool, list[Keyed]] = {True: [], False: []}
+        dense: dict[bool, dict[str, Any]] = {True: {}, False: {}}
+        for name in self.features:
+            try:
+                if feature := self.metadata.features.get(name):
+                    bags[feature.request_only].append(read_bags(table, name, feature.weighted))
+                else:
+                    declared = self.metadata.dense_features[name]
+                    dense[declared.request_only][name] = read_dense(table, name, declared.default)
+            except ValueError as error:
+                raise InvalidRequest(f"column {name!r}: {error}") from None
+        firsts = first_rows(bags[True], len(table), dense[True].values())
+        counts = np.diff(firsts, append=len(table))
+        request: list[Keyed | NamedDense] = [feature.take(firsts) for feature in bags[True]]
+        request += [NamedDense(name, values[firsts]) for name, values in dense[True].items()]
+        if len(table) == 0:  # the protocol has no batch without a request
+            counts = np.zeros(1, int)
+            request = [replace(f, lengths=np.zeros((1, 1), np.int32)) for f in bags[True]]
+            request += [
+                NamedDense(n, np.zeros((1, v.shape[1]), v.dtype)) for n, v in dense[True].items()
+            ]
+        return {
+            "model": self.metadata.model,
+            "request": request,
+            "candidates": [*bags[False], *(NamedDense(*each) for each in dense[False].items())],
+            "counts": counts,
+            "outputs": self.outputs,
+            "version": self.metadata.version,
+        }
+
+    def add(self, counts: Any, reply: Outputs) -> None:
+        if reply.fingerprint != self.metadata.fingerprint:
+            raise VersionMismatch(
+                f"version {reply.version} changed while the table was being scored"
+            )
+        owners = np.repeat(np.arange(len(counts)), counts)
+        for name, parts in self.columns.items():
+            output = self.metadata.outputs[name]
+            picks = owners if output.request_only else np.arange(len(owners))
+            parts.append(to_column(output, reply[name], reply.get(f"{name}.lengths"), picks))
+
+    def result(self) -> Any:
+        kept = {name: self.table[name] for name in self.keep}
+        return pa.table(
+            kept | {name: pa.chunked_array(parts) for name, parts in self.columns.items()}
+        )

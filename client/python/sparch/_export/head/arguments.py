@@ -1,0 +1,114 @@
+"""A model's arguments: dense features, and ids that only embedding modules may see."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from sparch._features import is_torchrec
+from sparch.errors import ExportError
+
+MAPPING = "candidate_to_request"
+
+
+def map_leaves(name: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
+    """A leaf is named by the parameter, key or field that holds it."""
+    if isinstance(value, torch.Tensor) or is_torchrec(value):
+        return change(name, value)
+    if isinstance(value, Mapping):
+        return {key: map_leaves(str(key), item, change) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        changed = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(
+                changed, field.name, map_leaves(field.name, getattr(value, field.name), change)
+            )
+        return changed
+    if isinstance(value, list | tuple):
+        names = getattr(value, "_fields", None) or [f"{name}_{i}" for i in range(len(value))]
+        items = [map_leaves(each, item, change) for each, item in zip(names, value, strict=True)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise ExportError(
+        f"example_inputs: {name} is a {type(value).__name__}, which export cannot look into"
+    )
+
+
+class Arguments:
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self.signature = inspect.signature(model.forward)
+        try:
+            if isinstance(example, Mapping):
+                self.bound = self.signature.bind(**example)
+            else:
+                self.bound = self.signature.bind(
+                    *(example if type(example) is tuple else [example])
+                )
+        except TypeError as error:
+            raise ExportError(f"example_inputs do not fit the model's forward: {error}") from None
+        self.leaves: dict[str, Any] = {}
+        self.call(lambda *_, **__: None, self.note)
+        self.dense = {
+            name: leaf.detach().cpu()
+            for name, leaf in self.leaves.items()
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+        }
+        for name, tensor in self.dense.items():
+            if tensor.ndim == 0 or tensor.numel() == 0:
+                raise ExportError(f"example_inputs: dense feature {name!r} needs at least one row")
+
+    def note(self, name: str, leaf: Any) -> None:
+        if self.leaves.setdefault(name, leaf) is not leaf:
+            raise ExportError(f"example_inputs has two things named {name!r}")
+
+    def call(self, function: Callable[..., Any], change: Callable[[str, Any], Any]) -> Any:
+        """Calls `function` with the example, in which `change` has replaced each leaf."""
+        changed = self.signature.bind_partial()
+        changed.arguments.update(
+            {name: map_leaves(name, value, change) for name, value in self.bound.arguments.items()}
+        )
+        return function(*changed.args, **changed.kwargs)
+
+
+class Ids:
+    """Stands in for sparse inputs. The head never gets ids, so any use of them must fail here."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, name: str, **allowed: Any) -> None:
+        self.name = name
+        vars(self).update(allowed)
+
+    def to(self, *_: Any, **__: Any) -> "Ids":
+        return self
+
+    long = contiguous = to
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ExportError(
+            f"the model's forward uses {self.name} itself, but a head gets only embeddings, "
+            "the lengths of sequences and dense features; pass ids straight to an embedding "
+            "module, and send anything else as a float tensor"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.refuse()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.feature(key)
+
+    @classmethod
+    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        found = (each for each in [*args, *(kwargs or {}).values()] if isinstance(each, Ids))
+        next(found, Ids("ids")).refuse()
+
+    # Python has its own answers to the first three, and no helpful message for the others.
+    __eq__ = __ne__ = __bool__ = __len__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
+    __add__ = __sub__ = __mul__ = __mod__ = __floordiv__ = __and__ = refuse

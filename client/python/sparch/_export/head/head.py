@@ -1,0 +1,254 @@
+"""Exports the head, and adds what it needs to the config and to the golden requests."""
+
+import importlib.util
+import logging
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from sparch._export import config as configs
+from sparch._export import golden, modules
+from sparch._export.head import graph, portable
+from sparch._export.head.arguments import MAPPING, Arguments
+from sparch._export.head.cut import Cut, Input, Lengths, Port
+from sparch.errors import ExportError
+
+HEAD_FILE = "head.onnx"
+# The numbers of candidates that it is traced with. No size is 0 or 1, which PyTorch would bake in.
+TRACED = [2, 4, 1]
+# How far ONNX Runtime may be from PyTorch, which sum in different orders: of an output's largest
+# value, and besides.
+RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
+
+
+def tolerance_of(values: torch.Tensor) -> float:
+    sizes = torch.cat([values.flatten().abs().nan_to_num(0, 0), torch.zeros(1)])
+    return RELATIVE_TOLERANCE * float(sizes.max()) + ABSOLUTE_TOLERANCE
+
+
+class Traced(nn.Module):
+    def __init__(self, cut: Cut, inputs: list[Input], unexpanded: bool) -> None:
+        super().__init__()
+        self.model = cut.model  # so that its weights are found
+        self.run = lambda tensors: cut.run(
+            dict(zip(inputs, tensors, strict=True)).__getitem__, unexpanded
+        )
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # Copies, since an output cannot also be an input, or another output.
+        return [value.clone() for value in self.run(tensors).values()]
+
+
+class HeadExport:
+    def __init__(
+        self,
+        model: nn.Module,
+        found: modules.Found,
+        arguments: Arguments,
+        request_only: Collection[str],
+    ) -> None:
+        if not importlib.util.find_spec("onnxscript"):
+            raise ExportError(
+                "exporting a head needs onnx and onnxscript: pip install 'sparch[export]'"
+            )
+        self.cut, self.dense, self.request_only = (
+            Cut(model, found, arguments, request_only),
+            arguments.dense,
+            request_only,
+        )
+        for name, tensor in modules.tensors_of(self.cut.model).items():
+            if tensor.device.type != "cpu":
+                raise ExportError(
+                    f"the head's weights must be on the CPU, but {name} is on {tensor.device}"
+                )
+        self.inputs: list[Input] = []
+        self.names: dict[Input, str] = {}
+        self.outputs = self.discover(unexpanded=True)
+        ports = [each.of if isinstance(each, Lengths) else each for each in self.inputs]
+        # Sequences are never repeated for the head, so it needs to know whose they are.
+        self.unexpanded = self.cut.explicit or any(
+            isinstance(p, Port) and p.sequence and p.request_only for p in ports
+        )
+        self.discover(self.unexpanded)
+        self.bytes = b""
+
+    def discover(self, unexpanded: bool) -> list[str]:
+        """Runs the head on made-up inputs, to list those that it asks for, and its outputs."""
+        self.unexpanded, self.inputs = unexpanded, [MAPPING] if unexpanded else []
+
+        def feed(input_: Input) -> torch.Tensor:
+            if input_ not in self.inputs:
+                self.inputs.append(input_)
+            return self.made_up(input_, TRACED)
+
+        with torch.no_grad():
+            return list(self.cut.run(feed, unexpanded))
+
+    def per_request(self, input_: Input) -> bool:
+        if isinstance(input_, str):
+            return self.unexpanded and input_ in self.request_only
+        return (
+            self.unexpanded and (input_.of if isinstance(input_, Lengths) else input_).request_only
+        )
+
+    def made_up(self, input_: Input, counts: Sequence[int]) -> torch.Tensor:
+        owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        rows = len(counts) if self.per_request(input_) else len(owners)
+        if isinstance(input_, Lengths):
+            return torch.full((rows,), 2)
+        if isinstance(input_, Port):
+            steps = [input_.padded_length] if input_.padded_length else []
+            return torch.zeros(
+                2 * rows if input_.sequence and not steps else rows, *steps, input_.dim
+            )
+        if input_ == MAPPING:
+            return owners
+        # The example's own rows, which are in whatever range the model needs.
+        picks = (
+            owners if input_ in self.request_only and not self.unexpanded else torch.arange(rows)
+        )
+        example = self.dense[input_]
+        return example.reshape(len(example), -1).float()[picks % len(example)]
+
+    def check_against_model(self) -> None:
+        with torch.no_grad():
+            fed, expected = self.cut.run_original()
+            actual = self.cut.run(lambda input_: fed[input_].cpu(), unexpanded=self.cut.explicit)
+        for name, values in expected.items():
+            if values.shape != actual[name].shape or not torch.allclose(
+                actual[name], values, 0, tolerance_of(values), True
+            ):
+                raise ExportError(
+                    f"cut at its embeddings, the model gives another {name!r} than it does whole"
+                )
+
+    def name_port(self, port: Port, config: Any) -> str:
+        """Its key, or if that means something else, the key of a new lookup."""
+        uses = configs.uses_of(config)
+        own = port.collection or "model"
+        use = next(
+            u
+            for u in uses
+            if u.key == port.key and u.collection in (own, f"{own} (request)", f"{own} (candidate)")
+        )
+        taken = [*(u.key for u in uses), *(group.name for group in config.groups), *self.outputs]
+        padded_length = use.lookup.max_length if use.lookup.padded else 0
+        if taken.count(port.key) == 1 and padded_length == port.padded_length:
+            return port.key
+        name = f"{port.key}@head"
+        while name in taken:
+            name += "'"
+        lookup = config.collections.add(name=name, request_only=port.request_only).lookups.add()
+        lookup.CopyFrom(use.lookup)
+        lookup.key, lookup.padded = name, port.padded_length > 0
+        lookup.max_length = port.padded_length or lookup.max_length
+        return name
+
+    def export(self, config: Any, defaults: Any) -> None:
+        for input_ in self.inputs:
+            port = input_.of if isinstance(input_, Lengths) else input_
+            if port not in self.names:
+                self.names[port] = port if isinstance(port, str) else self.name_port(port, config)
+            self.names.setdefault(input_, f"{self.names[port]}.lengths")
+        uses = configs.uses_of(config)
+        taken = {*(u.key for u in uses), *(group.name for group in config.groups)}
+        features = {u.lookup.feature for u in uses}
+        if clashes := (taken & {*self.outputs}) | (
+            {*taken, *features, *self.outputs} & {*self.dense}
+        ):
+            raise ExportError(
+                f"{sorted(clashes)} would each name two things; rename inputs or outputs"
+            )
+
+        model = self.trace()
+        groups: dict[tuple[str, ...], str] = {}
+        pooled = {
+            name
+            for port, name in self.names.items()
+            if isinstance(port, Port) and not port.sequence
+        }
+        graph.fuse_concatenations(
+            model.graph, pooled, lambda keys: groups.setdefault(tuple(keys), f"head.{len(groups)}")
+        )
+        graph.drop_unused_inputs(model.graph, keep=[MAPPING])
+        self.bytes = model.SerializeToString()
+
+        for keys, name in groups.items():
+            config.groups.add(name=name, keys=keys)
+        chosen = configs.per_name("dense_default", defaults, self.dense)
+        for name, example in self.dense.items():
+            values = torch.tensor(chosen.get(name, []), dtype=torch.float32).flatten().tolist()
+            if len(values) not in (0, 1, dim := example[0].numel()):
+                raise ExportError(
+                    f"dense_default: {name!r} needs 1 or {dim} values, not {len(values)}"
+                )
+            config.dense_features.add(
+                name=name, dim=dim, request_only=name in self.request_only, default_value=values
+            )
+        config.head.file, config.head.checksum = HEAD_FILE, xxhash.xxh3_128_hexdigest(self.bytes)
+
+    def trace(self) -> Any:
+        traced = Traced(self.cut, self.inputs, self.unexpanded).eval()
+        example = [self.made_up(input_, TRACED) for input_ in self.inputs]
+        shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in example],)
+        # It warns of every optional package that is not installed.
+        logger = logging.getLogger("torch.onnx")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                program = torch.export.export(
+                    traced, (example,), dynamic_shapes=shapes, strict=False
+                )
+                exported: Any = torch.onnx.export(program, verbose=False)
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise ExportError(
+                f"PyTorch cannot export the head for every batch size: {cause}"
+            ) from error
+        finally:
+            logger.setLevel(level)
+        model = exported.model_proto
+        old = [value.name for value in (*model.graph.input, *model.graph.output)]
+        graph.rename(
+            model.graph,
+            dict(zip(old, [*map(self.names.__getitem__, self.inputs), *self.outputs], strict=True)),
+        )
+        return model
+
+    def add_golden(self, entry: Any, answers: Mapping[str, golden.Answer]) -> None:
+        """`entry` is a GoldenRequest, and `answers` are its keys'."""
+        owners = self.made_up(MAPPING, entry.candidates)
+
+        def feed(input_: Input) -> torch.Tensor:
+            if isinstance(input_, str):
+                return self.made_up(input_, entry.candidates)
+            port = input_.of if isinstance(input_, Lengths) else input_
+            answer = answers[self.names[port]]
+            lengths = torch.tensor(answer.lengths)
+            if isinstance(input_, Lengths):
+                return lengths
+            if port.padded_length:
+                return portable.pad(answer.values, portable.offsets_of(lengths), port.padded_length)
+            return (
+                answer.values[owners]
+                if port.request_only and not self.unexpanded
+                else answer.values
+            )
+
+        for name, example in self.dense.items():
+            rows = len(entry.candidates) if name in self.request_only else len(owners)
+            entry.dense_features.add(
+                name=name, values=example[torch.arange(rows) % len(example)].flatten().tolist()
+            )
+        with torch.no_grad():
+            outputs = self.cut.run(feed, self.unexpanded)
+        for name, values in outputs.items():
+            tolerances = [tolerance_of(values)] * values.numel()
+            entry.keys.add(
+                name=name, from_head=True, values=values.flatten().tolist(), tolerances=tolerances
+            )

@@ -1,0 +1,99 @@
+"""FBGEMM's jagged and regrouping operators, in PyTorch's own, which ONNX has."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def pad(values: torch.Tensor, offsets: torch.Tensor, length: Any, fill: float = 0) -> torch.Tensor:
+    positions = offsets[:-1, None] + torch.arange(length)
+    rows = torch.cat([values.new_full((1, *values.shape[1:]), fill), values])
+    return torch.nn.functional.embedding(
+        torch.where(positions < offsets[1:, None], positions + 1, 0), rows
+    )
+
+
+def jagged_to_padded_dense(
+    values: torch.Tensor, offsets: Any, max_lengths: Any, padding_value: float = 0
+) -> torch.Tensor:
+    ((only,), (length,)) = offsets, max_lengths
+    return pad(values, only, length, padding_value)
+
+
+def jagged_2d_to_dense(
+    values: torch.Tensor, offsets: torch.Tensor, max_sequence_length: Any
+) -> torch.Tensor:
+    return pad(values, offsets, max_sequence_length)
+
+
+OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
+    "fbgemm.jagged_to_padded_dense": jagged_to_padded_dense,
+    "fbgemm.jagged_2d_to_dense": jagged_2d_to_dense,
+    "fbgemm.asynchronous_complete_cumsum": offsets_of,
+}
+
+
+class Portable(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return OPERATORS.get(str(func).removesuffix(".default"), func)(*args, **(kwargs or {}))
+
+
+def regroup(tensors: Sequence[Any], groups: Sequence[Sequence[str]]) -> list[torch.Tensor]:
+    by_key = {key: value for tensor in tensors for key, value in tensor.to_dict().items()}
+    return [torch.cat([by_key[key] for key in group], 1) for group in groups]
+
+
+@contextlib.contextmanager
+def portable_operators(torchrec: Any) -> Iterator[None]:
+    """`torchrec` is the package, or None if the model does without it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Portable())
+        if torchrec is not None:
+            stack.enter_context(
+                mock.patch.object(torchrec.KeyedTensor, "regroup", staticmethod(regroup))
+            )
+        yield
+
+
+def keyed_tensor(torchrec: Any, parts: Mapping[str, torch.Tensor]) -> Any:
+    """It hands out `parts` themselves, so that the graph does not join them only to split them."""
+    widths = [part.shape[1] for part in parts.values()]
+    methods = {"to_dict": lambda _: dict(parts), "__getitem__": lambda _, key: parts[key]}
+    return type("Pooled", (torchrec.KeyedTensor,), methods)(
+        list(parts), widths, torch.cat([*parts.values()], 1)
+    )
+
+
+def jagged_tensor(
+    torchrec: Any, values: torch.Tensor, lengths: torch.Tensor, owners: torch.Tensor | None
+) -> Any:
+    """With `owners`, row i is bag owners[i]. Only what the model asks for is worked out."""
+    offsets = offsets_of(lengths)
+
+    def of_rows(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if owners is None else tensor.index_select(0, owners)
+
+    def padded(_: Any, desired_length: Any = None, padding_value: float = 0) -> torch.Tensor:
+        length = of_rows(lengths).max().item() if desired_length is None else desired_length
+        return of_rows(pad(values, offsets, length, padding_value))
+
+    def flat(this: Any) -> torch.Tensor:
+        if owners is None:
+            return values
+        longest: Any = lengths.max().item()
+        positions = of_rows(offsets[:-1, None] + torch.arange(longest))
+        return values.index_select(0, positions[torch.arange(longest) < this.lengths()[:, None]])
+
+    own = of_rows(lengths)
+    methods = {"values": flat, "to_padded_dense": padded}
+    return type("Sequences", (torchrec.JaggedTensor,), methods)(
+        values, lengths=own, offsets=offsets_of(own)
+    )

@@ -1,0 +1,20 @@
+find_package(ZLIB REQUIRED)
+
+sparch_library(sparch_score
+  SOURCES
+    block.cc
+    cells.cc
+    delimited_source.cc
+    features.cc
+    inputs.cc
+    job.cc
+    json_source.cc
+    layout.cc
+    line_reader.cc
+    names.cc
+    scorer.cc
+    spool.cc
+    text_formats.cc
+  PUBLIC sparch_client sparse_arch
+  PRIVATE simdjson::simdjson ZLIB::ZLIB)
+sparch_optional_source(sparch_score arrow "parquet_format.cc;parquet_source.cc" parquet_absent.cc)

@@ -1,0 +1,247 @@
+#include <arrow/array.h>
+#include <arrow/compute/cast.h>
+#include <arrow/io/file.h>
+#include <arrow/record_batch.h>
+#include <arrow/scalar.h>
+#include <parquet/arrow/reader.h>
+#include <parquet/arrow/schema.h>
+#include <parquet/file_reader.h>
+#include <parquet/metadata.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "base/json.h"
+#include "client/score/arrow_errors.h"
+#include "client/score/names.h"
+#include "client/score/parquet.h"
+
+namespace sparch::score {
+namespace {
+
+using ArrayPtr = std::shared_ptr<arrow::Array>;
+
+constexpr int64_t kBatchRows = 4096;
+
+ArrayPtr Cast(const ArrayPtr& array, const std::shared_ptr<arrow::DataType>& type) {
+  return array->type()->Equals(type)
+             ? array
+             : Must(arrow::compute::Cast(*array, type, arrow::compute::CastOptions::Unsafe()));
+}
+
+ArrayPtr WithoutDictionary(const ArrayPtr& array) {
+  if (array->type_id() != arrow::Type::DICTIONARY) return array;
+  return Cast(array, static_cast<const arrow::DictionaryType&>(*array->type()).value_type());
+}
+
+bool IsText(arrow::Type::type type) {
+  return arrow::is_base_binary_like(type) || arrow::is_binary_view_like(type);
+}
+
+// Any kind of list, as one kind; or null.
+std::shared_ptr<arrow::LargeListArray> AsList(const ArrayPtr& array) {
+  if (!arrow::is_list(array->type_id())) return nullptr;
+  return std::static_pointer_cast<arrow::LargeListArray>(
+      Cast(array, arrow::large_list(array->type()->field(0))));
+}
+
+// As JSON writes it, or as a string where JSON has no such type.
+Column AsText(const ArrayPtr& given) {
+  const ArrayPtr array = WithoutDictionary(given);
+  const arrow::Type::type type = array->type_id();
+  Column column;
+  if (const auto list = AsList(array)) {
+    const int64_t first = list->value_offset(0);
+    const Column items =
+        AsText(list->values()->Slice(first, list->value_offset(list->length()) - first));
+    for (int64_t row = 0; row < list->length(); ++row) {
+      std::string text;
+      for (int64_t i = list->value_offset(row) - first; i < list->value_offset(row + 1) - first;
+           ++i) {
+        const std::string_view item = items.Cell(i);
+        text +=
+            Cat(text.empty() ? "" : ",",
+                items.is_json[i] ? std::string(item.empty() ? "null" : item) : JsonString(item));
+      }
+      column.AddCell(list->IsNull(row) ? "" : Cat("[", text, "]"), /*json=*/true);
+    }
+    return column;
+  }
+  const bool plain = !arrow::is_nested(type) && type != arrow::Type::EXTENSION;
+  const auto texts =
+      plain ? std::static_pointer_cast<arrow::LargeStringArray>(Cast(array, arrow::large_utf8()))
+            : nullptr;
+  const bool number = arrow::is_numeric(type) || type == arrow::Type::BOOL;
+  for (int64_t row = 0; row < array->length(); ++row) {
+    if (array->IsNull(row)) {
+      column.AddCell("", /*json=*/true);
+      continue;
+    }
+    const std::string text =
+        plain ? texts->GetString(row) : Must(array->GetScalar(row))->ToString();
+    column.AddCell(text,
+                   number && text.find_first_of("ni") == std::string::npos);  // not nan or inf
+  }
+  return column;
+}
+
+Column AsFeature(const ArrayPtr& given, const std::string& name, Rows& rows) {
+  const ArrayPtr array = WithoutDictionary(given);
+  const auto list = AsList(array);
+  const int64_t first = list ? list->value_offset(0) : 0;
+  const ArrayPtr items = list ? WithoutDictionary(list->values()->Slice(
+                                    first, list->value_offset(list->length()) - first))
+                              : array;
+  const arrow::Type::type type = items->type_id();
+  if (IsText(type) || type == arrow::Type::NA) return AsText(array);
+  if (arrow::is_decimal(type)) {
+    Column column = AsText(array);
+    column.is_json.assign(column.is_json.size(), true);
+    return column;
+  }
+  if (!arrow::is_numeric(type) && type != arrow::Type::BOOL)
+    throw std::runtime_error(Cat("column ", Quote(name), " holds ", given->type()->ToString(),
+                                 ", not numbers, text or lists of them"));
+
+  const bool floats = arrow::is_floating(type);
+  Column column{.kind = floats ? Column::Kind::kFloats : Column::Kind::kIntegers,
+                .is_unsigned = type == arrow::Type::UINT64};
+  column.exact_below =
+      type == arrow::Type::DOUBLE ? 0x1p53 : (type == arrow::Type::FLOAT ? 0x1p24 : 0x1p11);
+  const ArrayPtr wide = Cast(items, floats ? arrow::float64() : arrow::int64());
+  const auto fill = [&]<typename T>(std::vector<T>& out) {
+    const T* values = wide->data()->GetValues<T>(1);
+    if (array->null_count() == 0 && !list) {
+      out.assign(values, values + array->length());
+      column.starts.resize(out.size() + 1);
+      return std::iota(column.starts.begin(), column.starts.end(), 0);
+    }
+    for (int64_t row = 0; row < array->length(); ++row) {
+      const int64_t begin = list ? list->value_offset(row) - first : row;
+      const int64_t end = array->IsNull(row) ? begin : begin + (list ? list->value_length(row) : 1);
+      for (int64_t i = begin; i < end; ++i) {
+        const bool null = list && wide->IsNull(i);
+        if (null && !floats) rows.faults.try_emplace(row, Fault{name, "its list has a null"});
+        out.push_back(null ? std::numeric_limits<T>::quiet_NaN() : values[i]);
+      }
+      column.starts.push_back(out.size());
+    }
+  };
+  floats ? fill(column.floats) : fill(column.integers);
+  return column;
+}
+
+void AddLeaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
+  if (field.is_leaf()) leaves.push_back(field.column_index);
+  for (const parquet::arrow::SchemaField& child : field.children) AddLeaves(child, leaves);
+}
+
+class ParquetSource final : public Source {
+ public:
+  ParquetSource(const std::string& path, const ReadOptions& options)
+      : name_(Escape(path)), options_(options) {
+    // These keep it from holding a whole row group.
+    parquet::ReaderProperties streaming;
+    streaming.enable_buffered_stream();
+    streaming.set_page_checksum_verification(true);
+    parquet::ArrowReaderProperties batches(/*use_threads=*/false);
+    batches.set_pre_buffer(false);
+    batches.set_batch_size(kBatchRows);
+    parquet::arrow::FileReaderBuilder builder;
+    Must(builder.Open(Must(arrow::io::ReadableFile::Open(path)), streaming));
+    Must(builder.properties(batches)->Build(&file_));
+    metadata_ = file_->parquet_reader()->metadata();
+
+    const auto& fields = file_->manifest().schema_fields;
+    std::vector<std::string> names;
+    names.reserve(fields.size());
+    for (const auto& field : fields) names.push_back(field.field->name());
+    const auto positions = MatchColumns(names, options.wanted);
+    if (!positions.ok()) throw std::runtime_error(std::string(positions.status().message()));
+    std::map<size_t, int> read;  // by position in the file, its position in a batch
+    for (const std::optional<size_t> position : *positions) {
+      if (position && read.emplace(*position, read.size()).second)
+        AddLeaves(fields[*position], leaves_);
+      columns_.push_back(position ? read[*position] : -1);
+    }
+  }
+
+  absl::StatusOr<Rows> Read(size_t count) override {
+    return Guard(name_, [&] {
+      Rows rows{.file = name_, .unit = "row"};
+      const std::shared_ptr<arrow::RecordBatch> batch =
+          Next(static_cast<int64_t>(count), rows.places);
+      arrow::ArrayVector typed;
+      for (size_t c = 0; batch != nullptr && c < columns_.size(); ++c) {
+        const Wanted& wanted = options_.wanted[c];
+        if (columns_[c] < 0 || (wanted.kept && options_.typed)) {
+          rows.columns.push_back({.starts = std::vector<size_t>(rows.size() + 1),
+                                  .is_json = std::vector<bool>(rows.size())});
+          if (wanted.kept) typed.push_back(WithoutDictionary(batch->column(columns_[c])));
+          continue;
+        }
+        const ArrayPtr array = batch->column(columns_[c]);
+        rows.columns.push_back(wanted.kept ? AsText(array) : AsFeature(array, wanted.name, rows));
+      }
+      if (options_.typed) rows.typed = std::make_shared<arrow::ArrayVector>(std::move(typed));
+      return rows;
+    });
+  }
+
+  absl::StatusOr<uint64_t> Skip(uint64_t count) override {
+    return Guard(name_, [&] {
+      uint64_t skipped = 0;
+      while (batches_ == nullptr && next_group_ < metadata_->num_row_groups() &&
+             std::cmp_less_equal(metadata_->RowGroup(next_group_)->num_rows(), count - skipped)) {
+        skipped += metadata_->RowGroup(next_group_++)->num_rows();
+      }
+      rows_read_ += skipped;
+      std::vector<uint64_t> places;
+      if (skipped == 0) Next(static_cast<int64_t>(std::min<uint64_t>(count, kBatchRows)), places);
+      return skipped + places.size();
+    });
+  }
+
+  double fraction() const override {
+    return static_cast<double>(rows_read_) /
+           static_cast<double>(std::max<int64_t>(metadata_->num_rows(), 1));
+  }
+
+ private:
+  // Null at the end.
+  std::shared_ptr<arrow::RecordBatch> Next(int64_t count, std::vector<uint64_t>& places) {
+    while (left_ == nullptr || left_->num_rows() == 0) {
+      if (batches_ == nullptr && next_group_ == metadata_->num_row_groups()) return nullptr;
+      if (batches_ == nullptr)
+        batches_ = Must(file_->GetRecordBatchReader({next_group_++}, leaves_));
+      left_ = Must(batches_->Next());
+      if (left_ == nullptr) batches_ = nullptr;
+    }
+    std::shared_ptr<arrow::RecordBatch> batch = left_->Slice(0, count);
+    left_ = left_->Slice(batch->num_rows());
+    for (int64_t row = 0; row < batch->num_rows(); ++row) places.push_back(++rows_read_);
+    return batch;
+  }
+
+  const std::string name_;
+  const ReadOptions& options_;
+  std::unique_ptr<parquet::arrow::FileReader> file_;
+  std::shared_ptr<parquet::FileMetaData> metadata_;
+  std::vector<int> leaves_;
+  std::vector<int> columns_;  // of each wanted one in a batch, or -1
+  int next_group_ = 0;
+  std::unique_ptr<arrow::RecordBatchReader> batches_;  // of the row group that is open
+  std::shared_ptr<arrow::RecordBatch> left_;
+  uint64_t rows_read_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Source>> OpenParquet(const std::string& path,
+                                                    const ReadOptions& options) {
+  return Guard(Escape(path), [&]() -> std::unique_ptr<Source> {
+    return std::make_unique<ParquetSource>(path, options);
+  });
+}
+
+}  // namespace sparch::score

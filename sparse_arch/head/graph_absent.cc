@@ -1,0 +1,15 @@
+#include "sparse_arch/head/graph.h"
+
+namespace sparch {
+
+absl::StatusOr<std::unique_ptr<Graph>> Graph::Load(std::span<const std::byte> /*bytes*/,
+                                                   const std::string& /*folder*/,
+                                                   const std::string& /*provider*/) {
+  return absl::FailedPreconditionError(
+      "this build has no ONNX Runtime; install micromamba or conda, or set ONNXRUNTIME_ROOT to a "
+      "release of ONNX Runtime, and run scripts/build again");
+}
+
+std::string Graph::Library() { return "no ONNX Runtime"; }
+
+}  // namespace sparch

@@ -1,0 +1,132 @@
+#include <onnxruntime_cxx_api.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "sparse_arch/head/graph.h"
+
+namespace sparch {
+namespace {
+
+// In DataType's order.
+constexpr std::array kElementTypes = {
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64};
+
+// Never destroyed, because sessions may outlive static objects. Errors come back as exceptions, so
+// its own log would only repeat them.
+Ort::Env& Environment() {
+  static auto* const kEnvironment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "sparch");
+  return *kEnvironment;
+}
+
+Graph::Port Describe(const Ort::AllocatedStringPtr& name, const Ort::TypeInfo& info) {
+  Graph::Port port{name.get()};
+  if (info.GetONNXType() != ONNX_TYPE_TENSOR) return port;
+  const auto tensor = info.GetTensorTypeAndShapeInfo();
+  const auto* type = std::ranges::find(kElementTypes, tensor.GetElementType());
+  if (type != kElementTypes.end()) port.type = static_cast<DataType>(type - kElementTypes.begin());
+  port.shape = tensor.GetShape();
+  return port;
+}
+
+absl::Status AddProvider(const std::string& name, Ort::SessionOptions& options) {
+  const std::vector<std::string> offered = Ort::GetAvailableProviders();
+  if (name.empty() || name == "CPUExecutionProvider") return absl::OkStatus();
+  if (std::ranges::count(offered, name) == 0)
+    return Invalid("provider ", Quote(name),
+                   " is not among this ONNX Runtime's: ", absl::StrJoin(offered, ", "));
+  if (name == "CUDAExecutionProvider") {
+    options.AppendExecutionProvider_CUDA(OrtCUDAProviderOptions());
+  } else if (name == "TensorrtExecutionProvider") {
+    OrtTensorRTProviderOptionsV2* defaults = nullptr;
+    Ort::ThrowOnError(Ort::GetApi().CreateTensorRTProviderOptions(&defaults));
+    const std::unique_ptr<OrtTensorRTProviderOptionsV2, void (*)(OrtTensorRTProviderOptionsV2*)>
+        owner(defaults, Ort::GetApi().ReleaseTensorRTProviderOptions);
+    options.AppendExecutionProvider_TensorRT_V2(*defaults);
+  } else {
+    options.AppendExecutionProvider(name, {});
+  }
+  return absl::OkStatus();
+}
+
+class OnnxGraph final : public Graph {
+ public:
+  OnnxGraph(std::span<const std::byte> bytes, const Ort::SessionOptions& options)
+      : session_(Environment(), bytes.data(), bytes.size(), options) {
+    Ort::AllocatorWithDefaultOptions allocator;
+    for (size_t i = 0; i < session_.GetInputCount(); ++i)
+      inputs_.push_back(
+          Describe(session_.GetInputNameAllocated(i, allocator), session_.GetInputTypeInfo(i)));
+    for (size_t i = 0; i < session_.GetOutputCount(); ++i)
+      outputs_.push_back(
+          Describe(session_.GetOutputNameAllocated(i, allocator), session_.GetOutputTypeInfo(i)));
+    for (const Port& input : inputs_) input_names_.push_back(input.name.c_str());
+  }
+
+  const std::vector<Port>& inputs() const override { return inputs_; }
+  const std::vector<Port>& outputs() const override { return outputs_; }
+
+  absl::Status Run(std::span<const Value> inputs, std::span<const uint32_t> outputs,
+                   Taker take) const override try {
+    std::vector<Ort::Value> values;
+    values.reserve(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto& [data, shape] = inputs[i];
+      const DataType type = *inputs_[i].type;
+      const size_t bytes =
+          std::reduce(shape.begin(), shape.end(), SizeOf(type), std::multiplies<size_t>());
+      values.push_back(Ort::Value::CreateTensor(host_, const_cast<void*>(data), bytes, shape.data(),
+                                                shape.size(),
+                                                kElementTypes.at(static_cast<size_t>(type))));
+    }
+    std::vector<const char*> names;
+    names.reserve(outputs.size());
+    for (const uint32_t output : outputs) names.push_back(outputs_[output].name.c_str());
+    const std::vector<Ort::Value> results =
+        session_.Run(Ort::RunOptions(), input_names_.data(), values.data(), values.size(),
+                     names.data(), names.size());
+    absl::Status status;
+    for (size_t i = 0; i < results.size() && status.ok(); ++i)
+      status = take(
+          i, {results[i].GetTensorRawData(), results[i].GetTensorTypeAndShapeInfo().GetShape()});
+    return status;
+  } catch (const std::exception& error) {
+    return Invalid("the head fails: ",
+                   Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
+  }
+
+ private:
+  mutable Ort::Session session_;  // Run is thread-safe, though not const
+  Ort::MemoryInfo host_ = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
+  std::vector<Port> inputs_;
+  std::vector<Port> outputs_;
+  std::vector<const char*> input_names_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Graph>> Graph::Load(std::span<const std::byte> bytes,
+                                                   const std::string& folder,
+                                                   const std::string& provider) try {
+  Environment();
+  Ort::SessionOptions options;
+  // The server's own threads each run a request.
+  options.SetIntraOpNumThreads(1);
+  // Both keep memory for every size of request that they have seen.
+  options.DisableCpuMemArena();
+  options.DisableMemPattern();
+  options.AddConfigEntry("session.model_external_initializers_file_folder_path", folder.c_str());
+  if (auto status = AddProvider(provider, options); !status.ok()) return status;
+  return std::make_unique<OnnxGraph>(bytes, options);
+} catch (const std::exception& error) {
+  return Invalid(Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
+}
+
+std::string Graph::Library() { return "ONNX Runtime " + Ort::GetVersionString(); }
+
+}  // namespace sparch

@@ -1,0 +1,194 @@
+#include "sparse_arch/head/head.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "sparse_arch/head/feed.h"
+#include "sparse_arch/limits.h"
+
+namespace sparch {
+namespace {
+
+using Kind = Head::Input::Kind;
+
+// The most candidates of a trial.
+constexpr int32_t kTrialRows = 7;
+constexpr size_t kMaxTrialFloats = size_t{1} << 28;
+
+std::string ShapeText(std::span<const int64_t> shape) {
+  const auto size = [](std::string* out, int64_t each) { *out += each < 0 ? "any" : Cat(each); };
+  return Cat("[", absl::StrJoin(shape, ", ", size), "]");
+}
+
+class Binder {
+ public:
+  Binder(Head& head, Schema& schema) : head_(head), schema_(schema) {}
+
+  absl::Status MatchInputs() {
+    const std::vector<Graph::Port>& ports = head_.graph->inputs();
+    head_.unexpanded = std::ranges::count(ports, kMappingInput, &Graph::Port::name) > 0;
+    for (const Graph::Port& port : ports) {
+      absl::StatusOr<Head::Input> input = Match(port.name);
+      const absl::Status status = input.ok() ? CheckPort(port, *input) : input.status();
+      if (!status.ok()) return At(status, "input ", Quote(port.name));
+      head_.inputs.push_back(*input);
+    }
+    if (head_.embeddings.empty()) return Invalid("it takes none of the model's groups or keys");
+    schema_.head_features.assign(features_.begin(), features_.end());
+    return absl::OkStatus();
+  }
+
+  absl::Status LearnOutputs() {
+    const std::vector<Graph::Port>& ports = head_.graph->outputs();
+    for (const Graph::Port& port : ports) {
+      if (auto status = CheckName("head's output", port.name); !status.ok()) return status;
+      if (port.type != DataType::kFp32)
+        return Invalid("output ", Quote(port.name), " is not of float32");
+      if (Has(port.name))
+        return Invalid("output ", Quote(port.name), " has the name of a group or a key");
+    }
+    if (ports.empty()) return Invalid("it has no outputs");
+
+    // Every bag has one id.
+    size_t widest = 0;
+    for (const Head::Embedding& each : head_.embeddings)
+      widest =
+          std::max(widest, size_t{each.shape.columns} * std::max(each.shape.padded_length, 1U));
+    for (const DenseFeature& dense : schema_.dense) widest = std::max<size_t>(widest, dense.dim);
+    if (widest * kTrialRows > kMaxTrialFloats)
+      return Invalid("an input has ", widest, " values a row");
+    const std::vector<float> zeros(widest * kTrialRows);
+    const std::vector<int32_t> ones(kTrialRows, 1);
+    const std::vector<HeadFeed::Embedding> embeddings(head_.embeddings.size(),
+                                                      {zeros.data(), ones.data()});
+    const std::vector<const float*> dense(schema_.dense.size(), zeros.data());
+
+    std::vector<uint32_t> all(ports.size());
+    std::iota(all.begin(), all.end(), 0);
+    // Two, so that a fixed size is not taken for the number of requests or of candidates.
+    for (std::vector<int32_t> candidates : {std::vector{3, 4}, {2, 1, 2}}) {
+      const int32_t total = std::reduce(candidates.begin(), candidates.end());
+      if (head_.one_request_at_a_time) candidates = {total};
+      HeadFeed feed(head_, schema_, embeddings, dense);
+      absl::Status status =
+          head_.graph->Run(feed.Next(candidates), all, [&](size_t i, const Graph::Value& value) {
+            return LearnOutput(i, value.shape, std::ssize(candidates), total);
+          });
+      if (!status.ok()) return status;
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  bool Has(std::string_view name) const {
+    return schema_.group_index.Find(name) || schema_.key_index.Find(name);
+  }
+
+  absl::StatusOr<Head::Input> Match(std::string_view name) {
+    if (name == kMappingInput) return Head::Input{Kind::kMapping};
+    if (const auto dense = schema_.dense_index.Find(name)) {
+      schema_.dense[*dense].used = true;
+      return Head::Input{Kind::kDense, *dense};
+    }
+    if (Has(name)) return Head::Input{Kind::kEmbedding, AddEmbedding(name)};
+    if (name.ends_with(kLengthsSuffix)) {
+      const std::string_view stem = name.substr(0, name.size() - kLengthsSuffix.size());
+      if (const uint32_t index = Has(stem) ? AddEmbedding(stem) : UINT32_MAX;
+          index != UINT32_MAX && head_.embeddings[index].shape.sequence) {
+        return Head::Input{Kind::kLengths, index};
+      }
+    }
+    return Invalid("the model has no such group, key, dense feature, or lengths of a sequence");
+  }
+
+  uint32_t AddEmbedding(std::string_view name) {
+    const auto [index, is_new] = embedding_index_.Add(name);
+    if (!is_new) return index;
+    Plan plan;
+    plan.Compile(schema_, {&name, 1}, {}).IgnoreError();  // CompileSchema has seen it succeed
+    for (const Plan::Step& step : plan.steps())
+      features_.insert(schema_.lookups[step.lookup].feature);
+
+    Head::Embedding& added = head_.embeddings.emplace_back(
+        Head::Embedding{Cat("head input ", index), {std::string(name)}, plan.outputs()[0]});
+    added.shape.name = {};
+    if (const auto group = schema_.group_index.Find(name)) {
+      added.keys.clear();
+      for (const uint32_t key : schema_.groups[*group].keys)
+        added.keys.push_back(schema_.keys[key].name);
+    }
+    if (head_.unexpanded || !added.shape.request_only) return index;
+    head_.one_request_at_a_time |= added.shape.sequence;
+    added.shape.request_only = added.shape.sequence;
+    return index;
+  }
+
+  absl::Status CheckPort(const Graph::Port& port, Head::Input& input) const {
+    const bool integers = input.kind == Kind::kLengths || input.kind == Kind::kMapping;
+    if (!port.type || (integers ? !IsInteger(*port.type) : *port.type != DataType::kFp32))
+      return Invalid("it must be of ", integers ? "int32 or int64" : "float32");
+    std::vector<int64_t> shape = {-1};
+    if (input.kind == Kind::kDense) shape.push_back(schema_.dense[input.index].dim);
+    if (input.kind == Kind::kEmbedding) {
+      const Plan::Output& output = head_.embeddings[input.index].shape;
+      if (output.padded_length > 0) shape.push_back(output.padded_length);
+      shape.push_back(output.columns);
+    }
+    input.flat = port.shape.size() == 1 && shape.size() == 2 && shape[1] == 1;
+    if (input.flat) shape.pop_back();
+    // A graph that gets one request at a time may count on that.
+    if (head_.one_request_at_a_time && shape.size() != 2 && !port.shape.empty() &&
+        port.shape[0] == 1 && input.kind != Kind::kDense &&
+        head_.embeddings[input.index].shape.request_only) {
+      shape[0] = 1;
+    }
+    const auto fits = [](int64_t declared, int64_t given) {
+      return declared < 0 || declared == given;
+    };
+    if (port.shape.empty() || std::ranges::equal(port.shape, shape, fits)) return absl::OkStatus();
+    return Invalid("the graph wants the shape ", ShapeText(port.shape), ", but the model gives ",
+                   ShapeText(shape));
+  }
+
+  absl::Status LearnOutput(size_t index, const std::vector<int64_t>& shape, int64_t requests,
+                           int64_t candidates) {
+    const std::string& name = head_.graph->outputs()[index].name;
+    if (index == schema_.head_outputs.size() && !shape.empty() && shape.size() <= 3) {
+      schema_.head_output_index.Add(name);
+      schema_.head_outputs.push_back(
+          {name, shape[0] == requests, {shape.begin() + 1, shape.end()}});
+    }
+    const HeadOutput* output =
+        index < schema_.head_outputs.size() ? &schema_.head_outputs[index] : nullptr;
+    if (output == nullptr || shape != output->Shape(requests, candidates)) {
+      return Invalid("output ", Quote(name), " has the shape ", ShapeText(shape), " for ", requests,
+                     " requests with ", candidates,
+                     " candidates; it needs a row of a fixed shape for each of either, and at most "
+                     "three dimensions");
+    }
+    if (output->columns() > 0 && output->columns() <= kMaxColumns) return absl::OkStatus();
+    return Invalid("output ", Quote(name), " has ", output->columns(), " values a row");
+  }
+
+  Head& head_;
+  Schema& schema_;
+  NameIndex embedding_index_;
+  std::set<uint32_t> features_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Head>> Head::Bind(std::unique_ptr<Graph> graph,
+                                                       Schema& schema) {
+  auto head = std::make_shared<Head>(Head{std::move(graph)});
+  Binder binder(*head, schema);
+  absl::Status status = binder.MatchInputs();
+  if (status.ok()) status = binder.LearnOutputs();
+  if (!status.ok()) return status;
+  return head;
+}
+
+}  // namespace sparch

@@ -1,0 +1,201 @@
+"""Whole models, exported with a head, against PyTorch's own scores."""
+
+import onnx
+import pytest
+import torch
+from heads import needs_onnx_runtime
+from programs import serve, sparch
+from torch import nn
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+    KeyedTensor,
+)
+from torchrec.models.dlrm import DLRM, DLRM_DCN
+
+import sparch as package
+
+ROWS, DIM = 50, 8
+pytestmark = needs_onnx_runtime
+
+
+def bags(*features):
+    return EmbeddingBagCollection(
+        [EmbeddingBagConfig(ROWS, DIM, f"t_{name}", feature_names=[name]) for name in features]
+    )
+
+
+def random_bags(count, longest):
+    return [torch.randint(ROWS, (int(n),)).tolist() for n in torch.randint(longest + 1, (count,))]
+
+
+def repeat(rows, counts):
+    return [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
+
+
+def jagged(features):
+    rows = [bag for each in features.values() for bag in each]
+    ids = torch.tensor([id_ for bag in rows for id_ in bag], dtype=torch.int64)
+    return KeyedJaggedTensor.from_lengths_sync(list(features), ids, torch.tensor([*map(len, rows)]))
+
+
+def assert_same(reply, name, expected):
+    torch.testing.assert_close(torch.tensor(reply[name]), expected.detach())
+
+
+def graph_of(folder):
+    return onnx.load(folder / "head.onnx").graph
+
+
+@pytest.mark.parametrize("kind", [DLRM, DLRM_DCN])
+def test_torchrecs_own_models(folder, kind):
+    # "cat_1" is also what PyTorch calls a value inside the graph.
+    cross = {"dcn_num_layers": 2, "dcn_low_rank_dim": 4} if kind is DLRM_DCN else {}
+    model = kind(bags("user", "cat_1", "item"), 5, [16, DIM], [16, 1], **cross)
+    example = torch.randn(1, 5), jagged({name: [[1]] for name in ("user", "cat_1", "item")})
+    package.export(model, folder, example_inputs=example, request_only=["user"])
+    assert [value.name for value in graph_of(folder).input] == ["dense_features", "head.0"]
+    assert "score" in sparch("verify", folder)
+    sparch("quantize", folder, folder.with_name("small"))
+    sparch("verify", folder.with_name("small"))
+
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        for counts in ([1], [3, 0, 1500, 2]):
+            users, total = random_bags(len(counts), 9), sum(counts)
+            items = {"cat_1": random_bags(total, 3), "item": random_bags(total, 1)}
+            dense = torch.randn(total, 5)
+            reply = client.predict(
+                "model",
+                {"user": users},
+                items | {"dense_features": package.Dense(dense)},
+                counts=counts,
+            )
+            assert list(reply) == ["score"]
+            assert_same(
+                reply, "score", model(dense, jagged({"user": repeat(users, counts)} | items))
+            )
+
+
+class Din(nn.Module):
+    """Each candidate attends over its user's history."""
+
+    def __init__(self, pad):
+        super().__init__()
+        self.sequences = EmbeddingCollection(
+            [EmbeddingConfig(ROWS, DIM, "goods", feature_names=["history", "item"])]
+        )
+        self.profile, self.pad = bags("tags"), pad
+        self.attention = nn.Sequential(nn.Linear(3 * DIM, 8), nn.Sigmoid(), nn.Linear(8, 1))
+        self.top = nn.Sequential(
+            nn.Linear(3 * DIM + 1, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.PReLU(), nn.Linear(8, 1)
+        )
+
+    def forward(self, features, age):
+        rows = self.sequences(features)
+        history, item = self.pad(rows["history"]), rows["item"].to_padded_dense(1)
+        target = item.expand_as(history)
+        weights = self.attention(torch.cat([history, target, history * target], 2))
+        real = torch.arange(history.shape[1]) < features["history"].lengths()[:, None]
+        interest = (weights.masked_fill(~real[..., None], -1e9).softmax(1) * history).sum(1)
+        joined = torch.cat([interest, item[:, 0], self.profile(features).values(), age[:, None]], 1)
+        return {"click": self.top(joined).sigmoid().squeeze(1), "interest": interest}
+
+
+@pytest.mark.parametrize(
+    "pad",
+    [
+        lambda rows: rows.to_padded_dense(6),
+        lambda rows: rows.to_padded_dense(),
+        lambda rows: torch.ops.fbgemm.jagged_2d_to_dense(rows.values(), rows.offsets(), 6),
+    ],
+)
+def test_attention_over_a_request_only_history(folder, pad):
+    model = Din(pad)
+    example = {
+        "features": jagged({"history": [[1, 2], [3]], "item": [[4], [5]], "tags": [[], [6]]}),
+        "age": torch.rand(2),
+    }
+    package.export(model, folder, example_inputs=example, request_only=["history", "tags", "age"])
+    assert model.training
+    assert "candidate_to_request" in [value.name for value in graph_of(folder).input]
+    counts = [4, 1, 0, 30]
+    users = {"history": [[7, 8, 9], [], [1], list(range(10))], "tags": random_bags(4, 3)}
+    items, age = {"item": [[i] for i in range(35)]}, torch.rand(4)
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        reply = client.predict("model", users | {"age": package.Dense(age)}, items, counts=counts)
+    repeated = jagged({name: repeat(rows, counts) for name, rows in users.items()} | items)
+    for name, expected in model.eval()(
+        repeated, age.repeat_interleave(torch.tensor(counts))
+    ).items():
+        assert_same(reply, name, expected)
+
+
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items, self.tower = (
+            bags("a", "b"),
+            bags("a2", "c"),
+            nn.Linear(2 * DIM, 2 * DIM),
+        )
+
+    def forward(self, user, item, candidate_to_request):
+        tower = self.tower(self.users(user).values())
+        (items,) = KeyedTensor.regroup([self.items(item)], [["c", "a2"]])
+        return (tower[candidate_to_request] * items).sum(1), tower
+
+
+def test_a_user_tower_runs_once(folder):
+    model, user, item = (
+        TwoTowers(),
+        {name: random_bags(2, 4) for name in "ab"},
+        {name: random_bags(5, 2) for name in ("a2", "c")},
+    )
+    example = jagged(user), jagged(item), torch.tensor([0, 0, 1, 1, 1])
+    package.export(model, folder, example_inputs=example, request_only=["a", "b"])
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        reply = client.predict("model", user, item, counts=[2, 3])
+    assert reply["score_1"].shape == (2, 2 * DIM)
+    for name, expected in zip(reply, model(*example), strict=True):
+        assert_same(reply, name, expected)
+
+
+class Plain(nn.Module):
+    def __init__(self, misuse=None):
+        super().__init__()
+        self.recent, self.tags = nn.Embedding(ROWS, DIM), nn.EmbeddingBag(ROWS, DIM)
+        self.positions, self.misuse = nn.Embedding(3, DIM), misuse or (lambda ids: ids)
+
+    def forward(self, recent, tags):
+        placed = self.recent(self.misuse(recent)) * self.positions(torch.arange(3))
+        return (placed.sum(1) * self.tags(tags)).sum(1, keepdim=True)
+
+
+def test_plain_pytorch_embeddings(folder):
+    model, recent, tags = Plain(), torch.randint(ROWS, (4, 3)), torch.randint(ROWS, (4, 2))
+    package.export(model, folder, example_inputs=(recent, tags), exclude=["positions"])
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        assert_same(
+            client.predict("model", None, {"recent": recent, "tags": tags}),
+            "score",
+            model(recent, tags),
+        )
+
+
+@pytest.mark.parametrize(
+    ("misuse", "exclude", "cause"),
+    [
+        (lambda ids: ids % 7, ["positions"], "uses recent itself"),
+        (lambda ids: ids if (ids != 0) is not None else None, ["positions"], "uses recent itself"),
+        (lambda ids: torch.clamp(ids, 0, 5), ["positions"], "uses recent itself"),
+        (None, [], "positions.*exclude="),
+    ],
+)
+def test_what_a_head_cannot_do_is_refused(folder, misuse, exclude, cause):
+    example = torch.randint(ROWS, (4, 3)), torch.randint(ROWS, (4, 2))
+    with pytest.raises(package.ExportError, match=cause):
+        package.export(Plain(misuse), folder, example_inputs=example, exclude=exclude)
+    assert not folder.exists()
