@@ -16,6 +16,7 @@ void Features::Parse(Rows& rows) {
     values.ids.clear();
     values.floats.clear();
     values.has_weights = false;
+    if (dense ? CopyDense(feature, rows, values) : CopyBags(feature, rows, values)) continue;
     for (size_t row = 0; row < rows.size(); ++row) {
       size_t column = 0;
       const absl::Status status = dense ? ParseDense(feature, rows, row, values, column)
@@ -28,7 +29,43 @@ void Features::Parse(Rows& rows) {
       }
       values.starts.push_back(values.floats.size());
     }
+    if (!dense && !values.has_weights) values.floats.clear();
   }
+}
+
+bool Features::CopyBags(const Layout::Feature& feature, const Rows& rows, Values& values) {
+  const Column& column = rows.columns[feature.columns[0]];
+  const auto is_empty = [&](size_t c) { return rows.columns[c].starts.back() == 0; };
+  if (feature.weighted || feature.columns.size() > 1 || column.kind != Column::Kind::kIntegers ||
+      !std::ranges::all_of(feature.weights, is_empty)) {
+    return false;
+  }
+  values.starts = column.starts;
+  values.ids = column.integers;
+  return true;
+}
+
+bool Features::CopyDense(const Layout::Feature& feature, const Rows& rows, Values& values) {
+  const size_t dim = feature.defaults.size();
+  const auto is_plain = [&](size_t c) {
+    const Column& column = rows.columns[c];
+    const auto fits = [](double value) {
+      return std::abs(value) <= std::numeric_limits<float>::max();
+    };
+    return column.floats.size() == rows.size() &&
+           std::ranges::adjacent_find(column.starts) == column.starts.end() &&
+           std::ranges::all_of(column.floats, fits);
+  };
+  if (feature.columns.size() != dim || !std::ranges::all_of(feature.columns, is_plain))
+    return false;
+  values.floats.resize(rows.size() * dim);
+  for (size_t d = 0; d < dim; ++d) {
+    const std::vector<double>& column = rows.columns[feature.columns[d]].floats;
+    for (size_t row = 0; row < column.size(); ++row)
+      values.floats[row * dim + d] = static_cast<float>(column[row]);
+  }
+  for (size_t row = 1; row <= rows.size(); ++row) values.starts.push_back(row * dim);
+  return true;
 }
 
 absl::Status Features::ParseBag(const Layout::Feature& feature, const Rows& rows, size_t row,

@@ -31,6 +31,9 @@ class Features {
     bool has_weights = false;
   };
 
+  // Whole columns at once, if they are typed and need nothing more; otherwise these return false.
+  static bool CopyBags(const Layout::Feature& feature, const Rows& rows, Values& values);
+  static bool CopyDense(const Layout::Feature& feature, const Rows& rows, Values& values);
   // These two set `column` to the one that an error is about.
   absl::Status ParseBag(const Layout::Feature& feature, const Rows& rows, size_t row,
                         Values& values, size_t& column) const;

@@ -69,7 +69,8 @@ std::string JobName(const Options& options, const Inputs& inputs, const v1::Mode
   return HashOf(std::as_bytes(std::span(facts)));
 }
 
-// Each thread in turn reads a block, then scores and encodes it alone, then in turn writes it.
+// Each thread in turn reads a block, then scores and encodes it alone, and leaves it to be written
+// in order.
 class Pipeline {
  public:
   struct Parts {
@@ -110,11 +111,20 @@ class Pipeline {
     for (Turn turn; Read(turn); turn = {}) {
       if (turn.status.ok()) turn.status = Score(features, turn);
       MutexLock lock(write_mutex_);
-      while (written_ != turn.number) lock.Wait(turn_over_);
-      if (failure_.ok()) failure_ = turn.status.ok() ? Write(turn) : turn.status;
-      if (!failure_.ok()) stopping_ = true;
-      ++written_;
-      turn_over_.notify_all();
+      if (!turn.status.ok()) stopping_ = true;
+      const uint64_t number = turn.number;
+      scored_.emplace(number, std::move(turn));
+      for (auto next = scored_.begin(); next != scored_.end() && next->first == written_;
+           next = scored_.erase(next)) {
+        if (failure_.ok())
+          failure_ = next->second.status.ok() ? Write(next->second) : next->second.status;
+        if (!failure_.ok()) stopping_ = true;
+        ++written_;
+        block_written_.notify_all();
+      }
+      // So that a block which is slow does not let the others pile up behind it.
+      while (number >= written_ + 2 * static_cast<uint64_t>(parts_.options.threads))
+        lock.Wait(block_written_);
     }
   }
 
@@ -188,7 +198,8 @@ class Pipeline {
   uint64_t read_ ABSL_GUARDED_BY(read_mutex_) = 0;  // blocks
 
   Mutex write_mutex_;
-  std::condition_variable turn_over_;
+  std::condition_variable block_written_;
+  std::map<uint64_t, Turn> scored_ ABSL_GUARDED_BY(write_mutex_);
   uint64_t written_ ABSL_GUARDED_BY(write_mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(write_mutex_);
   Clock::time_point shown_ ABSL_GUARDED_BY(write_mutex_);

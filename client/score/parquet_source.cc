@@ -21,7 +21,7 @@ namespace {
 
 using ArrayPtr = std::shared_ptr<arrow::Array>;
 
-constexpr int64_t kBatchRows = 4096;
+constexpr int64_t kBatchRows = 2048;
 
 ArrayPtr Cast(const ArrayPtr& array, const std::shared_ptr<arrow::DataType>& type) {
   return array->type()->Equals(type)
