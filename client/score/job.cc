@@ -91,9 +91,27 @@ class Pipeline {
 
   absl::Status Run() {
     std::vector<std::jthread> threads(static_cast<size_t>(parts_.options.threads));
+    MutexLock lock(write_mutex_);
+    working_ = threads.size();
     for (std::jthread& thread : threads) thread = std::jthread([this] { Work(); });
-    threads.clear();
-    const MutexLock lock(write_mutex_);
+    // This thread does the waiting for the disk, so that the others need not.
+    for (Clock::time_point saved; working_ > 0;) {
+      lock.WaitFor(worker_left_, kProgressInterval);
+      const Spool::Progress reached = parts_.spool.progress();
+      const double fraction = rows_ ? static_cast<double>(reached.rows) /
+                                          static_cast<double>(std::max<uint64_t>(*rows_, 1))
+                                    : fraction_;
+      absl::Status status;
+      lock.Without([&] {
+        parts_.hooks.progress(reached.rows, parts_.inputs.signature().empty()
+                                                ? std::nullopt
+                                                : std::optional(fraction));
+        if (reached.rows == 0 || Clock::now() - saved < kSaveInterval) return;
+        status = parts_.spool.Save(reached);
+        saved = Clock::now();
+      });
+      failure_.Update(status);
+    }
     return failure_;
   }
 
@@ -126,6 +144,9 @@ class Pipeline {
       while (number >= written_ + 2 * static_cast<uint64_t>(parts_.options.threads))
         lock.Wait(block_written_);
     }
+    const MutexLock lock(write_mutex_);
+    --working_;
+    worker_left_.notify_one();
   }
 
   bool Read(Turn& turn) {
@@ -172,21 +193,8 @@ class Pipeline {
     const std::string bad = rows.faults.empty()
                                 ? ""
                                 : EncodeBadRows(rows, Extension(parts_.options.bad_rows) == ".csv");
-    if (auto status = parts_.spool.Append(rows.size(), turn.data, rows.faults.size(), bad);
-        !status.ok())
-      return status;
-    const Clock::time_point now = Clock::now();
-    if (now - shown_ >= kProgressInterval) {
-      shown_ = now;
-      const uint64_t done = parts_.spool.progress().rows;
-      const double fraction =
-          rows_ ? static_cast<double>(done) / static_cast<double>(*rows_) : turn.fraction;
-      parts_.hooks.progress(
-          done, parts_.inputs.signature().empty() ? std::nullopt : std::optional(fraction));
-    }
-    if (now - saved_ < kSaveInterval) return absl::OkStatus();
-    saved_ = now;
-    return parts_.spool.Save();
+    fraction_ = turn.fraction;
+    return parts_.spool.Append(rows.size(), turn.data, rows.faults.size(), bad);
   }
 
   const Parts parts_;
@@ -202,8 +210,9 @@ class Pipeline {
   std::map<uint64_t, Turn> scored_ ABSL_GUARDED_BY(write_mutex_);
   uint64_t written_ ABSL_GUARDED_BY(write_mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(write_mutex_);
-  Clock::time_point shown_ ABSL_GUARDED_BY(write_mutex_);
-  Clock::time_point saved_ ABSL_GUARDED_BY(write_mutex_);
+  double fraction_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  std::condition_variable worker_left_;
+  size_t working_ ABSL_GUARDED_BY(write_mutex_) = 0;
 };
 
 struct Shard {
@@ -257,7 +266,7 @@ absl::Status ScoreAll(const Options& options, const Hooks& hooks, Scorer& scorer
     spool.Abandon();
     return status;
   }
-  status.Update(spool.Save());
+  status.Update(spool.Save(spool.progress()));
   if (!status.ok()) return status;
   const absl::StatusOr<std::string> finished = (*format)->Finish(spool.data_path());
   return finished.ok() ? spool.Publish(*finished, options.bad_rows) : finished.status();

@@ -20,7 +20,7 @@ struct Summary {
 struct Hooks {
   // Gets the version that an interrupted run used, or 0.
   std::function<absl::StatusOr<std::unique_ptr<Scorer>>(int64_t earlier_version)> open_scorer;
-  // Called several times a second, on one thread at a time. The fraction is unknown for a pipe.
+  // Called several times a second, on the caller's thread. The fraction is unknown for a pipe.
   std::function<void(uint64_t rows, std::optional<double> fraction)> progress;
 };
 

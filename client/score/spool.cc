@@ -98,12 +98,12 @@ absl::Status Spool::Append(uint64_t rows, std::string_view data, uint64_t bad_ro
   return absl::OkStatus();
 }
 
-absl::Status Spool::Save() {
-  if (progress_.job.empty() || progress_.rows == 0) return absl::OkStatus();
+absl::Status Spool::Save(const Progress& reached) {
+  if (reached.job.empty() || reached.rows == 0) return absl::OkStatus();
   if (fdatasync(data_) != 0 || fdatasync(bad_) != 0) return ErrnoError(Escape(output_));
   const std::string next = folder_ + "/progress.next";
   unlink(next.c_str());
-  const auto& [job, version, rows, bad_rows, bytes, bad_bytes] = progress_;
+  const auto& [job, version, rows, bad_rows, bytes, bad_bytes] = reached;
   absl::Status status = WriteText(next, Cat(kFormatVersion, " ", job, " ", version, " ", rows, " ",
                                             bad_rows, " ", bytes, " ", bad_bytes, "\n"));
   if (status.ok()) status = SyncAndRename(next, folder_ + "/progress");

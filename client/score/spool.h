@@ -38,7 +38,8 @@ class Spool {
   absl::Status Begin(const std::string& job, int64_t version);
   absl::Status Append(uint64_t rows, std::string_view data, uint64_t bad_rows,
                       std::string_view bad_data);
-  absl::Status Save();
+  // `reached` is a progress that it has had. This one call may overlap an Append.
+  absl::Status Save(const Progress& reached);
   // There is nothing worth resuming.
   void Abandon() { saved_ = false; }
   // Gives `finished`, a file in the folder, the output's name; and first the bad rows theirs, if

@@ -7,6 +7,7 @@
 
 #include "client/cli/json_request.h"
 #include "client/cli/reply_text.h"
+#include "client/request_builder.h"
 #include "client/tensors.h"
 #include "tests/support/status.h"
 
@@ -39,6 +40,17 @@ TEST(JsonRequest, DenseFeaturesGetTheirDefaults) {
 std::string Tensor(const std::vector<std::string>& keys, const std::vector<int32_t>& lengths,
                    const std::vector<int64_t>& ids, const std::vector<float>& weights = {}) {
   return client::MakeKeyedJagged<int32_t, int64_t>(keys, lengths, ids, weights).DebugString();
+}
+
+TEST(RequestBuilder, EveryRowNeedsItsDenseFeatures) {
+  const std::vector<float> values = {1, 2};
+  client::RequestBuilder builder;
+  builder.AddRequest().SetDense("user", values).AddCandidate().SetDense("item", values);
+  EXPECT_EQ(builder.Build("m").value().dense_features(1).DebugString(),
+            client::MakeDense("item", values).DebugString());
+  EXPECT_TRUE(IsInvalid(builder.AddCandidate().Build("m").status(), {"\"item\"", "every row"}));
+  EXPECT_TRUE(IsInvalid(builder.SetDense("item", std::span(values).first(1)).Build("m").status(),
+                        {"as many values"}));
 }
 
 TEST(JsonRequest, BecomesKeyMajorTensors) {

@@ -143,6 +143,30 @@ TEST_P(CpuKernel, ScansFindAStrayIdAnywhere) {
   CheckScans<int64_t>(DataType::kInt64);
 }
 
+TEST(Shares, CoverEveryBagOnceAndInOrder) {
+  Random random(1);
+  for (int round = 0; round < 200; ++round) {
+    std::vector<PoolTask> tasks(random.Int(1, 9));
+    for (PoolTask& task : tasks) {
+      task = {.table = {.dim = random.Pick<uint32_t>({1, 500})},
+              .bags = {.num_bags = random.Pick<uint32_t>({1, 2, 999}),
+                       .num_ids = random.Pick<uint32_t>({0, 7, 100'000})},
+              .num_destinations = 1};
+    }
+    const auto count = random.Pick<uint32_t>({1, 2, 3, 64});
+    std::pair<const PoolTask*, uint32_t> next(tasks.data(), 0);
+    for (uint32_t index = 0; index < count; ++index) {
+      const cpu::Part part = cpu::PartOf(tasks, {index, count});
+      ASSERT_EQ(std::pair(part.tasks.data(), part.begin_bag), next);
+      const std::pair end(&part.tasks.back(), part.end_bag);
+      ASSERT_LE(next, end);
+      ASSERT_LE(part.end_bag, part.tasks.back().bags.num_bags);
+      next = end;
+    }
+    ASSERT_EQ(next, std::pair(&std::as_const(tasks).back(), tasks.back().bags.num_bags));
+  }
+}
+
 TEST(Half, ConversionsAreExactAtEveryBoundary) {
   for (const DataType type : {DataType::kFp16, DataType::kBf16}) {
     const auto narrow = type == DataType::kFp16 ? FloatToFp16 : FloatToBf16;

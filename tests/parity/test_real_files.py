@@ -152,7 +152,13 @@ def test_movielens_ratings(folder):
 
 
 def test_the_ray_example(tmp_path):
-    command = [sys.executable, ROOT / "examples/ray_data/main.py", tmp_path, "--rows", "20000"]
+    command = [
+        sys.executable,
+        ROOT / "examples/ray_data/score_dataset.py",
+        tmp_path,
+        "--rows",
+        "20000",
+    ]
     environment = {
         **os.environ,
         "PATH": f"{BIN}:{os.environ['PATH']}",

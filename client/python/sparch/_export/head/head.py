@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Traced(nn.Module):
     def __init__(self, cut: Cut, inputs: list[Input], unexpanded: bool) -> None:
         super().__init__()
         self.model = cut.model  # so that its weights are found
-        self.run = lambda tensors: cut.run(
+        self.run: Callable[[list[torch.Tensor]], dict[str, torch.Tensor]] = lambda tensors: cut.run(
             dict(zip(inputs, tensors, strict=True)).__getitem__, unexpanded
         )
 
