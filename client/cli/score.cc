@@ -75,6 +75,8 @@ absl::Status Score(const ScoreOptions& flags, std::ostream& /*out*/) {
                                      Escape(options->output), time.count(), Quote(summary->model));
   if (summary->version != 0) text += Cat(" version ", summary->version);
   if (summary->resumed_rows > 0) text += Cat("; resumed after ", summary->resumed_rows, " rows");
+  if (summary->blank_rows > 0)
+    text += Cat("; passed over ", summary->blank_rows, " rows of only empty cells");
   if (!options->bad_rows.empty())
     text += Cat("; ", summary->bad_rows, " bad rows are in ", Escape(options->bad_rows));
   absl::FPrintF(stderr, "%s\n", text);

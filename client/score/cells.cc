@@ -90,7 +90,7 @@ absl::Status AppendId(Item item, const CellSyntax& syntax, std::vector<int64_t>&
     const std::string_view zeros = text.substr(point + 1);
     whole = (text[point] == '.' || syntax.decimal_comma) &&
             zeros.find_first_not_of('0') == kNowhere && ParseWhole(text.substr(0, point), size, 10);
-    if (whole && zeros.size() == 3 && size > 0 && size < 1000)
+    if (whole && !item.json_number && zeros.size() == 3 && size > 0 && size < 1000)
       return Invalid(Quote(item.text), " may be ", size, " or ", size,
                      "000; save ids as plain integers");
     if (whole && size >= uint64_t{1} << 53) return Rounded(Quote(item.text));

@@ -54,6 +54,7 @@ class Splitter {
     }
   }
 
+  char delimiter() const { return delimiter_; }
   std::span<const std::string> fields() const { return std::span(fields_).first(count_); }
   // A quote that was never meant to open a field has swallowed lines.
   bool stray_quote() const { return stray_quote_; }
@@ -119,11 +120,9 @@ class DelimitedSource final : public Source {
     if (header_.size() == 1 && options_.delimiter == 0) splitter_ = Splitter(kNoDelimiter);
     named_ = header_.size();
     while (named_ > 1 && IsBlank(header_[named_ - 1])) --named_;
-    std::set<std::optional<size_t>> features = {std::nullopt};
-    for (size_t c = 0; c < positions_.size(); ++c) {
-      if (!options_.wanted[c].kept) features.insert(positions_[c]);
-    }
-    all_features_ = features.size() - 1 == named_;
+    all_features_ = std::ranges::all_of(
+        std::span(header_).first(named_),
+        [this](const std::string& name) { return options_.feature_columns.contains(Fold(name)); });
     return absl::OkStatus();
   }
 
@@ -138,8 +137,9 @@ class DelimitedSource final : public Source {
       // bags.
       const bool no_cells = fields.size() == 1 && IsBlank(record_);
       if (no_cells && named_ == 1 && blank_line_ == 0) blank_line_ = line;
-      if (no_cells || (!all_features_ && std::ranges::all_of(fields, IsBlank)) || IsHeader(fields))
-        continue;
+      const bool blank_row = !no_cells && !all_features_ && std::ranges::all_of(fields, IsBlank);
+      blank_rows_ += blank_row ? 1 : 0;
+      if (no_cells || blank_row || IsHeader(fields)) continue;
       if (blank_line_ != 0) {
         return Invalid(
             lines_->name(), ": line ", blank_line_,
@@ -151,6 +151,7 @@ class DelimitedSource final : public Source {
   }
 
   double fraction() const override { return lines_->fraction(); }
+  uint64_t blank_rows() const override { return blank_rows_; }
 
  private:
   // The first line with every column that is needed. Those before it are a title.
@@ -204,6 +205,7 @@ class DelimitedSource final : public Source {
   absl::Status ReadRecord() {
     record_.clear();
     const uint64_t first = line_ + 1;
+    bool each_is_a_row = header_.size() > 1;
     for (bool whole = false; !whole; ++line_) {
       const absl::StatusOr<std::string_view> line =
           leading_.empty() ? lines_->Next() : std::string_view(leading_.front());
@@ -215,6 +217,16 @@ class DelimitedSource final : public Source {
       if (line->empty() || splitter_.stray_quote() || record_.size() > LineReader::kMaxLineBytes)
         return Invalid(lines_->name(), ": line ", first,
                        ": a quote opens a cell, and none closes it");
+      if (!whole || line_ >= first) {
+        each_is_a_row =
+            each_is_a_row &&
+            std::cmp_equal(std::ranges::count(*line, splitter_.delimiter()) + 1, header_.size());
+        if (whole && each_is_a_row) {
+          return Invalid(lines_->name(), ": lines ", first, " to ", line_ + 1,
+                         " each look like a row, but quotes join them into one; "
+                         "save the file with its cells quoted");
+        }
+      }
       if (!leading_.empty()) leading_.pop_front();
     }
     return absl::OkStatus();
@@ -253,6 +265,7 @@ class DelimitedSource final : public Source {
   std::vector<std::optional<size_t>> positions_;
   bool all_features_ = false;
   uint64_t blank_line_ = 0;
+  uint64_t blank_rows_ = 0;
 };
 
 }  // namespace

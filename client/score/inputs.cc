@@ -54,6 +54,7 @@ absl::StatusOr<Inputs> Inputs::Open(const std::vector<std::string>& paths,
 }
 
 absl::Status Inputs::OpenNext() {
+  if (source_ != nullptr) blank_rows_ += source_->blank_rows();
   source_ = nullptr;
   if (next_ == paths_.size()) return absl::OkStatus();
   absl::StatusOr<std::unique_ptr<Source>> source = OpenFile(paths_[next_++], *options_);

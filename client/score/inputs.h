@@ -19,6 +19,8 @@ class Inputs final : public Source {
   // All of `count`, unless the files end first.
   absl::StatusOr<uint64_t> Skip(uint64_t count) override;
   double fraction() const override;
+  // Of the files that have ended.
+  uint64_t blank_rows() const override { return blank_rows_; }
 
   // Changes when a file does. Empty if one is a pipe, and so cannot be read again.
   const std::string& signature() const { return signature_; }
@@ -34,6 +36,7 @@ class Inputs final : public Source {
   std::vector<double> starts_ = {0};  // of each file, and the end, in bytes
   std::string signature_;
   size_t next_ = 0;
+  uint64_t blank_rows_ = 0;
   std::unique_ptr<Source> source_;
 };
 

@@ -54,14 +54,15 @@ absl::Status CheckDestinations(const Options& options) {
   return absl::OkStatus();
 }
 
-std::string JobName(const Options& options, const Inputs& inputs, const v1::ModelMetadata& model) {
+std::string JobName(const Options& options, const Inputs& inputs, const Scorer& scorer) {
+  const v1::ModelMetadata& model = scorer.model();
   if (inputs.signature().empty()) return "";
   const auto list = [](const std::vector<std::string>& items) {
     return absl::StrJoin(items, "\n");
   };
   const std::string facts = absl::StrJoin(
       std::tuple(VersionNumber(), inputs.signature(), model.model(), model.version(),
-                 model.fingerprint(), options.bad_rows, list(options.outputs), list(options.keep),
+                 scorer.signature(), options.bad_rows, list(options.outputs), list(options.keep),
                  options.header, list(options.columns), int{options.delimiter},
                  options.syntax.list_separator, options.syntax.hex_ids,
                  options.syntax.decimal_comma, options.shard, options.shards),
@@ -244,15 +245,18 @@ absl::Status ScoreAll(const Options& options, const Hooks& hooks, Scorer& scorer
   const auto header =
       options.header.empty() ? std::vector<std::string>() : ExpandNames(options.header);
   if (!header.ok()) return At(header.status(), "--columns");
-  const ReadOptions reading{layout->wanted, *header, options.delimiter, !options.bad_rows.empty(),
-                            Extension(options.output) == ".parquet"};
+  const ReadOptions reading{layout->wanted,
+                            *header,
+                            options.delimiter,
+                            !options.bad_rows.empty(),
+                            Extension(options.output) == ".parquet",
+                            layout->feature_columns};
   absl::StatusOr<Inputs> inputs = Inputs::Open(options.inputs, reading);
   if (!inputs.ok()) return inputs.status();
   const absl::StatusOr<Shard> shard = FindShard(options, reading, *inputs);
   if (!shard.ok()) return shard.status();
 
-  absl::Status status =
-      spool.Begin(JobName(options, *inputs, scorer.model()), scorer.model().version());
+  absl::Status status = spool.Begin(JobName(options, *inputs, scorer), scorer.model().version());
   summary.resumed_rows = spool.progress().rows;
   if (status.ok() && summary.resumed_rows == 0)
     status = spool.Append(0, (*format)->Header(), 0,
@@ -261,6 +265,7 @@ absl::Status ScoreAll(const Options& options, const Hooks& hooks, Scorer& scorer
   if (status.ok())
     status =
         Pipeline({options, hooks, *layout, **format, scorer, *inputs, spool}, shard->rows).Run();
+  summary.blank_rows = inputs->blank_rows();
   // The input must change before another run can do better, and that is then another job.
   if (absl::IsInvalidArgument(status)) {
     spool.Abandon();

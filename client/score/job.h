@@ -12,6 +12,7 @@ namespace sparch::score {
 struct Summary {
   uint64_t rows = 0;  // in the output
   uint64_t bad_rows = 0;
+  uint64_t blank_rows = 0;    // of only empty cells, which were passed over
   uint64_t resumed_rows = 0;  // that an earlier run had done, bad ones included
   std::string model;
   int64_t version = 0;

@@ -58,6 +58,11 @@ class Builder {
       if (!names.ok()) return At(names.status(), "--column");
       renames_[feature].insert(renames_[feature].end(), names->begin(), names->end());
     }
+    for (const std::string& feature : known) {
+      for (const std::string& column :
+           renames_.contains(feature) ? renames_[feature] : Names{feature})
+        layout_.feature_columns.insert(Fold(column));
+    }
     return absl::OkStatus();
   }
 

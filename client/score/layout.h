@@ -33,6 +33,7 @@ struct Layout {
 
   std::vector<Wanted> wanted;
   std::vector<Feature> features;
+  std::set<std::string> feature_columns;  // as in ReadOptions
   std::vector<size_t> kept;
   std::vector<Output> outputs;
   // How many rows to score at a time, so that their outputs stay small.

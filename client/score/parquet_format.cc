@@ -9,6 +9,7 @@
 #include <arrow/record_batch.h>
 #include <parquet/arrow/writer.h>
 
+#include "base/mutex.h"
 #include "client/score/arrow_errors.h"
 #include "client/score/parquet.h"
 
@@ -72,6 +73,7 @@ class ParquetFormat final : public Format {
   absl::StatusOr<std::string> Encode(const Block& block) const override {
     return Guard(block.rows.file, [&] {
       const std::shared_ptr<arrow::RecordBatch> batch = MakeBatch(block);
+      CheckSchema(batch->schema());
       const auto bytes = Must(arrow::io::BufferOutputStream::Create());
       const auto writer = Must(arrow::ipc::MakeStreamWriter(bytes, batch->schema()));
       Must(writer->WriteRecordBatch(*batch));
@@ -95,8 +97,7 @@ class ParquetFormat final : public Format {
               ->schema();
       const auto writer = OpenWriter(*schema, out);
       for (int64_t group_start = 0; batch != nullptr; batch = next()) {
-        if (!batch->schema()->Equals(*schema))
-          throw std::runtime_error("a kept column has different types in different inputs");
+        CheckSchema(batch->schema());
         Must(writer->WriteRecordBatch(*batch));
         if (Must(in->Tell()) - group_start < kGroupBytes) continue;
         group_start = Must(in->Tell());
@@ -109,6 +110,18 @@ class ParquetFormat final : public Format {
   }
 
  private:
+  void CheckSchema(const std::shared_ptr<arrow::Schema>& schema) const {
+    const MutexLock lock(mutex_);
+    if (first_ == nullptr) first_ = schema;
+    for (int i = 0; i < schema->num_fields(); ++i) {
+      const arrow::Field& field = *schema->field(i);
+      if (field.Equals(first_->field(i))) continue;
+      throw std::runtime_error(Cat("kept column ", Quote(field.name()), " is ",
+                                   field.type()->ToString(), " here, but ",
+                                   first_->field(i)->type()->ToString(), " in another input"));
+    }
+  }
+
   std::shared_ptr<arrow::RecordBatch> MakeBatch(const Block& block) const {
     arrow::FieldVector fields;
     arrow::ArrayVector arrays;
@@ -138,6 +151,8 @@ class ParquetFormat final : public Format {
   }
 
   const Layout& layout_;
+  mutable Mutex mutex_;
+  mutable std::shared_ptr<arrow::Schema> first_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

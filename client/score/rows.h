@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
+
 #include <string_view>
 #include <vector>
 
@@ -70,6 +72,7 @@ struct ReadOptions {
   char delimiter = 0;               // 0 finds it
   bool raw = false;
   bool typed = false;
+  std::set<std::string> feature_columns;  // folded; of all of the model's features, wanted or not
 };
 
 // One input file. Errors start with its name.
@@ -89,6 +92,8 @@ class Source {
   }
   // How much of the file has been read, from 0 to 1.
   virtual double fraction() const = 0;
+  // Rows of only empty cells that were taken for blank lines.
+  virtual uint64_t blank_rows() const { return 0; }
 };
 
 }  // namespace sparch::score

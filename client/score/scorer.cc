@@ -14,10 +14,14 @@ namespace {
 
 class LocalScorer final : public Scorer {
  public:
-  LocalScorer(std::unique_ptr<Engine> engine, const std::string& name)
-      : engine_(std::move(engine)), model_(Describe(engine_->schema())) {
-    model_.set_model(name);
+  LocalScorer(std::unique_ptr<Engine> engine, const std::string& folder)
+      : engine_(std::move(engine)),
+        model_(Describe(engine_->schema())),
+        signature_(FolderSignature(folder)) {
+    model_.set_model(ModelName(folder));
   }
+
+  std::string signature() const override { return model_.fingerprint() + signature_; }
 
   const v1::ModelMetadata& model() const override { return model_; }
 
@@ -32,6 +36,7 @@ class LocalScorer final : public Scorer {
  private:
   const std::unique_ptr<Engine> engine_;
   v1::ModelMetadata model_;
+  const std::string signature_;
   // The job's threads and the engine's limit bound it.
   BufferPool outputs_{SIZE_MAX / 2};
 };
@@ -108,7 +113,7 @@ absl::StatusOr<std::unique_ptr<Scorer>> OpenLocalScorer(const std::string& folde
   const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
   if (auto status = errors.ok() ? CheckKeyErrors(*errors) : errors.status(); !status.ok())
     return At(status, Escape(folder));
-  return std::make_unique<LocalScorer>(*std::move(engine), ModelName(folder));
+  return std::make_unique<LocalScorer>(*std::move(engine), folder);
 }
 
 absl::StatusOr<std::unique_ptr<Scorer>> OpenRemoteScorer(const std::string& targets,

@@ -16,6 +16,8 @@ class Scorer {
   virtual ~Scorer() = default;
 
   virtual const v1::ModelMetadata& model() const = 0;
+  // Differs for another model. The fingerprint alone misses tensors that have no checksum.
+  virtual std::string signature() const { return model().fingerprint(); }
 
   // Shows `take` the result. INVALID_ARGUMENT means that the request is wrong, or too large.
   virtual absl::Status Score(const Request& request,

@@ -1,7 +1,5 @@
 #include "server/models/repository.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <filesystem>
 
@@ -10,7 +8,6 @@
 
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
-#include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
@@ -87,18 +84,6 @@ absl::StatusOr<Listing> ListRepository(const std::string& root) {
     for (const fs::path& folder : *versions) AddVersion(folder, model.filename(), listing);
   }
   return listing;
-}
-
-std::string FolderSignature(const std::string& folder) {
-  std::string signature;
-  for (const std::string& name : ListModelFiles(folder)) {
-    struct stat info{};
-    stat(Cat(folder, "/", name).c_str(), &info);
-    // Not the time of the last change of status, which a new hard link to the file moves.
-    signature += Cat(name, " ", info.st_size, " ", info.st_mode, " ", info.st_uid, " ",
-                     info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec, " ", info.st_ino, "\n");
-  }
-  return signature;
 }
 
 }  // namespace sparch::server

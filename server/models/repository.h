@@ -1,4 +1,4 @@
-// Finding model versions on disk, and noticing when their files change.
+// Finding model versions on disk.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +23,5 @@ struct Listing {
 // Lists `root`/<name>/<version>/. Names that start with a dot are left out, so that a version can
 // be copied under one and then renamed.
 absl::StatusOr<Listing> ListRepository(const std::string& root);
-
-// Changes whenever the config in `folder`, or a file that it names, is added, removed or written.
-std::string FolderSignature(const std::string& folder);
 
 }  // namespace sparch::server

@@ -1,6 +1,9 @@
 #include "sparse_arch/files/model_folder.h"
 
+#include <sys/stat.h>
+
 #include <filesystem>
+#include <set>
 
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
@@ -96,6 +99,24 @@ absl::Status ReadGolden(const std::string& folder, const std::string& name,
   return absl::DataLossError(Cat(path, ": not a whole file of golden requests"));
 }
 
+// The config, and the files that it names if it can be read.
+std::set<std::string> ListModelFiles(const std::string& path) {
+  std::set<std::string> files = {std::string(kConfigFile)};
+  const absl::StatusOr<std::string> text = ReadInside(path, *files.begin(), kMaxConfigBytes);
+  const absl::StatusOr<v1::ModelConfig> config =
+      text.ok() ? ParseConfig(text->substr(text->starts_with("\uFEFF") ? 3 : 0)) : text.status();
+  if (!config.ok()) return files;
+  files.insert({std::string(kDefaultTableFile), config->golden(), config->head().file()});
+  for (const v1::TableConfig& table : config->tables())
+    files.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
+  for (const v1::Collection& collection : config->collections()) {
+    for (const v1::Lookup& lookup : collection.lookups())
+      files.insert(lookup.position_weights().file());
+  }
+  files.erase("");
+  return files;
+}
+
 }  // namespace
 
 absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
@@ -132,21 +153,16 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
   return folder;
 }
 
-std::set<std::string> ListModelFiles(const std::string& path) {
-  std::set<std::string> files = {std::string(kConfigFile)};
-  const absl::StatusOr<std::string> text = ReadInside(path, *files.begin(), kMaxConfigBytes);
-  const absl::StatusOr<v1::ModelConfig> config =
-      text.ok() ? ParseConfig(text->substr(text->starts_with("\uFEFF") ? 3 : 0)) : text.status();
-  if (!config.ok()) return files;
-  files.insert({std::string(kDefaultTableFile), config->golden(), config->head().file()});
-  for (const v1::TableConfig& table : config->tables())
-    files.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
-  for (const v1::Collection& collection : config->collections()) {
-    for (const v1::Lookup& lookup : collection.lookups())
-      files.insert(lookup.position_weights().file());
+std::string FolderSignature(const std::string& folder) {
+  std::string signature;
+  for (const std::string& name : ListModelFiles(folder)) {
+    struct stat info{};
+    stat(Cat(folder, "/", name).c_str(), &info);
+    // Not the time of the last change of status, which a new hard link to the file moves.
+    signature += Cat(name, " ", info.st_size, " ", info.st_mode, " ", info.st_uid, " ",
+                     info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec, " ", info.st_ino, "\n");
   }
-  files.erase("");
-  return files;
+  return signature;
 }
 
 std::string ModelName(const std::string& path) {

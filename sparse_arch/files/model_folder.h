@@ -2,7 +2,7 @@
 
 #include <map>
 #include <optional>
-#include <set>
+
 #include <string>
 #include <vector>
 
@@ -36,8 +36,8 @@ struct ModelFolder {
   size_t head_bytes = 0;
 };
 
-// The config, and the files that it names if it can be read.
-std::set<std::string> ListModelFiles(const std::string& path);
+// Changes whenever the config in `folder`, or a file that it names, is added, removed or written.
+std::string FolderSignature(const std::string& folder);
 
 // The name that the model in `path` goes by: the folder's own.
 std::string ModelName(const std::string& path);

@@ -1,7 +1,9 @@
 #include "sparse_arch/head/head.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <random>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -16,6 +18,7 @@ using Kind = Head::Input::Kind;
 
 // The most candidates of a trial.
 constexpr int32_t kTrialRows = 7;
+constexpr uint32_t kLongestTrialBag = 3;
 constexpr size_t kMaxTrialFloats = size_t{1} << 28;
 
 std::string ShapeText(std::span<const int64_t> shape) {
@@ -52,37 +55,79 @@ class Binder {
     }
     if (ports.empty()) return Invalid("it has no outputs");
 
-    // Every bag has one id.
     size_t widest = 0;
-    for (const Head::Embedding& each : head_.embeddings)
-      widest =
-          std::max(widest, size_t{each.shape.columns} * std::max(each.shape.padded_length, 1U));
+    for (const Head::Embedding& each : head_.embeddings) {
+      const uint32_t steps =
+          each.shape.sequence ? std::max(each.shape.padded_length, kLongestTrialBag) : 1;
+      widest = std::max(widest, size_t{each.shape.columns} * steps);
+    }
     for (const DenseFeature& dense : schema_.dense) widest = std::max<size_t>(widest, dense.dim);
     if (widest * kTrialRows > kMaxTrialFloats)
       return Invalid("an input has ", widest, " values a row");
-    const std::vector<float> zeros(widest * kTrialRows);
-    const std::vector<int32_t> ones(kTrialRows, 1);
-    const std::vector<HeadFeed::Embedding> embeddings(head_.embeddings.size(),
-                                                      {zeros.data(), ones.data()});
-    const std::vector<const float*> dense(schema_.dense.size(), zeros.data());
+    values_.resize(widest * kTrialRows);
+    std::minstd_rand random(1);
+    for (float& value : values_) value = std::uniform_real_distribution<float>(0, 1)(random);
 
-    std::vector<uint32_t> all(ports.size());
-    std::iota(all.begin(), all.end(), 0);
     // Two, so that a fixed size is not taken for the number of requests or of candidates.
     for (std::vector<int32_t> candidates : {std::vector{3, 4}, {2, 1, 2}}) {
       const int32_t total = std::reduce(candidates.begin(), candidates.end());
       if (head_.one_request_at_a_time) candidates = {total};
-      HeadFeed feed(head_, schema_, embeddings, dense);
-      absl::Status status =
-          head_.graph->Run(feed.Next(candidates), all, [&](size_t i, const Graph::Value& value) {
+      const absl::Status status =
+          Try({candidates}, /*uneven=*/false, [&](size_t i, const Graph::Value& value) {
             return LearnOutput(i, value.shape, std::ssize(candidates), total);
           });
       if (!status.ok()) return status;
     }
+    head_.one_request_at_a_time =
+        head_.one_request_at_a_time || MixesRequests(false) || MixesRequests(true);
     return absl::OkStatus();
   }
 
  private:
+  // Runs the graph on each list of requests in turn. Unless `uneven`, every bag has one id.
+  absl::Status Try(const std::vector<std::vector<int32_t>>& runs, bool uneven,
+                   Graph::Taker take) const {
+    static constexpr std::array<int32_t, kTrialRows> kOnes = {1, 1, 1, 1, 1, 1, 1};
+    static constexpr std::array<int32_t, kTrialRows> kUneven = {1, 2, 1, 1, kLongestTrialBag, 1, 2};
+    std::vector<HeadFeed::Embedding> embeddings;
+    for (const Head::Embedding& each : head_.embeddings) {
+      const bool room =
+          each.shape.padded_length == 0 || each.shape.padded_length >= kLongestTrialBag;
+      embeddings.push_back({values_.data(), uneven && room ? kUneven.data() : kOnes.data()});
+    }
+    const std::vector<const float*> dense(schema_.dense.size(), values_.data());
+    std::vector<uint32_t> all(head_.graph->outputs().size());
+    std::iota(all.begin(), all.end(), 0);
+    HeadFeed feed(head_, schema_, embeddings, dense);
+    absl::Status status;
+    for (const std::vector<int32_t>& candidates : runs)
+      status.Update(head_.graph->Run(feed.Next(candidates), all, take));
+    return status;
+  }
+
+  // Whether two requests get other results together than apart, as from a softmax over candidates.
+  bool MixesRequests(bool uneven) const {
+    const auto results = [&](const std::vector<std::vector<int32_t>>& runs) {
+      std::vector<std::vector<float>> outputs(schema_.head_outputs.size());
+      const absl::Status status = Try(runs, uneven, [&](size_t i, const Graph::Value& value) {
+        const auto* first = static_cast<const float*>(value.data);
+        outputs[i].insert(outputs[i].end(), first,
+                          first + std::reduce(value.shape.begin(), value.shape.end(), int64_t{1},
+                                              std::multiplies()));
+        return absl::OkStatus();
+      });
+      if (!status.ok()) outputs.clear();
+      return outputs;
+    };
+    const auto same = [](const std::vector<float>& together, const std::vector<float>& apart) {
+      float largest = 0;
+      for (const float value : together) largest = std::max(largest, std::abs(value));
+      return std::ranges::equal(
+          together, apart, [&](float a, float b) { return std::abs(a - b) <= 1e-5F * largest; });
+    };
+    return !std::ranges::equal(results({{3, 4}}), results({{3}, {4}}), same);
+  }
+
   bool Has(std::string_view name) const {
     return schema_.group_index.Find(name) || schema_.key_index.Find(name);
   }
@@ -177,6 +222,7 @@ class Binder {
   Schema& schema_;
   NameIndex embedding_index_;
   std::set<uint32_t> features_;
+  std::vector<float> values_;  // for every input of a trial
 };
 
 }  // namespace

@@ -13,8 +13,8 @@ namespace sparch {
 inline constexpr std::string_view kMappingInput = "candidate_to_request";
 
 struct Head {
-  // Matches the inputs, and tries the graph on zeros, to learn the outputs, which it adds to
-  // `schema`. A mismatch is named.
+  // Matches the inputs, and tries the graph on random inputs, to learn the outputs, which it adds
+  // to `schema`. A mismatch is named.
   static absl::StatusOr<std::shared_ptr<const Head>> Bind(std::unique_ptr<Graph> graph,
                                                           Schema& schema);
 
@@ -37,7 +37,8 @@ struct Head {
   std::vector<Input> inputs;  // in the graph's order
   // It takes kMappingInput, so request-only inputs are not repeated.
   bool unexpanded = false;
-  // It takes a request's sequence, and has no way to tell whose candidates are whose.
+  // Its requests would affect each other, or it takes a request's sequence and has no way to tell
+  // whose candidates are whose.
   bool one_request_at_a_time = false;
 };
 

@@ -155,6 +155,14 @@ class TestServed:
               own = Cast <to = 1> ("history.lengths") }""",
             {"rows": [[10, 1]] * 3 + [[50, 2]] * 2, "own": [2, 0, 1]},
         ),
+        # Requests never affect each other.
+        (
+            """head (float[N, 2] item) => (float[N, 2] rows) {
+              axis = Constant <value = int64[1] {0}> ()
+              rows_sum = ReduceSum(item, axis)
+              rows = Sub(rows_sum, item) }""",
+            {"rows": [[10, 2], [4, 2], [8, 2], [5, 1], [5, 1]]},
+        ),
         # Without the mapping it gets one request at a time, so the sum is of that one's history.
         (
             """head (float[T, 2] history, float[N, 2] item) => (float[N, 2] rows) {

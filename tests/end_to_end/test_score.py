@@ -162,6 +162,7 @@ def test_saved_forms_give_the_clean_result(folder, form):
         (CLEAN.replace(",", ";").replace("0.5", "0,5"), "--decimal-comma"),
         (CLEAN.replace("\nc", '\n"c'), "line 4: a quote opens a cell"),
         (CLEAN.replace("\nc,", "\n"), "line 4: it has 4 cells"),
+        (CLEAN.replace("\na", '\n"a').replace("\nb", '\nb"'), "lines 2 to 3 each look like a row"),
         (CLEAN.replace("item", "itme"), 'no column "item"'),
         (CLEAN.replace("id,", "user,"), '2 columns named "user"'),
         (CLEAN.split("\n", 1)[1], "--columns names those of a file with no header"),
@@ -178,6 +179,16 @@ def test_what_cannot_be_read_is_named_and_leaves_nothing(folder, content, cause)
     assert result.returncode == 1
     assert cause in result.stderr
     assert os.listdir() == ["rows"]
+
+
+def test_a_row_of_empty_cells_counts_whatever_the_outputs(folder):
+    rows = save("rows.csv", "user,item\n1,2\n,\n3,4\n")
+    assert score(folder, rows, "--outputs", "item") == [
+        {"item": [2]},
+        {"item": [999]},
+        {"item": [4]},
+    ]
+    assert "passed over 1 rows" in attempt(folder, save("rows.csv", CLEAN + ",,,,\n")).stderr
 
 
 def test_flags_for_other_spellings(folder):

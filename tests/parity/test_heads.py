@@ -176,7 +176,14 @@ class Plain(nn.Module):
 
 def test_plain_pytorch_embeddings(folder):
     model, recent, tags = Plain(), torch.randint(ROWS, (4, 3)), torch.randint(ROWS, (4, 2))
-    package.export(model, folder, example_inputs=(recent, tags), exclude=["positions"])
+    recent[0] = torch.tensor([0, 0, 5])
+    package.export(
+        model,
+        folder,
+        example_inputs=(recent, tags),
+        exclude=["positions"],
+        padding_id={"recent": 0},
+    )
     with serve("--model", folder) as server, package.Client(server.target) as client:
         assert_same(
             client.predict("model", None, {"recent": recent, "tags": tags}),
@@ -199,3 +206,99 @@ def test_what_a_head_cannot_do_is_refused(folder, misuse, exclude, cause):
     with pytest.raises(package.ExportError, match=cause):
         package.export(Plain(misuse), folder, example_inputs=example, exclude=exclude)
     assert not folder.exists()
+
+
+class Custom(nn.Module):
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.parts, self.body = nn.ModuleDict(parts), forward
+
+    def forward(self, ids, floats):
+        return self.body(self.parts, ids, floats)
+
+
+def test_per_sample_weights_are_weights_or_are_refused(folder):
+    def weigh(change):
+        return Custom(
+            lambda m, ids, floats: m.bag(ids, per_sample_weights=change(floats)).sum(1),
+            bag=nn.EmbeddingBag(ROWS, DIM, mode="sum"),
+        )
+
+    example = torch.randint(ROWS, (4, 3)), torch.rand(4, 3)
+    for change, weighted, cause in (
+        (torch.exp, ["bag"], "not one of the model's inputs"),
+        (lambda w: w, [], "weighted="),
+        (lambda w: w.exp_(), ["bag"], "uses floats itself"),
+    ):
+        with pytest.raises(package.ExportError, match=cause):
+            package.export(weigh(change), folder, example_inputs=example, weighted=weighted)
+    model = weigh(lambda w: w)
+    package.export(model, folder, example_inputs=example, weighted=["bag"])
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        assert_same(
+            client.predict("model", None, {"bag": {"ids": example[0], "weights": example[1]}}),
+            "score",
+            model(*example),
+        )
+
+
+def test_a_checkpoint_gives_the_heads_weights_too(folder):
+    trained, fresh = (DLRM(bags("a"), 2, [DIM], [4, 1]) for _ in range(2))
+    example = torch.rand(3, 2), jagged({"a": [[1], [2, 3], []]})
+    before = fresh(*example)
+    package.export(
+        fresh, folder, example_inputs=example, checkpoint={"model": trained.state_dict()}
+    )
+    assert torch.equal(fresh(*example), before)
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        assert_same(
+            client.predict(
+                "model", None, [example[1], {"dense_features": package.Dense(example[0])}]
+            ),
+            "score",
+            trained(*example),
+        )
+
+
+def test_masked_attention_takes_an_empty_history_and_a_listwise_head_one_request(folder):
+    def forward(m, ids, floats):
+        rows = m.rows(ids)["history"]
+        history, mask = rows.to_padded_dense(4), torch.arange(4) >= rows.lengths()[:, None]
+        floats += 1
+        attended, _ = m.attention(
+            floats[:, None], history, history, key_padding_mask=mask, need_weights=False
+        )
+        return attended.sum((1, 2)).softmax(0)
+
+    model = Custom(
+        forward,
+        rows=EmbeddingCollection([EmbeddingConfig(ROWS, DIM, "t", feature_names=["history"])]),
+        attention=nn.MultiheadAttention(DIM, 2, batch_first=True),
+    ).eval()
+    histories, floats = [[1, 2], [], [3], [4, 5, 6]], torch.rand(4, DIM)
+    package.export(model, folder, example_inputs=(jagged({"history": histories}), floats))
+    expected = torch.cat(
+        [
+            model(jagged({"history": histories[at : at + 2]}), floats[at : at + 2].clone())
+            for at in (0, 2)
+        ]
+    )
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        reply = client.predict(
+            "model", None, {"history": histories, "floats": package.Dense(floats)}, counts=[2, 2]
+        )
+    assert_same(reply, "score", expected)
+
+
+def test_an_edit_in_place_that_the_cut_would_lose_is_refused(folder):
+    def forward(m, ids, floats):
+        pooled = m.bags(ids)
+        pooled.values().mul_(2)
+        return (pooled["a"] * floats).sum(1)
+
+    with pytest.raises(package.ExportError, match="gives another 'score'"):
+        package.export(
+            Custom(forward, bags=bags("a", "b")),
+            folder,
+            example_inputs=(jagged({"a": [[1]], "b": [[2]]}), torch.rand(1, DIM)),
+        )

@@ -26,8 +26,8 @@ Location = str | os.PathLike[str]
 
 def find_tensors(
     config: Any, source: Source, prefix: str | None, aliases: Mapping[str, list[str]]
-) -> None:
-    """Changes every tensor's name in `config` to its key in `source`."""
+) -> str:
+    """Changes every tensor's name in `config` to its key in `source`, and returns their prefix."""
     maps = [table.id_map for table in config.tables if table.HasField("id_map")]
     lookups = [lookup for collection in config.collections for lookup in collection.lookups]
     vectors = [lookup.position_weights for lookup in lookups if lookup.HasField("position_weights")]
@@ -38,6 +38,7 @@ def find_tensors(
     prefix, keys = find_prefix(source, [names for _, names in entries], prefix), set(source.keys())
     for entry, known_as in entries:
         entry.tensor = next(prefix + name for name in known_as if prefix + name in keys)
+    return prefix
 
 
 def check_shape(table: modules.Table, own: torch.Tensor, source: Source, key: str) -> None:
@@ -126,23 +127,23 @@ def export(
         found, tables, sparse_request_only, groups, duplicate_keys, out_of_range, lookup_options
     )
 
-    head = None
-    if arguments is not None:
-        configs.check(config)
-        head = HeadExport(module, found, arguments, names(request_only))
-        if checkpoint is None:
-            head.check_against_model()
-        head.export(config, dense_default)
-
     own = modules.tensors_of(module)
     source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
     aliases = {
         name: list(dict.fromkeys(table.key for table in tied)) for name, tied in tables.items()
     }
-    find_tensors(config, source, checkpoint_prefix, aliases)
+    prefix = find_tensors(config, source, checkpoint_prefix, aliases)
     for entry in config.tables:
         table = tables[entry.name][0]
         check_shape(table, own[table.key], source, entry.tensor)
+    head = None
+    if arguments is not None:
+        configs.check(config)
+        weights = None if checkpoint is None else (source, prefix)
+        head = HeadExport(module, found, arguments, names(request_only), weights)
+        if checkpoint is None:
+            head.check_against_model()
+        head.export(config, dense_default)
     check = functools.partial(cross_check, found) if checkpoint is None else None
     return write_folder(config, source, Path(path), quantize, check, head)
 

@@ -93,7 +93,8 @@ class Ids:
         raise ExportError(
             f"the model's forward uses {self.name} itself, but a head gets only embeddings, "
             "the lengths of sequences and dense features; pass ids straight to an embedding "
-            "module, and send anything else as a float tensor"
+            "module, and send anything else as a float tensor. If this is a wrapper for "
+            "training, export the model inside it"
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -80,13 +80,10 @@ def name_outputs(result: Any) -> dict[str, torch.Tensor]:
     else:
         named = {"score": result}
     for name, value in named.items():
-        if (
-            not isinstance(value, torch.Tensor)
-            or not value.is_floating_point()
-            or not 1 <= value.ndim <= 3
-        ):
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.ndim > 3:
             raise ExportError(
-                f"the model's output {name!r} must be a float tensor of one to three dimensions"
+                f"the model's output {name!r} must be a float tensor of up to three dimensions; "
+                "if this is a wrapper for training, export the model inside it"
             )
     return {name: value.float() for name, value in named.items()}
 
@@ -126,15 +123,19 @@ class Cut:
         self.feed: Feed
         self.unexpanded = True
         self.given: dict[tuple[str, str], str] = {}
+        self.handed: dict[str, torch.Tensor] = {}
 
     def run(self, feed: Feed, unexpanded: bool) -> dict[str, torch.Tensor]:
         """With `unexpanded`, `feed` has a row per request for what is request-only."""
-        self.feed, self.unexpanded, self.given = feed, unexpanded, {}
+        # Copies, because the model may change them in place.
+        self.feed = lambda input_: feed(input_).clone()
+        self.unexpanded, self.given = unexpanded, {}
         try:
             with portable.portable_operators(self.torchrec):
                 return name_outputs(self.arguments.call(self.model, self.argument))
         finally:
             del self.feed
+            self.handed.clear()
 
     def owners(self, request_only: bool) -> torch.Tensor | None:
         """The request of each row, if the model is to get this with its rows repeated."""
@@ -151,7 +152,10 @@ class Cut:
             return self.feed(MAPPING)
         if name in self.arguments.dense:
             values = self.rows(name, name in self.request_only).to(example.dtype)
-            return values if example.ndim == 2 else values.reshape(-1, *example.shape[1:])
+            self.handed[name] = (
+                values if example.ndim == 2 else values.reshape(-1, *example.shape[1:])
+            )
+            return self.handed[name]
         if isinstance(example, torch.Tensor):
             return Ids(name, example=example)
         return Ids(name, example=example, keys=example.keys, feature=self.feature)
@@ -190,10 +194,28 @@ class Cut:
                 collection.path, collection.module, f"two inputs would both be {key!r}"
             )
 
+    def check_weights(
+        self, collection: modules.Collection, lookup: modules.Lookup, weights: Any
+    ) -> None:
+        if (weights is not None) != lookup.weighted:
+            why = f"weighted= must name {lookup.feature!r} exactly if it gets per_sample_weights"
+            raise modules.refuse(collection.path, collection.module, why)
+        if weights is None or isinstance(weights, Ids):
+            return
+        name = next((name for name, tensor in self.handed.items() if tensor is weights), None)
+        if name is None:
+            why = "its per_sample_weights are not one of the model's inputs"
+            raise modules.refuse(collection.path, collection.module, why)
+        # It is no dense feature after all. From the next run on, any other use of it fails.
+        self.arguments.dense.pop(name, None)
+
     def lookups_of(self, collection: modules.Collection) -> Call:
-        def plain(input: Any, *_: Any, **__: Any) -> torch.Tensor:
+        def plain(input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
             lookup = feature_lookup(collection, getattr(input, "name", "") or "")
             self.check_input(collection, lookup.key, input)
+            if offsets is not None:
+                self.check_input(collection, f"the offsets of {lookup.key}", offsets)
+            self.check_weights(collection, lookup, per_sample_weights)
             shape = input.example.shape[1:] if lookup.pooling == "NONE" else None
             port = self.port(collection, lookup, 0 if shape is None else math.prod(shape))
             values = self.rows(port, port.request_only)
@@ -244,7 +266,11 @@ class Cut:
             name: t.flatten(1) if t.ndim > 1 else t[:, None]
             for name, t in self.arguments.dense.items()
         }
-        names = {id(leaf): name for name, leaf in self.arguments.leaves.items()}
+        leaves = {
+            name: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+            for name, leaf in self.arguments.leaves.items()
+        }
+        names = {id(leaf): name for name, leaf in leaves.items()}
 
         def recorder(collection: modules.Collection) -> Call:
             def record(*args: Any, **kwargs: Any) -> Any:
@@ -259,12 +285,12 @@ class Cut:
                     )
                     fed[port] = (
                         result.reshape(len(result), -1, port.dim) if port.sequence else result
-                    )
+                    ).clone()
                     return result
                 by_key = result[0] if isinstance(result, tuple) else result
                 for lookup in collection.lookups:
                     port, value = self.port(collection, lookup), by_key[lookup.key]
-                    fed[port] = value.values() if port.sequence else value
+                    fed[port] = (value.values() if port.sequence else value).clone()
                     if port.sequence:
                         fed[Lengths(port)] = value.lengths().long()
                 return result
@@ -273,7 +299,7 @@ class Cut:
 
         functions = {id(c.module): recorder(c) for c in self.found.collections}
         whole = replaced(self.original, functions)
-        outputs = name_outputs(self.arguments.call(whole, lambda _, leaf: leaf))
+        outputs = name_outputs(self.arguments.call(whole, lambda name, _: leaves[name]))
         if self.explicit:
             fed[MAPPING] = self.arguments.leaves[MAPPING]
         return fed, outputs

@@ -15,6 +15,7 @@ from sparch._export import golden, modules
 from sparch._export.head import graph, portable
 from sparch._export.head.arguments import MAPPING, Arguments
 from sparch._export.head.cut import Cut, Input, Lengths, Port
+from sparch._export.sources import Source
 from sparch.errors import ExportError
 
 HEAD_FILE = "head.onnx"
@@ -28,6 +29,29 @@ RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 def tolerance_of(values: torch.Tensor) -> float:
     sizes = torch.cat([values.flatten().abs().nan_to_num(0, 0), torch.zeros(1)])
     return RELATIVE_TOLERANCE * float(sizes.max()) + ABSOLUTE_TOLERANCE
+
+
+def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
+    """Into a copy of the user's model, whose dicts of tensors are its own."""
+    keys = set(source.keys())
+    for path, module in model.named_modules(remove_duplicate=False):
+        tensors: Any
+        for tensors in (module._parameters, module._buffers):
+            for name, own in tensors.items():
+                key = prefix + modules.join(path, name)
+                # A counter, such as a batch norm's, plays no part in eval mode.
+                counter = name == "num_batches_tracked"
+                if own is None or name in module._non_persistent_buffers_set:
+                    continue
+                if not counter and (
+                    key not in keys or source.spec(key).shape != tuple(own.shape) or not own.ndim
+                ):
+                    raise ExportError(
+                        f"the head needs {key}, of the shape {list(own.shape)}, which cannot be "
+                        "read from the checkpoint; load the model, and export it without checkpoint="
+                    )
+                value = torch.tensor(0) if counter else source.read(key).to(own.dtype)
+                tensors[name] = nn.Parameter(value) if isinstance(own, nn.Parameter) else value
 
 
 class Traced(nn.Module):
@@ -50,7 +74,9 @@ class HeadExport:
         found: modules.Found,
         arguments: Arguments,
         request_only: Collection[str],
+        checkpoint: tuple[Source, str] | None,
     ) -> None:
+        """`checkpoint` has the weights, under a prefix, if the model does not."""
         if not importlib.util.find_spec("onnxscript"):
             raise ExportError(
                 "exporting a head needs onnx and onnxscript: pip install 'sparch[export]'"
@@ -60,6 +86,8 @@ class HeadExport:
             arguments.dense,
             request_only,
         )
+        if checkpoint is not None:
+            load_weights(self.cut.model, *checkpoint)
         for name, tensor in modules.tensors_of(self.cut.model).items():
             if tensor.device.type != "cpu":
                 raise ExportError(
@@ -67,6 +95,7 @@ class HeadExport:
                 )
         self.inputs: list[Input] = []
         self.names: dict[Input, str] = {}
+        self.outputs_per_request: list[str] = []
         self.outputs = self.discover(unexpanded=True)
         ports = [each.of if isinstance(each, Lengths) else each for each in self.inputs]
         # Sequences are never repeated for the head, so it needs to know whose they are.
@@ -85,8 +114,18 @@ class HeadExport:
                 self.inputs.append(input_)
             return self.made_up(input_, TRACED)
 
-        with torch.no_grad():
-            return list(self.cut.run(feed, unexpanded))
+        try:
+            with torch.no_grad():
+                outputs = self.cut.run(feed, unexpanded)
+        except (RuntimeError, IndexError) as error:
+            raise ExportError(
+                f"the model fails on another batch than the example: {error}. A sequence may have "
+                "any length, so where one id is meant, use to_padded_dense(1), not values()"
+            ) from error
+        if scalars := [name for name, value in outputs.items() if value.ndim == 0]:
+            raise ExportError(f"the model's outputs {scalars} have no row for each candidate")
+        self.outputs_per_request = [n for n, value in outputs.items() if len(value) == len(TRACED)]
+        return list(outputs)
 
     def per_request(self, input_: Input) -> bool:
         if isinstance(input_, str):
@@ -137,7 +176,9 @@ class HeadExport:
         )
         taken = [*(u.key for u in uses), *(group.name for group in config.groups), *self.outputs]
         padded_length = use.lookup.max_length if use.lookup.padded else 0
-        if taken.count(port.key) == 1 and padded_length == port.padded_length:
+        # A tensor of ids keeps its positions, so its padding ids must not be dropped.
+        drops = port.padded_length > 0 and use.lookup.HasField("padding_id")
+        if taken.count(port.key) == 1 and padded_length == port.padded_length and not drops:
             return port.key
         name = f"{port.key}@head"
         while name in taken:
@@ -146,6 +187,8 @@ class HeadExport:
         lookup.CopyFrom(use.lookup)
         lookup.key, lookup.padded = name, port.padded_length > 0
         lookup.max_length = port.padded_length or lookup.max_length
+        if drops:
+            lookup.ClearField("padding_id")
         return name
 
     def export(self, config: Any, defaults: Any) -> None:
@@ -204,11 +247,14 @@ class HeadExport:
                 program = torch.export.export(
                     traced, (example,), dynamic_shapes=shapes, strict=False
                 )
-                exported: Any = torch.onnx.export(program, verbose=False)
+                exported: Any = torch.onnx.export(
+                    program.run_decompositions(portable.DECOMPOSITIONS), verbose=False
+                )
         except Exception as error:
             cause = str(error.__cause__ or error).strip().splitlines()[0]
             raise ExportError(
-                f"PyTorch cannot export the head for every batch size: {cause}"
+                f"PyTorch cannot export the head for every batch size: {cause} "
+                "(len(x) fixes a size, where x.size(0) does not)"
             ) from error
         finally:
             logger.setLevel(level)
@@ -220,35 +266,44 @@ class HeadExport:
         )
         return model
 
-    def add_golden(self, entry: Any, answers: Mapping[str, golden.Answer]) -> None:
-        """`entry` is a GoldenRequest, and `answers` are its keys'."""
-        owners = self.made_up(MAPPING, entry.candidates)
+    def run_alone(
+        self, counts: Sequence[int], request: int, answers: Mapping[str, golden.Answer]
+    ) -> dict[str, torch.Tensor]:
+        """On one of a golden request's ranking requests, which must not affect each other."""
+        first = sum(counts[:request])
+        own = {True: slice(request, request + 1), False: slice(first, first + counts[request])}
 
         def feed(input_: Input) -> torch.Tensor:
             if isinstance(input_, str):
-                return self.made_up(input_, entry.candidates)
+                whole = self.made_up(input_, counts)[own[self.per_request(input_)]]
+                return whole * 0 if input_ == MAPPING else whole
             port = input_.of if isinstance(input_, Lengths) else input_
-            answer = answers[self.names[port]]
+            answer, bags = answers[self.names[port]], own[port.request_only]
             lengths = torch.tensor(answer.lengths)
+            offsets = portable.offsets_of(lengths)
             if isinstance(input_, Lengths):
-                return lengths
+                return lengths[bags]
             if port.padded_length:
-                return portable.pad(answer.values, portable.offsets_of(lengths), port.padded_length)
-            return (
-                answer.values[owners]
-                if port.request_only and not self.unexpanded
-                else answer.values
-            )
+                return portable.pad(answer.values, offsets, port.padded_length)[bags]
+            if port.sequence:
+                return answer.values[offsets[bags.start] : offsets[bags.stop]]
+            repeated = port.request_only and not self.unexpanded
+            return answer.values[bags].repeat(counts[request] if repeated else 1, 1)
 
-        for name, example in self.dense.items():
-            rows = len(entry.candidates) if name in self.request_only else len(owners)
-            entry.dense_features.add(
-                name=name, values=example[torch.arange(rows) % len(example)].flatten().tolist()
-            )
         with torch.no_grad():
-            outputs = self.cut.run(feed, self.unexpanded)
-        for name, values in outputs.items():
-            tolerances = [tolerance_of(values)] * values.numel()
-            entry.keys.add(
-                name=name, from_head=True, values=values.flatten().tolist(), tolerances=tolerances
+            return self.cut.run(feed, self.unexpanded)
+
+    def add_golden(self, entry: Any, answers: Mapping[str, golden.Answer]) -> None:
+        """`entry` is a GoldenRequest, and `answers` are its keys'."""
+        counts = list(entry.candidates)
+        for name, example in self.dense.items():
+            rows = torch.arange(len(counts) if name in self.request_only else sum(counts))
+            entry.dense_features.add(
+                name=name, values=example[rows % len(example)].flatten().tolist()
             )
+        needed = [r for r, count in enumerate(counts) if count or self.outputs_per_request]
+        parts = [self.run_alone(counts, request, answers) for request in needed]
+        for name in self.outputs:
+            values = torch.cat([part[name].flatten() for part in parts])
+            tolerances = [tolerance_of(values)] * len(values)
+            entry.keys.add(name=name, from_head=True, values=values.tolist(), tolerances=tolerances)

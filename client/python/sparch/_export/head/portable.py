@@ -34,6 +34,34 @@ def jagged_2d_to_dense(
     return pad(values, offsets, max_sequence_length)
 
 
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """PyTorch gives zeros where all is masked, as for an empty history. Its ONNX form gives NaN."""
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    logits = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+    if attn_mask is None:
+        return logits.softmax(-1) @ value
+    masked = (
+        logits + attn_mask if attn_mask.is_floating_point() else logits.where(attn_mask, -torch.inf)
+    )
+    return masked.softmax(-1).masked_fill(masked.amax(-1, keepdim=True) == -torch.inf, 0) @ value
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.scaled_dot_product_attention.default: attention
+}
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     "fbgemm.jagged_to_padded_dense": jagged_to_padded_dense,
     "fbgemm.jagged_2d_to_dense": jagged_2d_to_dense,
@@ -56,6 +84,11 @@ def portable_operators(torchrec: Any) -> Iterator[None]:
     """`torchrec` is the package, or None if the model does without it."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(Portable())
+        # Its fused kernels have no ONNX form.
+        stack.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
         if torchrec is not None:
             stack.enter_context(
                 mock.patch.object(torchrec.KeyedTensor, "regroup", staticmethod(regroup))
