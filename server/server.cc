@@ -163,8 +163,9 @@ class GrpcServer final : public Server {
                         .on_serving = [this](const std::string& name,
                                              bool serving) { health_.Set(name, serving); }},
                        registry_, metrics_, outputs_);
-    if (manager.ok()) manager_ = *std::move(manager);
-    return manager.status();
+    if (!manager.ok()) return manager.status();
+    manager_ = *std::move(manager);
+    return absl::OkStatus();
   }
 
   absl::Status ServeMetrics(const ListenAddress& address) {
@@ -211,8 +212,9 @@ class GrpcServer final : public Server {
     builder.RegisterService(
         others_.emplace_back(MakeOipControlService(registry_, shared_memory(), gate)).get());
     auto listener = Listen(builder, *setup.admin, setup.credentials, options_);
-    if (listener.ok()) admin_listener_ = *std::move(listener);
-    return listener.status();
+    if (!listener.ok()) return listener.status();
+    admin_listener_ = *std::move(listener);
+    return absl::OkStatus();
   }
 
   grpc::Service* AddAdminService(const Gate& gate) {

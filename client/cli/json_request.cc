@@ -143,8 +143,8 @@ class RequestReader {
     for (size_t i = 0; i < items.size(); ++i) {
       float& slot = dense.values[(rows - 1) * dim + i];
       if (items[i].is_null()) continue;
-      if (!items[i].is_number() || std::isinf(slot = static_cast<float>(double(items[i]))))
-        return Expected("a number that fits fp32", items[i]);
+      slot = items[i].is_number() ? static_cast<float>(double(items[i])) : INFINITY;
+      if (std::isinf(slot)) return Expected("a number that fits fp32", items[i]);
     }
     return absl::OkStatus();
   }

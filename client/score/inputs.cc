@@ -58,8 +58,9 @@ absl::Status Inputs::OpenNext() {
   source_ = nullptr;
   if (next_ == paths_.size()) return absl::OkStatus();
   absl::StatusOr<std::unique_ptr<Source>> source = OpenFile(paths_[next_++], *options_);
-  if (source.ok()) source_ = *std::move(source);
-  return source.status();
+  if (!source.ok()) return source.status();
+  source_ = *std::move(source);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Rows> Inputs::Read(size_t count) {
@@ -75,7 +76,7 @@ absl::StatusOr<uint64_t> Inputs::Skip(uint64_t count) {
   uint64_t skipped = 0;
   while (source_ != nullptr && skipped < count) {
     const absl::StatusOr<uint64_t> some = source_->Skip(count - skipped);
-    const absl::Status status = some.ok() && *some == 0 ? OpenNext() : some.status();
+    absl::Status status = some.ok() && *some == 0 ? OpenNext() : some.status();
     if (!status.ok()) return status;
     skipped += *some;
   }

@@ -185,8 +185,9 @@ class Pipeline {
                      fault.why, " (--bad-rows FILE sets such rows aside)");
     }
     absl::StatusOr<std::string> data = parts_.format.Encode(turn.block);
-    if (data.ok()) turn.data = *std::move(data);
-    return data.status();
+    if (!data.ok()) return data.status();
+    turn.data = *std::move(data);
+    return absl::OkStatus();
   }
 
   absl::Status Write(const Turn& turn) ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_) {

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-struct gzFile_s;
+struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace sparch::score {
 

@@ -45,28 +45,33 @@ std::shared_ptr<arrow::LargeListArray> AsList(const ArrayPtr& array) {
       Cast(array, arrow::large_list(array->type()->field(0))));
 }
 
+// Those of all of its rows.
+ArrayPtr ItemsOf(const arrow::LargeListArray& list) {
+  const int64_t first = list.value_offset(0);
+  return WithoutDictionary(list.values()->Slice(first, list.value_offset(list.length()) - first));
+}
+
+Column AsJsonLists(const arrow::LargeListArray& list, const Column& items) {
+  Column column;
+  for (int64_t row = 0; row < list.length(); ++row) {
+    const int64_t begin = list.value_offset(row) - list.value_offset(0);
+    std::string text;
+    for (int64_t i = begin; i < begin + list.value_length(row); ++i) {
+      const std::string_view item = items.Cell(i);
+      if (i > begin) text += ',';
+      text += items.is_json[i] ? std::string(item.empty() ? "null" : item) : JsonString(item);
+    }
+    column.AddCell(list.IsNull(row) ? "" : Cat("[", text, "]"), /*json=*/true);
+  }
+  return column;
+}
+
 // As JSON writes it, or as a string where JSON has no such type.
 Column AsText(const ArrayPtr& given) {
   const ArrayPtr array = WithoutDictionary(given);
+  if (const auto list = AsList(array)) return AsJsonLists(*list, AsText(ItemsOf(*list)));
   const arrow::Type::type type = array->type_id();
   Column column;
-  if (const auto list = AsList(array)) {
-    const int64_t first = list->value_offset(0);
-    const Column items =
-        AsText(list->values()->Slice(first, list->value_offset(list->length()) - first));
-    for (int64_t row = 0; row < list->length(); ++row) {
-      std::string text;
-      for (int64_t i = list->value_offset(row) - first; i < list->value_offset(row + 1) - first;
-           ++i) {
-        const std::string_view item = items.Cell(i);
-        text +=
-            Cat(text.empty() ? "" : ",",
-                items.is_json[i] ? std::string(item.empty() ? "null" : item) : JsonString(item));
-      }
-      column.AddCell(list->IsNull(row) ? "" : Cat("[", text, "]"), /*json=*/true);
-    }
-    return column;
-  }
   const bool plain = !arrow::is_nested(type) && type != arrow::Type::EXTENSION;
   const auto texts =
       plain ? std::static_pointer_cast<arrow::LargeStringArray>(Cast(array, arrow::large_utf8()))
@@ -85,13 +90,30 @@ Column AsText(const ArrayPtr& given) {
   return column;
 }
 
+// `items`, of type T, are those of `list`, or if that is null the rows themselves.
+template <typename T>
+void AddNumbers(const arrow::LargeListArray* list, const arrow::Array& items, std::vector<T>& out,
+                std::vector<size_t>& starts) {
+  const T* values = items.data()->GetValues<T>(1);
+  if (list == nullptr && items.null_count() == 0) {
+    out.assign(values, values + items.length());
+    starts.resize(out.size() + 1);
+    return std::iota(starts.begin(), starts.end(), 0);
+  }
+  const arrow::Array& rows = list != nullptr ? *list : items;
+  for (int64_t row = 0; row < rows.length(); ++row) {
+    const int64_t begin = list != nullptr ? list->value_offset(row) - list->value_offset(0) : row;
+    const int64_t length = list != nullptr ? list->value_length(row) : 1;
+    for (int64_t i = begin; rows.IsValid(row) && i < begin + length; ++i)
+      out.push_back(items.IsNull(i) ? std::numeric_limits<T>::quiet_NaN() : values[i]);
+    starts.push_back(out.size());
+  }
+}
+
 Column AsFeature(const ArrayPtr& given, const std::string& name, Rows& rows) {
   const ArrayPtr array = WithoutDictionary(given);
   const auto list = AsList(array);
-  const int64_t first = list ? list->value_offset(0) : 0;
-  const ArrayPtr items = list ? WithoutDictionary(list->values()->Slice(
-                                    first, list->value_offset(list->length()) - first))
-                              : array;
+  const ArrayPtr items = list ? ItemsOf(*list) : array;
   const arrow::Type::type type = items->type_id();
   if (IsText(type) || type == arrow::Type::NA) return AsText(array);
   if (arrow::is_decimal(type)) {
@@ -108,26 +130,15 @@ Column AsFeature(const ArrayPtr& given, const std::string& name, Rows& rows) {
                 .is_unsigned = type == arrow::Type::UINT64};
   column.exact_below =
       type == arrow::Type::DOUBLE ? 0x1p53 : (type == arrow::Type::FLOAT ? 0x1p24 : 0x1p11);
-  const ArrayPtr wide = Cast(items, floats ? arrow::float64() : arrow::int64());
-  const auto fill = [&]<typename T>(std::vector<T>& out) {
-    const T* values = wide->data()->GetValues<T>(1);
-    if (array->null_count() == 0 && !list) {
-      out.assign(values, values + array->length());
-      column.starts.resize(out.size() + 1);
-      return std::iota(column.starts.begin(), column.starts.end(), 0);
-    }
-    for (int64_t row = 0; row < array->length(); ++row) {
-      const int64_t begin = list ? list->value_offset(row) - first : row;
-      const int64_t end = array->IsNull(row) ? begin : begin + (list ? list->value_length(row) : 1);
-      for (int64_t i = begin; i < end; ++i) {
-        const bool null = list && wide->IsNull(i);
-        if (null && !floats) rows.faults.try_emplace(row, Fault{name, "its list has a null"});
-        out.push_back(null ? std::numeric_limits<T>::quiet_NaN() : values[i]);
-      }
-      column.starts.push_back(out.size());
-    }
-  };
-  floats ? fill(column.floats) : fill(column.integers);
+  if (floats) {
+    AddNumbers(list.get(), *Cast(items, arrow::float64()), column.floats, column.starts);
+    return column;
+  }
+  AddNumbers(list.get(), *Cast(items, arrow::int64()), column.integers, column.starts);
+  for (int64_t row = 0; list && items->null_count() > 0 && row < list->length(); ++row) {
+    if (list->IsValid(row) && list->value_slice(row)->null_count() > 0)
+      rows.faults.try_emplace(row, Fault{name, "its list has a null"});
+  }
   return column;
 }
 

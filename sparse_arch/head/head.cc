@@ -72,7 +72,7 @@ class Binder {
     for (std::vector<int32_t> candidates : {std::vector{3, 4}, {2, 1, 2}}) {
       const int32_t total = std::reduce(candidates.begin(), candidates.end());
       if (head_.one_request_at_a_time) candidates = {total};
-      const absl::Status status =
+      absl::Status status =
           Try({candidates}, /*uneven=*/false, [&](size_t i, const Graph::Value& value) {
             return LearnOutput(i, value.shape, std::ssize(candidates), total);
           });

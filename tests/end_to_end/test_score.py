@@ -235,6 +235,8 @@ def test_parquet_keeps_its_types(folder):
     assert 'row 2, column "item"' in attempt(folder, "rows.parquet").stderr
     score(folder, "rows.parquet", "--keep", "id", "--bad-rows", "bad.csv", output="out.parquet")
     assert pq.read_table("out.parquet")["id"].to_pylist() == ["a", "c"]
+    pq.write_table(table.set_column(1, "user", [[[1], [2, None], None]]), "rows.parquet")
+    assert 'row 2, column "user": its list has a null' in attempt(folder, "rows.parquet").stderr
     score(folder, save("none.csv", CLEAN.split("\n")[0]), output="out.parquet")
     assert pq.read_table("out.parquet").shape == (0, 1)
 

@@ -48,7 +48,7 @@ def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
                 ):
                     raise ExportError(
                         f"the head needs {key}, of the shape {list(own.shape)}, which cannot be "
-                        "read from the checkpoint; load the model, and export it without checkpoint="
+                        "read from the checkpoint; load the model, and leave out checkpoint="
                     )
                 value = torch.tensor(0) if counter else source.read(key).to(own.dtype)
                 tensors[name] = nn.Parameter(value) if isinstance(own, nn.Parameter) else value
