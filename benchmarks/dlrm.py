@@ -6,6 +6,8 @@ from torchrec.models.dlrm import DLRM
 
 DENSE = 13
 FEATURES = [f"cat_{i}" for i in range(26)]
+# The layers below and above the interaction.
+SIZES = {"small": ([64, 16], [256, 64, 1]), "mlperf": ([512, 256, 128], [1024, 1024, 512, 256, 1])}
 
 
 def make_dlrm(rows: int, bottom: list[int], top: list[int]) -> DLRM:

@@ -14,7 +14,7 @@ namespace sparch {
 class FloorProbe {
  public:
   // The ways to run it. The floor is the fastest.
-  static constexpr int kVariants = 6;
+  static constexpr int kVariants = 8;
 
   // The rows are at most 64 KiB wide, and must outlive the probe.
   explicit FloorProbe(const Work& work);

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 import torch
-from dlrm import FEATURES, make_dlrm, make_inputs
+from dlrm import FEATURES, SIZES, make_dlrm, make_inputs
 from fbgemm_peer import require_vector_kernels
 from processes import start_sparch
 from timing import print_times, time_in_turn
@@ -19,8 +19,6 @@ from sparch._replies import read_outputs
 from sparch._requests import predict_request
 
 CANDIDATES, USER_FEATURES = 256, 8
-# The layers below and above the interaction.
-SIZES = {"small": ([64, 16], [256, 64, 1]), "mlperf": ([512, 256, 128], [1024, 1024, 512, 256, 1])}
 
 
 def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]:

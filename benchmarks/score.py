@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from dlrm import DENSE, FEATURES, make_dlrm, make_inputs
+from dlrm import DENSE, FEATURES, SIZES, make_dlrm, make_inputs
 from synthetic import BUILD
 
 import sparch
@@ -52,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run score", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tenth of the rows")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--size", choices=SIZES, default="small", help="of the DLRM")
     arguments = parser.parse_args()
     rows, threads = 10**5 if arguments.quick else 10**6, len(os.sched_getaffinity(0))
     # They are for the peers.
@@ -60,7 +61,7 @@ def main() -> None:
         scratch, model = Path(name), Path(name) / "model"
         example = make_inputs(torch.zeros(len(FEATURES), 2, dtype=torch.int64))
         sparch.export(
-            make_dlrm(TABLE_ROWS, [64, 16], [256, 64, 1]),
+            make_dlrm(TABLE_ROWS, *SIZES[arguments.size]),
             model,
             example_inputs=example,
             quantize="int8",
