@@ -44,7 +44,9 @@ absl::Status Predict(const PredictOptions& options, std::ostream& out) {
     return At(status, absl::StatusCodeToString(status.code()));
   };
   const client::Client client = Connect(options.remote);
-  const auto model = client.GetModelMetadata(options.remote.model, options.remote.version);
+  auto model = client.GetModelMetadata(options.remote.model, options.remote.version);
+  // The request itself then fails, where the server's metrics and log show it.
+  if (absl::IsNotFound(model.status())) model.emplace().set_model(options.remote.model);
   if (!model.ok()) return failure(model.status());
   absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(*text, *model);
   if (!request.ok()) return At(request.status(), Escape(options.file));
