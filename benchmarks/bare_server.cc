@@ -31,10 +31,10 @@ int main(int argc, char** argv) try {
     grpc::ServerContext context;
     grpc::ByteBuffer request;
     grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder(&context);
-    service.RequestPredict(&context, &request, &responder, queue.get(), queue.get(), &tag);
+    service.RequestPredict(&context, &request, &responder, queue.get(), queue.get(), &context);
     if (!queue->Next(&tag, &ok) || !ok) break;
     const grpc::Slice slice(bytes.get(), size, grpc::Slice::STATIC_SLICE);
-    responder.Finish(grpc::ByteBuffer(&slice, 1), grpc::Status::OK, &tag);
+    responder.Finish(grpc::ByteBuffer(&slice, 1), grpc::Status::OK, &context);
     queue->Next(&tag, &ok);
   }
   return 0;

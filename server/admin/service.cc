@@ -33,7 +33,7 @@ class AdminService final : public v1::Admin::Service {
   absl::Status Change(std::string_view verb, decltype(&Manager::Load) command,
                       const grpc::ServerContext& context, const v1::VersionRequest& request,
                       v1::ServerStatus& status) {
-    const absl::Status allowed =
+    absl::Status allowed =
         manager_ == nullptr
             ? absl::PermissionDeniedError("changes are off; the server needs --enable-admin")
             : gate_.Check(context);

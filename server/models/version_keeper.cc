@@ -168,21 +168,26 @@ void VersionKeeper::Load(const std::string& name, int64_t number, bool newest) {
     // The version before it has become a spare.
     if (newest) RetryThoseWithoutRoom();
   } else if (!stop_.stop_requested()) {
-    // A try that may not make room says nothing new about the files.
-    if (!version.failure.ok() && absl::IsResourceExhausted(loaded.status()))
-      loaded = version.failure;
-    // That a spare version has no room is no fault.
-    const bool fault = newest || !absl::IsResourceExhausted(loaded.status());
-    // The caller of Manager::Start reports those of `folders`.
-    if (loaded.status() != version.failure && (started_ || model.watched)) {
-      Log(fault ? Level::kError : Level::kInfo,
-          Cat(Label(name, number), " is not loaded: ", loaded.status().message()));
-    }
-    version.failure = loaded.status();
-    version.retry_at = Clock::now() + kRetryInterval * (1 << std::min(version.failures++, 6));
-    if (fault) metrics_.CountLoad(name, /*succeeded=*/false);
+    RecordFailure(name, number, newest, loaded.status());
   }
   Publish(name);
+}
+
+void VersionKeeper::RecordFailure(const std::string& name, int64_t number, bool newest,
+                                  absl::Status failure) {
+  Model& model = models_.at(name);
+  Version& version = model.versions.at(number);
+  // A try that may not make room says nothing new about the files.
+  if (!version.failure.ok() && absl::IsResourceExhausted(failure)) failure = version.failure;
+  // That a spare version has no room is no fault.
+  const bool fault = newest || !absl::IsResourceExhausted(failure);
+  // The caller of Manager::Start reports those of `folders`.
+  if (failure != version.failure && (started_ || model.watched))
+    Log(fault ? Level::kError : Level::kInfo,
+        Cat(Label(name, number), " is not loaded: ", failure.message()));
+  version.failure = std::move(failure);
+  version.retry_at = Clock::now() + kRetryInterval * (1 << std::min(version.failures++, 6));
+  if (fault) metrics_.CountLoad(name, /*succeeded=*/false);
 }
 
 void VersionKeeper::ListEvictable(const std::string& name, Loader::Order& order) const {

@@ -76,6 +76,7 @@ class VersionKeeper {
   bool IsDue(const Model& model, Version& version);
   // `newest` if it would become the default.
   void Load(const std::string& name, int64_t number, bool newest);
+  void RecordFailure(const std::string& name, int64_t number, bool newest, absl::Status failure);
   void ListEvictable(const std::string& name, Loader::Order& order) const;
   void UnloadSurplus(const std::string& name);
   // Once a loaded version has gone, or may go.

@@ -57,7 +57,7 @@ class NativeProtocol final : public Protocol {
     WireReader in(input);
     Envelope envelope;
     int priority = v1::ONLINE;
-    const absl::Status status = in.ReadAll(kPredictRequest, [&](uint32_t tag) {
+    absl::Status status = in.ReadAll(kPredictRequest, [&](uint32_t tag) {
       if (tag == Delimited(Message::kModelFieldNumber)) return in.ReadName(envelope.model);
       if (tag == Varint(Message::kVersionFieldNumber)) return in.ReadVarint(envelope.version);
       if (tag == Varint(Message::kPriorityFieldNumber)) return in.ReadVarint(priority);

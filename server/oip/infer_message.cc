@@ -181,7 +181,7 @@ absl::StatusOr<Envelope> SkimInferMessage(const WireInput& input) {
   std::string version;
   uint64_t priority = 0;
   uint64_t timeout = 0;
-  const absl::Status status = in.ReadAll(kMessage, [&](uint32_t tag) {
+  absl::Status status = in.ReadAll(kMessage, [&](uint32_t tag) {
     if (tag == Delimited(Message::kModelNameFieldNumber)) return in.ReadName(envelope.model);
     if (tag == Delimited(Message::kModelVersionFieldNumber)) return in.ReadName(version);
     if (tag != Delimited(Message::kParametersFieldNumber)) return in.Skip(tag);

@@ -1,5 +1,7 @@
 #include "server/oip/service.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "oip/open_inference.grpc.pb.h"
 #include "server/log.h"
@@ -57,10 +59,10 @@ class Control : public Base {
     const absl::StatusOr<ModelHandle> model = Find(*request);
     if (!model.ok()) return ToGrpc(model.status());
     *response = DescribeMetadata(**model);
-    const std::vector<ModelHandle> all = registry_.List();
-    for (auto other = all.rbegin(); other != all.rend(); ++other) {
-      if ((*other)->name == request->name()) response->add_versions(Cat((*other)->version));
+    for (const ModelHandle& other : registry_.List()) {
+      if (other->name == request->name()) response->add_versions(Cat(other->version));
     }
+    std::reverse(response->mutable_versions()->begin(), response->mutable_versions()->end());
     return grpc::Status::OK;
   }
 

@@ -44,7 +44,7 @@ class Scripted final : public v1::Inference::Service {
 };
 
 absl::Status Call(const std::string& targets,
-                  client::ClientOptions options = {.retries = 2, .backoff = 1ms}) {
+                  const client::ClientOptions& options = {.retries = 2, .backoff = 1ms}) {
   return client::Client(targets, options).Predict({}).status();
 }
 

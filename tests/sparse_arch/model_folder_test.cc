@@ -242,7 +242,7 @@ TEST(Describe, GivesEachOutputsRowsAndColumns) {
   EXPECT_EQ(metadata.outputs(1).ShortDebugString(),
             R"(name: "pair" is_group: true is_default: true columns: 8 )"
             R"(keys { key: "history" end: 4 } keys { key: "item" begin: 4 end: 8 } )"
- R"(features: "history" features: "item")");
+            R"(features: "history" features: "item")");
   EXPECT_FALSE(metadata.outputs(2).is_default());
   EXPECT_EQ(metadata.features(1).ShortDebugString(),
             R"(name: "interests" request_only: true weighted: true tables: "t")");
