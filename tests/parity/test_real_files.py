@@ -129,15 +129,18 @@ def export_and_predict(folder, rows, features, dense, request_only, separator):
     return model(*inputs).detach()
 
 
-def test_taobao_as_csv_and_as_parquet(folder):
-    features = ["userid", "adgroup_id", "brand", "pvalue_level", "click_sequence"]
-    rows = list(csv.DictReader(sample("taobao_sample.csv").read_text().splitlines()))
-    expected = export_and_predict(
-        folder, rows, features, "age_level", ["userid", "click_sequence"], "^"
-    )
+@pytest.mark.parametrize("name", ["taobao_sample.csv", "taobao_sample.parquet"])
+def test_taobao(folder, name):
+    features = ["userid", "adgroup_id", "brand", "pvalue_level"]
+    if name.endswith("csv"):
+        rows = list(csv.DictReader(sample(name).read_text().splitlines()))
+        features.append("click_sequence")
+    else:
+        table = pq.read_table(sample(name)).to_pylist()
+        rows = [{k: "" if v is None else str(v) for k, v in row.items()} for row in table]
+    expected = export_and_predict(folder, rows, features, "age_level", ["userid"], "^")
     flags = "--list-separator", "^", "--column", "dense_features=age_level"
-    for name in ("taobao_sample.csv", "taobao_sample.parquet"):
-        torch.testing.assert_close(score(folder, sample(name), *flags), expected)
+    torch.testing.assert_close(score(folder, sample(name), *flags), expected)
 
 
 def test_movielens_ratings(folder):
