@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import pty
+import re
 import subprocess
 
 import numpy as np
@@ -310,7 +311,8 @@ def test_a_terminal_gets_a_bar(folder):
         "out.csv",
     ]
     subprocess.run(command, stderr=theirs, check=True)
-    assert b"[####" in os.read(ours, 4096)
+    # So short a job may end before the bar is drawn again.
+    assert re.match(rb"\r\[[# ]{30}\] +\d+%  \d+ rows", os.read(ours, 4096))
     for end in (ours, theirs):
         os.close(end)
 
