@@ -11,12 +11,13 @@ from google.protobuf import text_format
 from torch import nn
 
 from sparch._export import config as configs
-from sparch._export import formats, modules
+from sparch._export import formats, modules, optimizers
 from sparch._export.cross_check import cross_check
 from sparch._export.folder import Report, write_folder
 from sparch._export.head.arguments import Arguments
 from sparch._export.head.head import HeadExport
 from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
+from sparch._export.state import StateFinder
 from sparch._protos import message
 from sparch._requests import names
 from sparch.errors import ExportError
@@ -27,18 +28,37 @@ Location = str | os.PathLike[str]
 def find_tensors(
     config: Any, source: Source, prefix: str | None, aliases: Mapping[str, list[str]]
 ) -> str:
-    """Changes every tensor's name in `config` to its key in `source`, and returns their prefix."""
+    """Changes every tensor's name in `config` to its key in `source`, and returns their prefix.
+
+    The key without the prefix becomes the `source` of tables and id maps that have none.
+    """
     maps = [table.id_map for table in config.tables if table.HasField("id_map")]
     lookups = [lookup for collection in config.collections for lookup in collection.lookups]
     vectors = [lookup.position_weights for lookup in lookups if lookup.HasField("position_weights")]
     entries = [(t, aliases.get(t.name) or [t.tensor or t.name]) for t in config.tables]
-    entries += [
-        (v, [v.tensor]) for v in [*vectors, *(m.ids for m in maps), *(m.rows for m in maps)]
-    ]
+    map_vectors = [*(m.ids for m in maps), *(m.rows for m in maps)]
+    entries += [(v, [v.tensor]) for v in [*vectors, *map_vectors]]
     prefix, keys = find_prefix(source, [names for _, names in entries], prefix), set(source.keys())
     for entry, known_as in entries:
         entry.tensor = next(prefix + name for name in known_as if prefix + name in keys)
+    for entry in [*config.tables, *map_vectors]:
+        entry.source = entry.source or entry.tensor.removeprefix(prefix)
     return prefix
+
+
+def kept_states(
+    config: Any,
+    keep: bool | Collection[str],
+    checkpoint: Location | Mapping[str, Any] | None,
+    weights: Source,
+    prefix: str,
+) -> dict[str, StateFinder]:
+    """Where to look for the optimizer state of each table that keeps it."""
+    kept = configs.selection("keep_optimizer_state", keep, [t.name for t in config.tables])
+    if checkpoint is not None and not kept:
+        raise ExportError("optimizer_checkpoint needs keep_optimizer_state")
+    source = weights if checkpoint is None else open_checkpoint(checkpoint)
+    return dict.fromkeys(kept, StateFinder(source, weights, prefix))
 
 
 def check_shape(table: modules.Table, own: torch.Tensor, source: Source, key: str) -> None:
@@ -78,6 +98,14 @@ def export(
     exclude: Collection[str] = (),
     example_inputs: Any = None,
     dense_default: float | Mapping[str, Any] | None = None,
+    optimizer: str | Mapping[str, str] | None = None,
+    fused_params: Any = None,
+    keep_optimizer_state: bool | Collection[str] = False,
+    optimizer_checkpoint: Location | Mapping[str, Any] | None = None,
+    placement: str | Mapping[str, str] | None = None,
+    mutable: bool | Collection[str] = False,
+    mean_length: float | Mapping[str, float] | None = None,
+    usual_candidates: int | None = None,
 ) -> Report:
     """Writes the embedding collections inside `module` to a new model folder at `path`.
 
@@ -102,6 +130,15 @@ def export(
             dense feature, named as its parameter is.
         dense_default: what an empty cell of a dense feature is; one value, or a dict by feature of
             one value or one per column. By default 0.
+        optimizer: "sgd", "rowwise_adagrad", "adagrad", "adam" or "unknown"; or a dict by table. By
+            default the one applied to the table's weight in backward, else that of `fused_params`.
+        fused_params: the dict that training gives its sharders; or a sharder, or a list of them.
+        keep_optimizer_state: True, or the tables whose rows are to carry their optimizer's state.
+        optimizer_checkpoint: where that state is, if not in `checkpoint`.
+        placement: "auto", "gpu", "ram", "ssd" or "redis"; or a dict by table.
+        mutable: True, or the tables that take updates while they are served.
+        mean_length: for the planner, the ids in an average bag; or a dict by feature.
+        usual_candidates: for the planner, the candidates in a usual request.
 
     Raises:
         ExportError: naming what cannot be reproduced. Nothing is then left at `path`.
@@ -115,6 +152,7 @@ def export(
         "default_id": default_id,
         "max_length": max_length,
         "keep": keep,
+        "mean_length": mean_length,
         "padded": dict.fromkeys(names(padded), True),
     }
     arguments = None if example_inputs is None else Arguments(module, example_inputs)
@@ -127,7 +165,10 @@ def export(
         found, tables, sparse_request_only, groups, duplicate_keys, out_of_range, lookup_options
     )
 
+    configs.add_placement(config, placement, mutable, usual_candidates)
     own = modules.tensors_of(module)
+    optimizers.declare(config, found, own, fused_params, optimizer)
+
     source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
     aliases = {
         name: list(dict.fromkeys(table.key for table in tied)) for name, tied in tables.items()
@@ -136,6 +177,7 @@ def export(
     for entry in config.tables:
         table = tables[entry.name][0]
         check_shape(table, own[table.key], source, entry.tensor)
+    states = kept_states(config, keep_optimizer_state, optimizer_checkpoint, source, prefix)
     head = None
     if arguments is not None:
         configs.check(config)
@@ -145,7 +187,7 @@ def export(
             head.check_against_model()
         head.export(config, dense_default)
     check = functools.partial(cross_check, found) if checkpoint is None else None
-    return write_folder(config, source, Path(path), quantize, check, head)
+    return write_folder(config, source, Path(path), quantize, states, check, head)
 
 
 def export_checkpoint(
@@ -155,10 +197,13 @@ def export_checkpoint(
     *,
     quantize: str | Mapping[str, str] | None = None,
     checkpoint_prefix: str | None = None,
+    keep_optimizer_state: bool | Collection[str] = False,
+    optimizer_checkpoint: Location | Mapping[str, Any] | None = None,
 ) -> Report:
     """As `export`, but from a model.pbtxt whose `tensor` fields are keys of `checkpoint`.
 
-    A `format` on a float tensor is the format to convert it to.
+    A `format` on a float tensor is the format to convert it to. A `state_offset` says where the
+    source's own rows have their optimizer state, which is dropped unless it is to be kept.
     """
     try:
         text = Path(config).read_text(encoding="utf-8-sig")
@@ -171,5 +216,6 @@ def export_checkpoint(
         raise ExportError(f"{config}: export it without the head, then add that to the folder")
     configs.check(parsed)
     source = open_checkpoint(checkpoint)
-    find_tensors(parsed, source, checkpoint_prefix, {})
-    return write_folder(parsed, source, Path(path), quantize)
+    prefix = find_tensors(parsed, source, checkpoint_prefix, {})
+    states = kept_states(parsed, keep_optimizer_state, optimizer_checkpoint, source, prefix)
+    return write_folder(parsed, source, Path(path), quantize, states)

@@ -17,6 +17,19 @@ def main() -> None:
         "--quantize", metavar="FORMAT", help="int8, int4, int2, fp8, fp16, bf16 or fp32"
     )
     parser.add_argument("--prefix", help="what precedes the tensors' names, unless it is obvious")
+    parser.add_argument(
+        "--keep-optimizer-state", action="store_true", help="store it after each row's weights"
+    )
+    parser.add_argument(
+        "--keep-optimizer-state-of",
+        metavar="TABLE",
+        action="append",
+        default=[],
+        help="the same for one table; may be repeated",
+    )
+    parser.add_argument(
+        "--optimizer-checkpoint", metavar="PATH", help="where that is, if not in the checkpoint"
+    )
     given = parser.parse_args()
     try:
         from sparch._export.api import export_checkpoint
@@ -28,6 +41,8 @@ def main() -> None:
                 given.folder,
                 quantize=given.quantize,
                 checkpoint_prefix=given.prefix,
+                keep_optimizer_state=given.keep_optimizer_state or given.keep_optimizer_state_of,
+                optimizer_checkpoint=given.optimizer_checkpoint,
             )
         )
     except ModuleNotFoundError as error:

@@ -1,5 +1,7 @@
 """Makes and checks the config of a folder that is yet to be written."""
 
+import math
+import numbers
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +9,7 @@ from typing import Any
 
 from sparch._export.modules import Found, Lookup, Table
 from sparch._protos import enum_of, message
+from sparch._requests import names as listed
 from sparch.errors import ExportError
 
 MAX_LENGTH = 2**24
@@ -73,10 +76,21 @@ def check_lookup(use: Use, tables: Collection[str], sides: dict[str, bool]) -> N
             is_name(lookup.feature) and is_name(use.key)
         ),
         "keep needs a max_length": lookup.keep and not lookup.max_length,
+        "mean_length must be finite and not negative": not 0 <= lookup.mean_length < math.inf,
     }
     for fault, found in faults.items():
         if found:
             raise ExportError(f"feature {lookup.feature!r}: {fault}")
+
+
+def check_table(table: Any) -> None:
+    if table.HasField("store"):
+        raise ExportError(
+            f'table {table.name!r}: remove "store", and run `sparch import` on the new folder'
+        )
+    places = {enum_of(part, "placement") for part in [table, *table.shards]}
+    if table.mutable and places & {"SSD", "REDIS"}:
+        raise ExportError(f"table {table.name!r}: a mutable table cannot be on SSD or in Redis")
 
 
 def check(config: Any) -> None:
@@ -87,6 +101,8 @@ def check(config: Any) -> None:
         names = [entry.name for entry in getattr(config, kind)]
         if len(set(names)) < len(names) or not all(map(is_name, names)):
             raise ExportError(f"{kind} need distinct, printable names, not {names}")
+    for table in config.tables:
+        check_table(table)
     uses, tables = uses_of(config), {table.name for table in config.tables}
     if not uses:
         raise ExportError("the config has no lookups")
@@ -121,6 +137,13 @@ def per_name(option: str, value: Any, names: Collection[str]) -> Mapping[str, An
     if unknown := set(value) - set(names):
         raise ExportError(f"{option}: {sorted(unknown)} are not among {list(names)}")
     return value
+
+
+def selection(option: str, value: bool | Collection[str], names: Collection[str]) -> list[str]:
+    """An option that is True for all `names`, or lists some of them."""
+    if isinstance(value, bool):
+        return list(names) if value else []
+    return list(per_name(option, dict.fromkeys(listed(value)), names))
 
 
 def choice(option: str, value: Any, allowed: Sequence[str]) -> str:
@@ -197,6 +220,20 @@ def choose_duplicate_rule(found: Found) -> str:
         stacklevel=4,
     )
     return "LAST"
+
+
+def add_placement(
+    config: Any, placement: Any, mutable: bool | Collection[str], usual_candidates: int | None
+) -> None:
+    tables = {table.name: table for table in config.tables}
+    for name, place in per_name("placement", placement, tables).items():
+        tables[name].placement = choice("placement", place, ["AUTO", "GPU", "RAM", "SSD", "REDIS"])
+    for name in selection("mutable", mutable, tables):
+        tables[name].mutable = True
+    if usual_candidates is not None:
+        if not isinstance(usual_candidates, numbers.Integral) or not 0 < usual_candidates < 2**32:
+            raise ExportError(f"usual_candidates is a positive integer, not {usual_candidates!r}")
+        config.usual_candidates = usual_candidates
 
 
 def build(

@@ -14,6 +14,7 @@ from sparch._export import formats, golden
 from sparch._export.config import Use, check, choice, per_name, uses_by_key, uses_of
 from sparch._export.head.head import HEAD_FILE, HeadExport
 from sparch._export.sources import Source, Spec
+from sparch._export.state import StateFinder
 from sparch._export.tables import TableExport
 from sparch._export.writer import SafetensorsWriter, staged_folder
 from sparch._protos import enum_of, message
@@ -33,9 +34,13 @@ class Report:
     table_bytes: int
     # By key: the largest change that quantising makes on the golden requests.
     quantization_error: dict[str, float]
+    # Of optimizer state, which `table_bytes` does not count.
+    state_bytes: int = 0
 
     def __str__(self) -> str:
         lines = [f"wrote {self.path}: {len(self.formats)} tables, {self.table_bytes:,} bytes"]
+        if self.state_bytes:
+            lines[0] += f", and {self.state_bytes:,} of optimizer state"
         changed = {key: error for key, error in self.quantization_error.items() if error}
         lines += [
             f"  quantising changes {key} by up to {error:.1e}" for key, error in changed.items()
@@ -44,13 +49,16 @@ class Report:
 
 
 class FolderExport:
-    def __init__(self, config: Any, source: Source, quantize: Any) -> None:
+    def __init__(
+        self, config: Any, source: Source, quantize: Any, states: Mapping[str, StateFinder]
+    ) -> None:
         check(config)
         self.config, self.source = copy.deepcopy(config), source
         wanted = per_name("quantize", quantize, [table.name for table in config.tables])
         targets = {name: choice("quantize", value, formats.NAMES) for name, value in wanted.items()}
         self.tables = [
-            TableExport(table, source, targets.get(table.name)) for table in self.config.tables
+            TableExport(table, source, targets.get(table.name), states.get(table.name))
+            for table in self.config.tables
         ]
         self.uses = uses_of(self.config)
         # The config's entries for one-dimensional tensors, with their type, by name in the folder.
@@ -128,6 +136,7 @@ class FolderExport:
                     for bags in self.bags[index]
                 ]
         table.config.ClearField("file")
+        table.config.state_offset = table.state_offset
         table.config.MergeFrom(
             type(table.config)(tensor=name, checksum=checksum, format=table.format, dim=table.dim)
         )
@@ -139,16 +148,16 @@ class FolderExport:
         }
         for table in self.tables:
             dtype = formats.FLOATS.get(table.format, torch.uint8)
-            specs[f"table/{table.name}"] = Spec(
-                (table.rows, table.row_bytes // dtype.itemsize), dtype
-            )
+            specs[f"table/{table.name}"] = Spec((table.rows, table.stride // dtype.itemsize), dtype)
         with path.open("wb") as file:
             writer = SafetensorsWriter(file, specs)
             for table in self.tables:
                 self.write_table(table, writer)
             for name, (entry, dtype) in self.vectors.items():
                 chunks = (chunk.to(dtype) for chunk in self.source.chunks(entry.tensor, 1 << 20))
-                entry.CopyFrom(type(entry)(tensor=name, checksum=writer.write(name, chunks)))
+                entry.checksum = writer.write(name, chunks)
+                entry.tensor = name
+                entry.ClearField("file")
 
     def joined(self, indices: list[int], r: int, tensors: list[torch.Tensor]) -> torch.Tensor:
         """A key's lookups side by side, the request-only ones repeated if need be."""
@@ -213,11 +222,12 @@ def write_folder(
     source: Source,
     path: Path,
     quantize: str | Mapping[str, str] | None,
+    states: Mapping[str, StateFinder],
     cross_check: CrossCheck | None = None,
     head: HeadExport | None = None,
 ) -> Report:
     with staged_folder(path) as folder:
-        export = FolderExport(config, source, quantize)
+        export = FolderExport(config, source, quantize, states)
         export.write_tensors(folder / "tables.safetensors")
         if cross_check is not None:
             cross_check(
@@ -239,4 +249,5 @@ def write_folder(
         {table.name: table.format for table in export.tables},
         sum(table.rows * table.row_bytes for table in export.tables),
         export.quantization_error(),
+        sum(table.rows * table.state_bytes for table in export.tables),
     )

@@ -14,6 +14,12 @@ def row_bytes(name: str, dim: int) -> int:
     return dim * (FLOATS[name].itemsize if name in FLOATS else 1)
 
 
+def state_offset(name: str, dim: int) -> int:
+    """Where optimizer state starts. FBGEMM pads float rows to four elements."""
+    unit = 4 * (FLOATS[name].itemsize if name in FLOATS else 1)
+    return -(-row_bytes(name, dim) // unit) * unit
+
+
 def encode(rows: torch.Tensor, name: str) -> torch.Tensor:
     """From float32 to bytes. What is too large for the format decodes as not finite."""
     if name in FLOATS:

@@ -8,6 +8,7 @@ import torch
 
 from sparch._export import formats
 from sparch._export.sources import Source
+from sparch._export.state import PARTS, Rows, StateFinder, state_bytes
 from sparch._protos import enum_of
 from sparch.errors import ExportError
 
@@ -24,8 +25,13 @@ class Sample:
 
 
 class TableExport:
-    def __init__(self, config: Any, source: Source, quantize: str | None) -> None:
-        """`config.tensor` is a key of `source`. A format on a float tensor is a target."""
+    def __init__(
+        self, config: Any, source: Source, quantize: str | None, states: StateFinder | None
+    ) -> None:
+        """`config.tensor` is a key of `source`. A format on a float tensor is a target.
+
+        With `states`, the rows keep their optimizer state.
+        """
         self.config, self.source, self.key = config, source, config.tensor
         self.name: str = config.name
         spec = source.spec(self.key)
@@ -57,21 +63,51 @@ class TableExport:
                 f"it is {self.source_format} already; quantise the float model instead"
             )
         self.row_bytes = formats.row_bytes(self.format, self.dim)
+        self.chunk_rows = max(CHUNK_VALUES // self.dim, 1)
+
+        # State is either in the source's own rows, from this byte on, or in tensors of its own.
+        self.source_offset: int = config.state_offset
+        self.state_tensors: list[tuple[Source, str]] = []
+        if self.source_offset and not self.source_bytes <= self.source_offset <= stored:
+            raise self.error(
+                f"state_offset {self.source_offset} is not between the weights' "
+                f'{self.source_bytes} bytes and the row\'s {stored}; is "dim" right?'
+            )
+        self.state_bytes = 0 if states is None else self.find_state(states, stored)
+        self.state_offset = formats.state_offset(self.format, self.dim) if self.state_bytes else 0
+        self.stride = self.state_offset + self.state_bytes or self.row_bytes
+
+    def find_state(self, states: StateFinder, stored: int) -> int:
+        """Returns its bytes per row."""
+        optimizer = enum_of(self.config, "optimizer")
+        if not self.source_offset:
+            keys = states.find(self.name, self.key, optimizer, self.rows, self.dim)
+            self.state_tensors = [(states.source, key) for key in keys]
+            return state_bytes(optimizer, self.dim)
+        room = (stored - self.source_offset) // 4 * 4
+        # An unknown optimizer may use all the rest of the row.
+        size = state_bytes(optimizer, self.dim) if optimizer in PARTS else max(room, 4)
+        if size > room:
+            raise self.error(
+                f"{size} bytes of {optimizer} state from byte {self.source_offset} "
+                f"do not fit rows of {stored} bytes"
+            )
+        return size
 
     def error(self, why: str) -> ExportError:
         return ExportError(f"table {self.name!r}: {why}")
 
     def source_chunks(self) -> Iterator[torch.Tensor]:
-        """Rows as bytes, without padding, and with scale and bias in front."""
+        """Rows as bytes, with scale and bias in front."""
         header = [
             self.source.read(f"{self.key}_{part}") for part in ("qscale", "qbias") if self.split
         ]
         first = 0
-        for chunk in self.source.chunks(self.key, max(CHUNK_VALUES // self.dim, 1)):
+        for chunk in self.source.chunks(self.key, self.chunk_rows):
             rows = slice(first, first := first + len(chunk))
             parts = [*(part[rows] for part in header), chunk]
             as_bytes = [part.reshape(-1).view(torch.uint8).view(len(chunk), -1) for part in parts]
-            yield torch.cat(as_bytes, 1)[:, : self.source_bytes]
+            yield torch.cat(as_bytes, 1)
 
     def convert(self, chunk: torch.Tensor, first_row: int) -> torch.Tensor:
         good = torch.ones(len(chunk), dtype=torch.bool)
@@ -91,12 +127,19 @@ class TableExport:
     def chunks(self, sample: Sample) -> Iterator[torch.Tensor]:
         """The exported rows as bytes. On the way it fills in the bytes of `sample.rows`."""
         wanted, first = torch.tensor(sample.rows, dtype=torch.int64), 0
-        for source in self.source_chunks():
+        states = [Rows(held.chunks(key, self.chunk_rows)) for held, key in self.state_tensors]
+        for whole in self.source_chunks():
+            source = whole[:, : self.source_bytes]
             exported = self.convert(source, first)
             inside = (wanted >= first) & (wanted < first + len(source))
             sample.source[inside] = source[wanted[inside] - first]
             sample.exported[inside] = exported[wanted[inside] - first]
             first += len(source)
+            if self.state_bytes:
+                padding = exported.new_zeros(len(source), self.state_offset - self.row_bytes)
+                parts = [state.take(len(source)) for state in states]
+                parts = parts or [whole[:, self.source_offset :][:, : self.state_bytes]]
+                exported = torch.cat([exported, padding, *parts], 1)
             yield exported
 
     def blank_sample(self, rows: list[int]) -> Sample:
