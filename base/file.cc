@@ -1,6 +1,7 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -43,6 +44,13 @@ absl::StatusOr<File> File::Create(const std::string& path) {
   return file;
 }
 
+absl::StatusOr<File> File::OpenFolder(const std::string& path) {
+  const std::string name = Escape(path);
+  File file(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), name);
+  if (file.fd_ < 0) return ErrnoError(name);
+  return file;
+}
+
 File::~File() {
   if (fd_ >= 0) close(fd_);
 }
@@ -71,6 +79,13 @@ absl::Status File::Append(std::span<const std::byte> bytes) {
 }
 
 absl::Status File::Sync() const { return fsync(fd_) == 0 ? absl::OkStatus() : ErrnoError(path_); }
+
+bool File::TryLock() const { return flock(fd_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+
+absl::Status SyncFolder(const std::string& path) {
+  const absl::StatusOr<File> folder = File::OpenFolder(path);
+  return folder.ok() ? folder->Sync() : folder.status();
+}
 
 absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes) {
   const bool standard_input = path == "-";

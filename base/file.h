@@ -18,6 +18,9 @@ class File {
   // Fails if `path` exists.
   static absl::StatusOr<File> Create(const std::string& path);
 
+  // For Sync and TryLock.
+  static absl::StatusOr<File> OpenFolder(const std::string& path);
+
   File(File&& other) noexcept
       : fd_(std::exchange(other.fd_, -1)), path_(std::move(other.path_)), size_(other.size_) {}
   File& operator=(File&&) = delete;
@@ -32,6 +35,8 @@ class File {
   absl::Status Append(std::span<const std::byte> bytes);
   // Waits until what was appended is on the disk.
   absl::Status Sync() const;
+  // False if another process has it locked. The lock lasts until the file is closed.
+  bool TryLock() const;
 
  private:
   File(int fd, std::string path) : fd_(fd), path_(std::move(path)) {}
@@ -47,6 +52,9 @@ absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes);
 
 // A secret that goes in a header: one word of ASCII, with any space around it dropped.
 absl::StatusOr<std::string> ReadToken(const std::string& path);
+
+// Waits until the names in a folder are on the disk.
+absl::Status SyncFolder(const std::string& path);
 
 // Fails if `path` exists.
 absl::Status WriteText(const std::string& path, std::string_view text);

@@ -23,4 +23,7 @@ int UsableCores();
 // The machine's memory, or the control group's limit if that is less.
 uint64_t UsableMemory();
 
+// What that leaves for models, once a server has a tenth for itself.
+uint64_t UsualMemoryBudget();
+
 }  // namespace sparch

@@ -75,7 +75,9 @@ std::vector<double> LoadTimes(const std::string& folder) {
   return TimeInTurn({read, load(1), load(UsableCores())}, 1, 5);
 }
 
-void Main(const std::string& folder, double scale) {
+void Main(const std::vector<std::string>& arguments) {
+  const std::string& folder = arguments.at(0);
+  const double scale = std::stod(arguments.at(1));
   const cli::Workload usual = cli::MakeWorkload("ranking", scale).value();
   const std::shared_ptr<Engine> engine = Engine::Load(folder).value();
   const auto more_candidates = [&](int factor) {
@@ -109,11 +111,4 @@ void Main(const std::string& folder, double scale) {
 }  // namespace
 }  // namespace sparch
 
-int main(int argc, char** argv) try {
-  if (argc != 3) throw std::invalid_argument("usage: scaling_driver FOLDER SCALE");
-  sparch::Main(argv[1], std::stod(argv[2]));
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << "scaling_driver: " << error.what() << '\n';
-  return 1;
-}
+int main(int argc, char** argv) { return sparch::RunDriver(argc, argv, sparch::Main); }

@@ -74,10 +74,4 @@ void Main(const std::vector<std::string>& arguments) {
 }  // namespace
 }  // namespace sparch
 
-int main(int argc, char** argv) try {
-  sparch::Main({argv + 1, argv + argc});
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << "stress_client: " << error.what() << '\n';
-  return 1;
-}
+int main(int argc, char** argv) { return sparch::RunDriver(argc, argv, sparch::Main); }

@@ -19,6 +19,9 @@ enum class RowFormat : uint8_t {
 
 constexpr bool HasScale(RowFormat format) { return format >= RowFormat::kInt8; }
 
+// The formats that training uses, and that are quantised from.
+constexpr bool IsFloat(RowFormat format) { return format <= RowFormat::kBf16; }
+
 // The bytes in front of a row's first element.
 constexpr size_t HeaderBytes(RowFormat format) { return HasScale(format) ? 4 : 0; }
 
@@ -38,6 +41,10 @@ constexpr size_t ElementBits(RowFormat format) {
       break;
   }
   return 2;
+}
+
+constexpr uint32_t ColumnsPerByte(RowFormat format) {
+  return ElementBits(format) < 8 ? static_cast<uint32_t>(8 / ElementBits(format)) : 1;
 }
 
 // The size of a row without padding.

@@ -3,6 +3,7 @@ sparch_library(sparch_server_core
   SOURCES
     log.cc
     metrics.cc
+    models/holdings.cc
     models/loader.cc
     models/manager.cc
     models/registry.cc

@@ -7,17 +7,28 @@
 
 namespace sparch::server {
 
-absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores,
-                                  std::function<void(const absl::Status&)> on_broken) {
-  std::string description = Cat("the CPU, with ", cpu::ActiveTarget(), " kernels");
-  if (choice != "cpu") {
-    const absl::StatusOr<Gpu> gpu = OpenGpu({.on_broken = std::move(on_broken)});
-    if (gpu.ok())
-      return Device{"cuda:0", gpu->description, gpu->executor, gpu->output_memory, SIZE_MAX, false};
-    if (choice == "cuda") return At(gpu.status(), "--device cuda");
-    description += Cat(" (no GPU: ", gpu.status().message(), ")");
+absl::StatusOr<Devices> OpenDevices(const std::string& choice, int cores,
+                                    const std::function<void(const absl::Status&)>& on_broken) {
+  Devices devices{.cpu = MakeCpuExecutor(cores)};
+  std::string why_no_more;
+  // The first is always tried, because that says why there is none.
+  for (int device = 0; choice != "cpu" && (device == 0 || device < CountGpus()); ++device) {
+    const absl::StatusOr<Gpu> gpu = OpenGpu({.device = device, .on_broken = on_broken});
+    if (!gpu.ok() && device == 0 && choice == "cuda") return At(gpu.status(), "--device cuda");
+    if (!gpu.ok()) {
+      why_no_more =
+          Cat(device == 0 ? " (no GPU: " : " (no more GPUs: ", gpu.status().message(), ")");
+      break;
+    }
+    devices.description += gpu->description + ", ";
+    devices.gpus.push_back(gpu->executor);
+    if (device > 0) continue;
+    devices.output_memory = gpu->output_memory;
+    devices.max_idle_output_bytes = SIZE_MAX;
   }
-  return Device{"cpu", description, MakeCpuExecutor(cores)};
+  devices.description += Cat(devices.gpus.empty() ? "" : "and ", "the CPU, with ",
+                             cpu::ActiveTarget(), " kernels", why_no_more);
+  return devices;
 }
 
 }  // namespace sparch::server

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "sparse_arch/executors/executor.h"
@@ -10,19 +11,18 @@
 namespace sparch::server {
 
 // Where the server keeps tables and pools.
-struct Device {
-  std::string name;         // for metrics
+struct Devices {
   std::string description;  // for the log
-  std::shared_ptr<Executor> executor;
+  std::shared_ptr<Executor> cpu;
+  std::vector<std::shared_ptr<Executor>> gpus;
   BufferPool::Source output_memory = AllocatePages;
   // Freeing pinned memory stalls the whole GPU, so there it is all kept.
   size_t max_idle_output_bytes = BufferPool::kUsualIdleBytes;
-  bool tables_in_host_memory = true;
 };
 
-// `choice` is "auto", "cpu" or "cuda". `on_broken` is called, during a request, if the device fails
-// for good.
-absl::StatusOr<Device> OpenDevice(const std::string& choice, int cores,
-                                  std::function<void(const absl::Status&)> on_broken);
+// `choice` is "auto", "cpu" or "cuda". `on_broken` is called, during a request, if a GPU fails for
+// good.
+absl::StatusOr<Devices> OpenDevices(const std::string& choice, int cores,
+                                    const std::function<void(const absl::Status&)>& on_broken);
 
 }  // namespace sparch::server

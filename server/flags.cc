@@ -33,7 +33,7 @@ void AddSeconds(CLI::App& app, const char* name, double& value, const char* help
 // So that a small container is not killed for what the usual limits allow.
 void FitToMemory(ServerOptions& options) {
   const size_t memory = UsableMemory();
-  options.memory_budget = memory - std::min(memory / 2, std::max(memory / 10, size_t{64} << 20));
+  options.memory_budget = UsualMemoryBudget();
   options.max_reply_memory = std::min(options.max_reply_memory, memory / 4);
   options.limits.max_output_bytes =
       std::min(options.limits.max_output_bytes, options.max_reply_memory);
@@ -55,7 +55,7 @@ void AddModelFlags(CLI::App& app, ServerOptions& options) {
   AddSeconds(app, "--poll-interval", options.poll_seconds, "Between looks at the repository",
              0.001);
   AddSize(app, "--memory-budget", options.memory_budget,
-          "For the tables and id maps of all versions");
+          "For the tables, id maps and caches of all versions");
   app.add_option("--device", options.device, "Where tables live")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
 }

@@ -88,9 +88,9 @@ class Metrics::Gauges final : public prometheus::Collectable {
     };
     const v1::ServerStatus status = sources_.status();
     set("sparch_ready", "1 if the server should get traffic.", {}, status.ready());
-    set("sparch_model_memory_bytes", "Host memory of all tables and id maps.", {},
+    set("sparch_model_memory_bytes", "Host memory of all tables, id maps, caches and heads.", {},
         status.memory_bytes());
-    set("sparch_memory_budget_bytes", "The most that tables and id maps may take.", {},
+    set("sparch_memory_budget_bytes", "The most that those may take.", {},
         status.memory_budget_bytes());
     for (const v1::VersionStatus& version : status.versions()) {
       const std::string state =
@@ -102,6 +102,7 @@ class Metrics::Gauges final : public prometheus::Collectable {
             {{"model", version.model()}, {"version", Cat(version.version())}},
             version.reason().empty());
       }
+      CollectShards(version, registry);
       if (version.is_default())
         set("sparch_model_version", "The version that requests get by default.",
             {{"model", version.model()}}, version.version());
@@ -116,6 +117,36 @@ class Metrics::Gauges final : public prometheus::Collectable {
   }
 
  private:
+  static void CollectShards(const v1::VersionStatus& version, prometheus::Registry& registry) {
+    auto& planned = prometheus::BuildGauge()
+                        .Name("sparch_planned_bytes")
+                        .Help("What the planner has given a table on a device.")
+                        .Register(registry);
+    auto& cache = prometheus::BuildCounter()
+                      .Name("sparch_cache_lookups_total")
+                      .Help("Distinct rows that requests asked a table's cache for.")
+                      .Register(registry);
+    for (const v1::ShardStatus& shard : version.shards()) {
+      const auto with = [&](prometheus::Labels labels) {
+        labels.insert({{"model", version.model()},
+                       {"version", Cat(version.version())},
+                       {"table", shard.table()}});
+        return labels;
+      };
+      const auto plan = [&](const char* kind, const std::string& device, uint64_t bytes) {
+        if (bytes > 0)
+          planned.Add(with({{"kind", kind}, {"device", device}}))
+              .Increment(static_cast<double>(bytes));
+      };
+      plan("weights", shard.device(), shard.weight_bytes());
+      plan("id_map", "cpu", shard.id_map_bytes());
+      plan("cache", "cpu", shard.cache_bytes() + shard.index_bytes());
+      if (shard.device() != "ssd" && shard.device() != "redis") continue;
+      Add(cache.Add(with({{"outcome", "hit"}})), shard.cache_hits());
+      Add(cache.Add(with({{"outcome", "miss"}})), shard.cache_misses());
+    }
+  }
+
   const Sources sources_;
 };
 
@@ -198,8 +229,7 @@ class Metrics::Series final : public ModelMetrics {
   Usage usage_ ABSL_GUARDED_BY(mutex_);
 };
 
-Metrics::Metrics(std::string device)
-    : device_(std::move(device)), families_(std::make_unique<Families>()) {}
+Metrics::Metrics() : families_(std::make_unique<Families>()) {}
 
 Metrics::~Metrics() = default;
 
@@ -221,9 +251,11 @@ std::unique_ptr<ModelMetrics> Metrics::AddModel(const std::string& name, const S
   return std::make_unique<Series>(*families_, name, schema);
 }
 
-void Metrics::SetTableBytes(const std::string& name, size_t bytes) {
-  families_->table_bytes.Add({{"model", name}, {"device", device_}})
-      .Set(static_cast<double>(bytes));
+void Metrics::SetTableBytes(const std::string& name,
+                            const std::map<std::string, size_t>& by_device) {
+  for (const auto& [device, bytes] : by_device)
+    families_->table_bytes.Add({{"model", name}, {"device", device}})
+        .Set(static_cast<double>(bytes));
 }
 
 void Metrics::CountLoad(const std::string& name, bool succeeded) {

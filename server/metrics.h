@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -62,8 +63,7 @@ class Metrics {
     std::function<size_t()> reply_bytes;
   };
 
-  // `device` is where tables are.
-  explicit Metrics(std::string device = "cpu");
+  Metrics();
   ~Metrics();
 
   // Serves /metrics on a numeric HOST:PORT until StopListening, and returns the port.
@@ -71,7 +71,7 @@ class Metrics {
   void StopListening();
 
   std::unique_ptr<ModelMetrics> AddModel(const std::string& name, const Schema& schema);
-  void SetTableBytes(const std::string& name, size_t bytes);
+  void SetTableBytes(const std::string& name, const std::map<std::string, size_t>& by_device);
   void CountLoad(const std::string& name, bool succeeded);
   // For an RPC that failed before it reached a model.
   void RecordUnrouted(absl::StatusCode code);
@@ -82,7 +82,6 @@ class Metrics {
   class Series;
   class Gauges;
 
-  const std::string device_;
   std::unique_ptr<Families> families_;
   std::shared_ptr<Gauges> gauges_;
   std::unique_ptr<prometheus::Exposer> exposer_;

@@ -30,7 +30,7 @@ struct ServerOptions {
   std::string model_repository;
   size_t keep_versions = 2;
   double poll_seconds = 1;
-  // For tables and id maps.
+  // For tables, id maps, caches and heads.
   size_t memory_budget = SIZE_MAX;
 
   Limits limits;

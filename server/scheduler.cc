@@ -35,23 +35,28 @@ void Scheduler::Submit(Job& job, const Ticket& ticket) {
     DropStale(batch_, lock);
   }
   if (HasRoom(ticket)) {
-    Lane& lane = LaneOf(ticket);
-    ++lane.jobs;
-    lane.bytes += ticket.bytes;
-    lane.queue.push_back({&job, ticket});
+    ++LoadOf(ticket).jobs;
+    LoadOf(ticket).bytes += ticket.bytes;
+    LaneOf(ticket).queue.push_back({&job, ticket});
     return RunWhatMay(lock);
   }
+  const Load& online = online_.loads[ticket.may_wait ? 1 : 0];
+  const Load& batch = batch_.loads[ticket.may_wait ? 1 : 0];
   const absl::Status full = absl::ResourceExhaustedError(
-      Cat("the server is overloaded: it holds ", online_.jobs, " online and ", batch_.jobs,
-          " batch requests, of ", FormatBytes(online_.bytes + batch_.bytes)));
+      Cat("the server is overloaded: it holds ", online.jobs, " online and ", batch.jobs,
+          " batch requests, of ", FormatBytes(online.bytes + batch.bytes),
+          ticket.may_wait ? ", for models with tables on SSD or in Redis" : ""));
   lock.Without([&] { job.Drop(full); });
 }
 
 void Scheduler::Finished(const Ticket& ticket) {
   const MutexLock lock(mutex_);
-  Lane& lane = LaneOf(ticket);
-  --lane.jobs;
-  lane.bytes -= ticket.bytes;
+  Release(ticket);
+}
+
+void Scheduler::Release(const Ticket& ticket) {
+  --LoadOf(ticket).jobs;
+  LoadOf(ticket).bytes -= ticket.bytes;
 }
 
 Scheduler::Depth Scheduler::depth() const {
@@ -69,15 +74,18 @@ bool Scheduler::HasRoom(const Ticket& ticket) const {
   const auto fits = [&](size_t jobs, size_t bytes, size_t max_jobs, size_t max_bytes) {
     return jobs < slots || (jobs - slots < max_jobs && bytes + ticket.bytes <= max_bytes);
   };
-  if (ticket.priority == Priority::kOnline && online_.jobs < slots) return true;
+  const size_t kind = ticket.may_wait ? 1 : 0;
+  const Load& online = online_.loads[kind];
+  const Load& batch = batch_.loads[kind];
+  const size_t max_jobs = options_.max_queued_jobs >> kind;
+  const size_t max_bytes = options_.max_queued_bytes >> kind;
+  if (ticket.priority == Priority::kOnline && online.jobs < slots) return true;
   if (ticket.priority == Priority::kBatch &&
-      !fits(batch_.jobs, batch_.bytes,
-            std::min(options_.max_queued_jobs / 2, kBatchJobsPerSlot * slots),
-            options_.max_queued_bytes / 2)) {
+      !fits(batch.jobs, batch.bytes, std::min(max_jobs / 2, kBatchJobsPerSlot * slots),
+            max_bytes / 2)) {
     return false;
   }
-  return fits(online_.jobs + batch_.jobs, online_.bytes + batch_.bytes, options_.max_queued_jobs,
-              options_.max_queued_bytes);
+  return fits(online.jobs + batch.jobs, online.bytes + batch.bytes, max_jobs, max_bytes);
 }
 
 Scheduler::Lane* Scheduler::NextLane() {
@@ -94,8 +102,7 @@ void Scheduler::DropStale(Lane& lane, MutexLock& lock) {
     const absl::Status status = CheckWorthRunning(first.ticket, lane.queue.size() > 1);
     if (status.ok()) return;
     lane.queue.pop_front();
-    --lane.jobs;
-    lane.bytes -= first.ticket.bytes;
+    Release(first.ticket);
     lock.Without([&] { first.job->Drop(status); });
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -20,7 +21,8 @@ enum class Priority : uint8_t { kOnline, kBatch };
 // slots, one is always left to read the network and refuse what does not fit. Thread-safe.
 //
 // Batch jobs start only when no online job waits, leave a slot free while there is online traffic,
-// and get at most half of the queue.
+// and get at most half of the queue. Jobs that may wait for a store are counted apart, against half
+// as much, so that a slow store crowds out no other job.
 class Scheduler {
  public:
   using Clock = Context::Clock;
@@ -30,6 +32,7 @@ class Scheduler {
     size_t bytes = 0;
     Clock::time_point arrival;
     Context context;
+    bool may_wait = false;  // for a store
   };
 
   class Job {
@@ -72,14 +75,22 @@ class Scheduler {
     Ticket ticket;
   };
 
-  struct Lane {
-    std::deque<Queued> queue;
-    // Queued, or started and not yet finished.
+  // Queued, or started and not yet finished.
+  struct Load {
     size_t jobs = 0;
     size_t bytes = 0;
+  };
+
+  struct Lane {
+    std::deque<Queued> queue;
+    std::array<Load, 2> loads;  // by Ticket::may_wait
     int running = 0;
   };
 
+  Load& LoadOf(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return LaneOf(ticket).loads[ticket.may_wait ? 1 : 0];
+  }
+  void Release(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Lane& LaneOf(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return ticket.priority == Priority::kOnline ? online_ : batch_;
   }

@@ -102,15 +102,15 @@ absl::StatusOr<Setup> Setup::Check(const ServerOptions& options) {
 class GrpcServer final : public Server {
  public:
   // `health` is where the device, which is opened first, reports that it has failed.
-  GrpcServer(ServerOptions options, Device device, std::shared_ptr<std::atomic<Health*>> health)
+  GrpcServer(ServerOptions options, Devices devices, std::shared_ptr<std::atomic<Health*>> health)
       : options_(std::move(options)),
-        device_(std::move(device)),
+        devices_(std::move(devices)),
         health_slot_(std::move(health)),
-        metrics_(device_.name),
-        outputs_(options_.max_reply_memory, device_.output_memory, device_.max_idle_output_bytes),
+
+        outputs_(options_.max_reply_memory, devices_.output_memory, devices_.max_idle_output_bytes),
         batch_outputs_(outputs_, options_.max_reply_memory),
         health_(registry_),
-        head_threads_(options_.threads),
+        deferred_(options_.threads),
         scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes}),
         send_watch_([this] { return SendPatience(); }, [this] { metrics_.CountUnreadReply(); }) {
     *health_slot_ = &health_;
@@ -156,9 +156,10 @@ class GrpcServer final : public Server {
                         .poll_interval = Duration(options_.poll_seconds),
                         .background_threads = std::max(options_.threads / 4, 1),
                         .loader = {{.limits = options_.limits,
-                                    .executor = device_.executor,
-                                    .defer = std::bind_front(&WorkQueue::Add, &head_threads_)},
-                                   device_.tables_in_host_memory,
+                                    .executor = devices_.cpu,
+                                    .gpus = devices_.gpus,
+                                    .defer = std::bind_front(&WorkQueue::Add, &deferred_)},
+
                                    options_.memory_budget},
                         .on_serving = [this](const std::string& name,
                                              bool serving) { health_.Set(name, serving); }},
@@ -240,7 +241,7 @@ class GrpcServer final : public Server {
   }
 
   const ServerOptions options_;
-  const Device device_;
+  const Devices devices_;
   const std::shared_ptr<std::atomic<Health*>> health_slot_;
   std::string metrics_address_;
   // Each of these outlives those after it.
@@ -249,7 +250,7 @@ class GrpcServer final : public Server {
   HalfOf batch_outputs_;
   Registry registry_;
   Health health_;
-  WorkQueue head_threads_;  // for batches that a GPU has pooled
+  WorkQueue deferred_;  // for what follows a GPU or a store
   Scheduler scheduler_;
   SharedMemory shared_memory_;
   SendWatch send_watch_;
@@ -271,9 +272,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
   ServerOptions settled = options;
   if (settled.threads == 0) settled.threads = UsableCores();
+  // Gathered rows are held in reply memory too.
+  settled.limits.max_gathered_bytes =
+      std::min(settled.limits.max_gathered_bytes, settled.max_reply_memory / 2);
   const auto health = std::make_shared<std::atomic<Health*>>();
   const auto device =
-      OpenDevice(options.device, settled.threads, [health](const absl::Status& failure) {
+      OpenDevices(options.device, settled.threads, [health](const absl::Status& failure) {
         Log(Level::kError, std::string(failure.message()));
         if (Health* attached = *health) attached->SetBroken();
       });

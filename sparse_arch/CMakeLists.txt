@@ -6,6 +6,7 @@ sparch_library(sparse_arch
     batch/load_model.cc
     batch/output_layout.cc
     batch/resolve.cc
+    context.cc
     engine.cc
     executors/cpu_executor.cc
     executors/thread_team.cc
@@ -13,6 +14,7 @@ sparch_library(sparse_arch
     files/config.cc
     files/model_folder.cc
     files/safetensors.cc
+    files/table_config.cc
     files/table_file.cc
     files/tensor_finder.cc
     golden/golden.cc
@@ -27,10 +29,21 @@ sparch_library(sparse_arch
     plan/compile_schema.cc
     plan/describe.cc
     plan/plan.cc
+    planner/footprint.cc
+    planner/place.cc
+    planner/planner.cc
+    stores/cached_store.cc
+    stores/open_store.cc
+    stores/redis_cluster.cc
+    stores/redis_connection.cc
+    stores/redis_store.cc
+    stores/row_cache.cc
+    stores/ssd_store.cc
+    stores/store_import.cc
     tables/id_map.cc
     version.cc
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
-  PRIVATE PkgConfig::xxhash simdjson::simdjson sparch_reference)
+  PRIVATE PkgConfig::hiredis PkgConfig::rocksdb PkgConfig::xxhash simdjson::simdjson sparch_reference)
 sparch_optional_source(sparse_arch onnxruntime head/graph_onnx.cc head/graph_absent.cc)
 # Where it has this, it picks the widest instructions at run time.
 include(CheckCXXSymbolExists)

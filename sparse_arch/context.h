@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "sparse_arch/limits.h"
 
@@ -14,6 +15,9 @@ namespace sparch {
 // Called exactly once when a stage ends: on any thread, perhaps before the call that took it
 // returns. A lambda that captures at most two pointers is stored without allocating.
 using Done = std::function<void(absl::Status)>;
+
+// Starts a stage, and waits for its end.
+absl::Status Await(absl::FunctionRef<void(Done)> start);
 
 struct Context {
   using Clock = std::chrono::steady_clock;

@@ -1,35 +1,10 @@
 #include "sparse_arch/engine.h"
 
-#include <optional>
-
 #include "sparse_arch/batch/batch.h"
 #include "sparse_arch/batch/load_model.h"
 #include "sparse_arch/head/scoring.h"
 
 namespace sparch {
-namespace {
-
-class Waiter {
- public:
-  void Set(absl::Status status) {
-    const MutexLock lock(mutex_);
-    status_ = std::move(status);
-    set_.notify_one();
-  }
-
-  absl::Status Wait() {
-    MutexLock lock(mutex_);
-    while (!status_) lock.Wait(set_);
-    return *status_;
-  }
-
- private:
-  Mutex mutex_;
-  std::condition_variable set_;
-  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);
-};
-
-}  // namespace
 
 struct Engine::State {
   v1::GoldenRequests golden;
@@ -64,11 +39,17 @@ const v1::GoldenRequests& Engine::golden() const { return state_->golden; }
 
 size_t Engine::table_bytes() const {
   size_t bytes = 0;
-  for (const Model::PlacedTable& table : state_->model.tables) bytes += table.resident.bytes;
+  for (const Model::PlacedTable& table : state_->model.tables) {
+    for (const Shard& shard : table.shards) bytes += shard.resident.bytes;
+  }
   return bytes;
 }
 
-const Table& Engine::table(size_t index) const { return state_->model.tables[index].resident; }
+std::span<const Shard> Engine::shards(size_t table) const {
+  return state_->model.tables[table].shards;
+}
+
+bool Engine::has_stores() const { return state_->model.has_stores; }
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {
@@ -82,10 +63,7 @@ void Engine::Run(const Request& request, const Context& context, OutputAllocator
 
 absl::Status Engine::Run(const Request& request, OutputAllocator& allocator, Result& result,
                          const Context& context) const {
-  Waiter waiter;
-  Run(request, context, allocator, result,
-      [&waiter](absl::Status status) { waiter.Set(std::move(status)); });
-  return waiter.Wait();
+  return Await([&](Done done) { Run(request, context, allocator, result, std::move(done)); });
 }
 
 }  // namespace sparch

@@ -9,7 +9,9 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "sparse_arch/context.h"
@@ -21,38 +23,45 @@ namespace sparch {
 
 class Executor;
 class RowStore;
-class TableFile;
+
 struct ModelFolder;
 struct Schema;
+struct Shard;
 struct Table;
 namespace v1 {
 class GoldenRequests;
 }
 
-// Where one table lives.
+// Where some columns of a table live.
 struct Placement {
-  // Pools from the table. Null means the engine's own executor.
+  // Pools from them. Null means the engine's own executor.
   std::shared_ptr<Executor> executor;
   // If set, the rows are not loaded: each batch gathers those it needs.
   std::shared_ptr<RowStore> store;
   // If set, the same rows as another engine has on this executor. They are shared, and not read.
   const Table* shared = nullptr;
+  // How many follow those of the placement before. 0 is all the rest.
+  uint32_t columns = 0;
 };
 
 struct EngineOptions {
   Limits limits;
-  // Null means the CPU, on the calling thread alone.
+  // For tables in RAM and in stores. Null means the CPU, on the calling thread alone.
   std::shared_ptr<Executor> executor;
-  // Asked once per table. Null leaves them all to `executor`.
-  std::function<Placement(const TableFile&)> place;
-  // Runs a task soon, on another thread. With it, the head never runs on a device's or a store's.
+  // From OpenGpu, numbered as the config's `gpu` is. The planner fills them first.
+  std::vector<std::shared_ptr<Executor>> gpus;
+  // Instead of the config and the planner: the placements of each table, by its position.
+  std::vector<std::vector<Placement>> placements;
+  // Runs a task soon, on another thread. With it, nothing is computed on a device's or a store's.
   std::function<void(std::function<void()>)> defer;
 };
 
-// Thread-safe. Once warm, a run that succeeds allocates nothing, unless it has a head or a top k.
+// Thread-safe. Once warm, a run that succeeds allocates nothing, unless it has a head, a top k, or
+// rows that a cache lacks.
 class Engine {
  public:
-  // Reads a model folder, and checks its checksums. The files are not needed afterwards.
+  // Reads a model folder, and checks its checksums. Only tables on SSD need their files
+  // afterwards, and hold them open.
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder,
                                                       const EngineOptions& options = {});
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const ModelFolder& folder,
@@ -67,8 +76,10 @@ class Engine {
   const v1::GoldenRequests& golden() const;
   // The memory that the loaded tables take on their devices.
   size_t table_bytes() const;
-  // By its place in the schema. It has no memory if it is in a store.
-  const Table& table(size_t index) const;
+  // Of a table, by its place in the schema.
+  std::span<const Shard> shards(size_t table) const;
+  // Whether a run may have to wait for SSD or Redis.
+  bool has_stores() const;
 
   // Fills `result` and calls `done`: before it returns if every table is in RAM on a CPU executor,
   // else perhaps later and on another thread. `allocator`, `result` and all that `request` points

@@ -3,12 +3,12 @@ find_package(GTest REQUIRED)
 # Tests compile several times faster unoptimised, and spend their time in the libraries.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
 
-# sparch_test(NAME SOURCES ... LIBRARIES ...)
+# sparch_test(NAME SOURCES ... LIBRARIES ... [LAUNCHER ...])
 function(sparch_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LAUNCHER")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  add_test(NAME ${name} COMMAND ${arg_LAUNCHER} $<TARGET_FILE:${name}> --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
@@ -39,10 +39,15 @@ sparch_test(cpu_conformance_test SOURCES sparse_arch/cpu_backends.cc LIBRARIES s
 sparch_test(simulated_conformance_test
   SOURCES sparse_arch/cuda/simulated_backends.cc
   LIBRARIES sparch_conformance sparch_simulated_gpu)
+sparch_test(placed_conformance_test
+  SOURCES sparse_arch/placed_backends.cc
+  LIBRARIES sparch_conformance sparch_commands sparch_simulated_gpu
+  LAUNCHER python3 "${CMAKE_CURRENT_SOURCE_DIR}/support/redis_cluster.py")
 sparch_test(simulated_gpu_test
   SOURCES
     sparse_arch/cuda/executor_test.cc
     sparse_arch/cuda/failure_test.cc
+    sparse_arch/cuda/planned_test.cc
     sparse_arch/cuda/simulator_test.cc
   LIBRARIES sparch_test_support sparch_simulated_gpu)
 sparch_test(allocation_test
@@ -55,6 +60,7 @@ sparch_test(sparse_arch_test
     sparse_arch/model_folder_test.cc
     sparse_arch/placement_test.cc
     sparse_arch/request_errors_test.cc
+    sparse_arch/row_cache_test.cc
     sparse_arch/thread_team_test.cc
   LIBRARIES sparch_test_support)
 sparch_test(client_test

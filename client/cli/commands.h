@@ -79,6 +79,33 @@ struct QuantizeOptions {
 };
 absl::Status Quantize(const QuantizeOptions& options, std::ostream& out);
 
+struct PlanOptions {
+  std::string folder;
+  std::vector<size_t> gpu_memory;
+  size_t ram = 0;  // 0 is this machine's
+  bool json = false;
+};
+// It prints the plan even if the model does not fit, which is an error.
+absl::Status ShowPlan(const PlanOptions& options, std::ostream& out);
+
+struct ImportOptions {
+  std::string source;
+  std::string folder;
+  std::vector<std::string> tables;  // besides those that the config places in a store
+  std::string redis;                // HOST:PORT,...
+};
+// It reports its progress on standard error.
+absl::Status Import(const ImportOptions& options, std::ostream& out);
+
+struct RowsOptions {
+  std::string folder;
+  std::string table;
+  std::vector<int64_t> ids;
+  std::string part = "weights";  // or "state"
+  bool hex = false;
+};
+absl::Status Rows(const RowsOptions& options, std::ostream& out);
+
 struct BenchOptions {
   Remote remote;
   // One JSON request, or one on each line. If empty, requests are made up with these sizes.

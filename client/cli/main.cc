@@ -152,6 +152,53 @@ void AddQuantize(CLI::App& parent, absl::Status& status) {
       ->allow_extra_args(false);
 }
 
+void AddPlan(CLI::App& parent, absl::Status& status) {
+  auto [app, options] =
+      AddCommand(parent, "plan", "Show where a model's tables would live, and what they take",
+                 ShowPlan, status);
+  app.footer("Example: sparch plan ranker --gpu-memory 80GiB --gpu-memory 80GiB --ram 500GiB");
+  app.add_option("DIR", options.folder, "A model folder")->required();
+  for (CLI::Option* size :
+       {app.add_option("--gpu-memory", options.gpu_memory, "What a GPU has free; once for each"),
+        app.add_option("--ram", options.ram, "The server's --memory-budget; by default as here")}) {
+    size->transform(CLI::AsSizeValue(false).description(""))
+        ->check(CLI::Range(size_t{1}, SIZE_MAX / 8).description(""))
+        ->allow_extra_args(false)
+        ->type_name("SIZE");
+  }
+  app.add_flag("--json", options.json, "Print JSON");
+}
+
+void AddImport(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "import", "Copy a model, with some tables put on SSD or in Redis", Import, status);
+  app.footer(
+      "If it is interrupted, the same command carries on.\n"
+      "Example: sparch import ranker models/ranker/1 --table items");
+  app.add_option("SOURCE", options.source, "A model folder")->required();
+  app.add_option("DIR", options.folder, "The folder to create")->required();
+  app.add_option("--table", options.tables,
+                 "Besides those that the config places there; repeatable")
+      ->allow_extra_args(false);
+  app.add_option("--redis", options.redis,
+                 "Some of the cluster's nodes; without it, --table means SSD")
+      ->type_name("HOST:PORT,...");
+}
+
+void AddRows(CLI::App& parent, absl::Status& status) {
+  auto [app, options] =
+      AddCommand(parent, "rows", "Print some of a table's rows as JSON Lines, wherever it lives",
+                 Rows, status);
+  app.footer("Example: sparch rows ranker --table items --part state 3 17");
+  app.add_option("DIR", options.folder, "A model folder")->required();
+  app.add_option("ID", options.ids, "As in requests")->required();
+  app.add_option("--table", options.table, "The table's name")->required();
+  app.add_option("--part", options.part, "The weights, or the optimizer's state")
+      ->check(CLI::IsMember({"weights", "state"}))
+      ->capture_default_str();
+  app.add_flag("--hex", options.hex, "Print the stored bytes instead of values");
+}
+
 void AddBench(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "bench", "Put load on a server, and report latency and errors", Bench, status);
@@ -206,6 +253,9 @@ int Main(int argc, char** argv) {
   AddAdmin(app, status);
   AddVerify(app, status);
   AddQuantize(app, status);
+  AddPlan(app, status);
+  AddImport(app, status);
+  AddRows(app, status);
   AddBench(app, status);
   AddSynth(app, status);
   CLI11_PARSE(app, argc, argv);

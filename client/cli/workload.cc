@@ -74,12 +74,20 @@ Workload Deep() {
   return workload;
 }
 
-constexpr std::array<std::pair<std::string_view, Workload (*)()>, 5> kWorkloads = {
+// One table, to be put on SSD.
+Workload Large() {
+  return {.tables = {{"items", RowFormat::kInt8, 16'000'000, 128}},
+          .features = {{"history", 0, true, 200, true}, {"item", 0, false, 1, true}},
+          .candidates = 256};
+}
+
+constexpr std::array<std::pair<std::string_view, Workload (*)()>, 6> kWorkloads = {
     {{"ranking", Ranking},
      {"dlrm-v2", DlrmV2},
      {"wide", Wide},
      {"sequence", Sequence},
-     {"deep", Deep}}};
+     {"deep", Deep},
+     {"large", Large}}};
 
 v1::ModelConfig MakeConfig(const Workload& workload) {
   v1::ModelConfig config;
@@ -127,10 +135,11 @@ void FillRows(const TableInfo& table, std::span<std::byte> out, std::mt19937_64&
 
 class IdSampler {
  public:
-  IdSampler(int64_t rows, bool uniform)
-      : rows_(static_cast<uint64_t>(rows)),
+  IdSampler(int64_t rows, double exponent, bool uniform)
+      : exponent_(exponent),
+        rows_(static_cast<uint64_t>(rows)),
         uniform_(uniform),
-        tail_(1 - std::pow(static_cast<double>(rows + 1), 1 - kExponent)),
+        tail_(1 - std::pow(static_cast<double>(rows + 1), 1 - exponent_)),
         step_(static_cast<uint64_t>(static_cast<double>(rows) * 0.618) + 1) {
     while (std::gcd(step_, rows_) != 1) ++step_;
   }
@@ -138,13 +147,12 @@ class IdSampler {
   int64_t operator()(std::mt19937_64& random) const {
     if (uniform_) return static_cast<int64_t>(random() % rows_);
     const double quantile = static_cast<double>(random() >> 11) * 0x1p-53;
-    const auto rank = static_cast<uint64_t>(std::pow(1 - quantile * tail_, 1 / (1 - kExponent)));
+    const auto rank = static_cast<uint64_t>(std::pow(1 - quantile * tail_, 1 / (1 - exponent_)));
     return static_cast<int64_t>(rank * step_ % rows_);
   }
 
  private:
-  static constexpr double kExponent = 1.05;
-
+  double exponent_;
   uint64_t rows_;
   bool uniform_;
   double tail_;
@@ -201,7 +209,7 @@ SideSample SampleSide(const Workload& workload, bool request_only, int32_t bags,
   for (const Workload::Feature& feature : workload.features) {
     if (feature.request_only != request_only) continue;
     side.keys.push_back(feature.name);
-    const IdSampler sample(workload.tables[feature.table].rows, uniform_ids);
+    const IdSampler sample(workload.tables[feature.table].rows, workload.exponent, uniform_ids);
     const auto mean = static_cast<uint64_t>(feature.mean_length);
     for (int32_t bag = 0; bag < bags; ++bag) {
       const uint64_t length = feature.fixed_length ? mean : random() % (2 * mean + 1);

@@ -25,6 +25,7 @@ struct Workload {
   std::vector<TableInfo> tables;
   std::vector<Feature> features;
   int32_t candidates = 0;  // in a usual request
+  double exponent = 1.05;  // of the power law that ids follow; above 1
 };
 
 std::vector<std::string> WorkloadNames();
@@ -43,7 +44,7 @@ struct SideSample {
   std::vector<int64_t> ids;
 };
 
-// Ids follow a power law with exponent 1.05, scattered over the table, or are uniform.
+// Ids follow the workload's power law, scattered over the table, or are uniform.
 SideSample SampleSide(const Workload& workload, bool request_only, int32_t bags, bool uniform_ids,
                       std::mt19937_64& random);
 

@@ -2,10 +2,10 @@
 # The same names serve Debian 12 and Ubuntu 24.04.
 build_packages=(
   ccache cmake g++ ninja-build pkg-config
-  libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev
+  libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhiredis-dev libhwy-dev
   libprotobuf-dev libsimdjson-dev libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev
-  libxxhash-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  librocksdb-dev libxxhash-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
-test_packages=(git libboost-context-dev libgtest-dev openssl)
+test_packages=(git libboost-context-dev libgtest-dev openssl python3 redis-tools)
 fuzz_packages=(clang-19 libclang-rt-19-dev)
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)

@@ -4,15 +4,16 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
-#include <set>
 
+#include "absl/strings/str_join.h"
+#include "base/resources.h"
 #include "base/status.h"
 #include "server/log.h"
+#include "server/models/holdings.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/golden/golden.h"
-#include "sparse_arch/tables/id_map.h"
+#include "sparse_arch/planner/place.h"
 
 namespace sparch::server {
 namespace {
@@ -21,33 +22,6 @@ using Clock = std::chrono::steady_clock;
 using Models = std::vector<const ServedModel*>;
 
 constexpr std::chrono::seconds kProgressInterval(2);
-
-// Adds up memory, counting each table once.
-class Tally {
- public:
-  void Add(const Table& table) {
-    if (seen_.insert(table.memory.get()).second) table_bytes_ += table.bytes;
-  }
-
-  void Add(const ServedModel& model) {
-    own_bytes_ += model.own_bytes;
-    for (size_t t = 0; t < model.engine->schema().tables.size(); ++t) Add(model.engine->table(t));
-  }
-
-  size_t table_bytes() const { return table_bytes_; }
-  size_t host_bytes(bool with_tables) const {
-    return own_bytes_ + (with_tables ? table_bytes_ : 0);
-  }
-
- private:
-  std::set<const std::byte*> seen_;
-  size_t table_bytes_ = 0;
-  size_t own_bytes_ = 0;
-};
-
-auto ShapeOf(const TableInfo& table) {
-  return std::tuple(table.format, table.rows, table.dim, table.stride);
-}
 
 // The caches and the request path, which golden requests reach only key by key, if there are any.
 void WarmUp(const Engine& engine, OutputAllocator& outputs) {
@@ -77,30 +51,24 @@ class Loader::Attempt {
         order_(order),
         folder_(std::move(folder)),
         stop_(std::move(stop)),
-        shared_(folder_.tables.size()),
         verified_(folder_.tables.size()) {
     for (TableFile& file : folder_.tables) {
       file.set_reading({order.threads, [this](size_t bytes) { return OnBlock(bytes); }});
-      file_bytes_ += file.info().bytes();
-    }
-    own_bytes_ = folder_.head_bytes;
-    for (const auto& map : folder_.id_maps) {
-      if (map) own_bytes_ += static_cast<size_t>(map->ids.info().rows) * IdMap::kMostBytesPerId;
+      file_bytes_ += file.has_rows() ? file.info().bytes() : 0;
+      checksums_.push_back(file.checksum());
     }
   }
 
   absl::StatusOr<std::unique_ptr<ServedModel>> Run() {
-    absl::Status status = FindShared();
+    // First on the config's word, so that a version which cannot fit is refused unread.
+    absl::Status status = MakePlan();
+    if (status.ok()) status = VerifyThoseAlike();
+    if (status.ok()) status = MakePlan();
+    if (status.ok()) FindShared();
     if (status.ok()) status = MakeRoom();
     if (!status.ok()) return status;
 
-    EngineOptions options = options_.engine;
-    options.place = [this](const TableFile& file) {
-      const std::optional<Table>& table =
-          shared_[static_cast<size_t>(&file - folder_.tables.data())];
-      return Placement{.shared = table ? &*table : nullptr};
-    };
-    absl::StatusOr<std::unique_ptr<Engine>> engine = Engine::Load(folder_, options);
+    absl::StatusOr<std::unique_ptr<Engine>> engine = LoadEngine();
     if (!engine.ok()) return engine.status();
     const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
     status = errors.ok() ? CheckKeyErrors(*errors) : errors.status();
@@ -110,63 +78,77 @@ class Loader::Attempt {
     const std::chrono::duration<double> time = Clock::now() - start_;
     Log(Level::kInfo, Cat("loaded model ", Quote(order_.name), " version ", order_.version, " in ",
                           std::round(time.count() * 100) / 100, " s: ", folder_.tables.size(),
-                          " tables (", folder_.tables.size() - Unshared().size(), " shared), ",
-                          FormatBytes((*engine)->table_bytes()), ", ",
+                          " tables (", shared_.size(), " shared), ", DescribeHomes(), ", ",
                           folder_.golden.requests_size(), " golden requests passed"));
     return std::make_unique<ServedModel>(
-        ServedModel{order_.name, order_.version, own_bytes_,
-                    loader_.metrics_.AddModel(order_.name, folder_.schema), *std::move(engine)});
+        ServedModel{order_.name, order_.version, OwnBytes(),
+                    loader_.metrics_.AddModel(order_.name, folder_.schema), *std::move(engine),
+                    std::move(plan_.tables)});
   }
 
  private:
+  const TableInfo& Info(size_t table) const { return folder_.schema.tables[table]; }
+
+  // For the room that there would be once all that may go has gone.
+  absl::Status MakePlan() {
+    Models models = order_.held;
+    for (const ServedModel* model : order_.evictable) std::erase(models, model);
+    const Holdings staying(models);
+    const Holdings all(loader_.All());
+    const size_t budget = options_.memory_budget;
+    Capacity capacity{.ram = budget - std::min(budget, staying.host_bytes()),
+                      .caches = UsualCacheBytes(std::min<size_t>(budget, UsableMemory())),
+                      .is_loaded = [&](size_t t, const ShardPlan& shard) {
+                        return staying.Find(Info(t), checksums_[t], shard) != nullptr;
+                      }};
+    for (uint32_t gpu = 0; gpu < options_.engine.gpus.size(); ++gpu) {
+      const absl::StatusOr<size_t> free = options_.engine.gpus[gpu]->FreeBytes();
+      if (!free.ok()) return free.status();
+      const Home home{Home::kGpu, gpu};
+      capacity.gpus.push_back(*free + all.table_bytes(home) - staying.table_bytes(home));
+    }
+    absl::StatusOr<MemoryPlan> plan = PlanMemory(folder_, capacity);
+    if (!plan.ok()) return plan.status();
+    plan_ = *std::move(plan);
+    if (plan_.fits()) return absl::OkStatus();
+    return absl::ResourceExhaustedError(
+        Cat(Needs(plan_.ram_bytes, staying), "; ", plan_.Explain()));
+  }
+
+  std::string Needs(size_t bytes, const Holdings& others) const {
+    return Cat("it needs ", FormatBytes(bytes), " of memory, and other versions hold ",
+               FormatBytes(others.host_bytes()), " of the budget of ",
+               FormatBytes(options_.memory_budget), " (--memory-budget)");
+  }
+
   // A table is shared only if its own file is read and found the same, so that a version which
   // loads here also loads on a server that has just started.
-  absl::Status FindShared() {
-    std::map<decltype(ShapeOf({})), std::map<std::string, const Table*>> loaded;
-    for (const auto& model : loader_.models_) {
-      const std::vector<TableInfo>& tables = model->engine->schema().tables;
-      for (size_t t = 0; t < tables.size(); ++t) {
-        const Table& table = model->engine->table(t);
-        loaded[ShapeOf(tables[t])][table.checksum] = &table;
-      }
-    }
-    std::vector<size_t> likely;
-    size_t surely_new = 0;
-    for (size_t t = 0; t < folder_.tables.size(); ++t) {
-      const TableFile& file = folder_.tables[t];
-      const auto& alike = loaded[ShapeOf(file.info())];
-      if (file.checksum().empty() ? !alike.empty() : alike.contains(file.checksum())) {
-        likely.push_back(t);
-      } else {
-        surely_new += file.info().bytes();
-      }
-    }
-    absl::Status status = CheckBudget(Staying(), surely_new);
-    for (size_t i = 0; i < likely.size() && status.ok(); ++i) {
-      const size_t t = likely[i];
-      const absl::StatusOr<std::string> checksum = Verify(t);
-      const auto& alike = loaded[ShapeOf(folder_.tables[t].info())];
-      if (checksum.ok() && alike.contains(*checksum)) shared_[t] = *alike.at(*checksum);
-      status = checksum.status();
+  absl::Status VerifyThoseAlike() {
+    const Holdings all(loader_.All());
+    absl::Status status;
+    for (size_t t = 0; t < checksums_.size() && status.ok(); ++t) {
+      if (all.HasRows(Info(t), checksums_[t])) status = Verify(t);
     }
     return status;
   }
 
+  void FindShared() {
+    const Holdings all(loader_.All());
+    for (size_t t = 0; t < checksums_.size(); ++t) {
+      for (const ShardPlan& shard : plan_.tables[t].shards) {
+        const Table* table = verified_[t] ? all.Find(Info(t), checksums_[t], shard) : nullptr;
+        if (table != nullptr) shared_.emplace(&shard, *table);
+      }
+    }
+  }
+
   absl::Status MakeRoom() {
-    const std::vector<TableInfo> tables = Unshared();
-    size_t bytes = 0;
-    for (const TableInfo& table : tables) bytes += table.bytes();
-    if (auto status = CheckBudget(Staying(), bytes); !status.ok()) return status;
-    // What a device has room for is known only by asking it, after each version that goes.
     for (size_t evicted = 0;;) {
       loader_.FreeDropped();
-      Models all;
-      for (const auto& model : loader_.models_) all.push_back(model.get());
-      absl::Status status = CheckBudget(all, bytes);
-      if (status.ok()) status = options_.engine.executor->CheckRoom(tables);
+      absl::Status status = CheckRoomNow();
       if (!absl::IsResourceExhausted(status)) return status;
       if (stop_.stop_requested()) return Stopped();
-      if (all.size() > order_.held.size() - evicted) {
+      if (loader_.models_.size() > order_.held.size() - evicted) {
         loader_.WaitForDrop();
         continue;
       }
@@ -176,48 +158,74 @@ class Loader::Attempt {
     }
   }
 
-  Models Staying() const {
-    Models models = order_.held;
-    for (const ServedModel* model : order_.evictable) std::erase(models, model);
-    return models;
-  }
-
-  absl::Status CheckBudget(const Models& beside, size_t table_bytes) const {
-    Tally tally;
-    for (const ServedModel* model : beside) tally.Add(*model);
-    const size_t others = tally.host_bytes(options_.tables_in_host_memory);
-    for (const std::optional<Table>& table : shared_) {
-      if (table) tally.Add(*table);
+  absl::Status CheckRoomNow() const {
+    const Holdings all(loader_.All());
+    size_t bytes = OwnBytes();
+    std::vector<std::vector<TableInfo>> by_gpu(options_.engine.gpus.size());
+    for (size_t t = 0; t < checksums_.size(); ++t) {
+      for (const ShardPlan& shard : plan_.tables[t].shards) {
+        // A shared table whose version has gone is this one's alone now.
+        const bool shared = shared_.contains(&shard);
+        if (shard.home.kind == Home::kRam &&
+            (!shared || all.Find(Info(t), checksums_[t], shard) == nullptr))
+          bytes += shard.weight_bytes;
+        if (shard.home.kind == Home::kGpu && !shared)
+          by_gpu[*shard.home.gpu].push_back(Info(t).Slice(shard.columns));
+      }
     }
-    const size_t total = tally.host_bytes(options_.tables_in_host_memory) + own_bytes_ +
-                         (options_.tables_in_host_memory ? table_bytes : 0);
-    if (total <= options_.memory_budget) return absl::OkStatus();
-    return absl::ResourceExhaustedError(
-        Cat("it needs ", FormatBytes(total - others), " of memory, and other versions hold ",
-            FormatBytes(others), " of the budget of ", FormatBytes(options_.memory_budget),
-            " (--memory-budget)"));
+    if (bytes + all.host_bytes() > options_.memory_budget)
+      return absl::ResourceExhaustedError(Needs(bytes, all));
+    absl::Status status;
+    for (size_t gpu = 0; gpu < by_gpu.size(); ++gpu)
+      status.Update(options_.engine.gpus[gpu]->CheckRoom(by_gpu[gpu]));
+    return status;
   }
 
-  std::vector<TableInfo> Unshared() const {
-    std::vector<TableInfo> tables;
-    for (size_t t = 0; t < shared_.size(); ++t) {
-      if (!shared_[t]) tables.push_back(folder_.tables[t].info());
+  size_t OwnBytes() const {
+    size_t bytes = folder_.head_bytes;
+    for (const TablePlan& table : plan_.tables) {
+      bytes += table.id_map_bytes;
+      for (const ShardPlan& shard : table.shards) bytes += shard.cache_bytes + shard.index_bytes;
     }
-    return tables;
+    return bytes;
   }
 
-  absl::StatusOr<std::string> Verify(size_t table) {
+  absl::StatusOr<std::unique_ptr<Engine>> LoadEngine() const {
+    EngineOptions options = options_.engine;
+    auto placements = Place(folder_, plan_, options.gpus);
+    if (!placements.ok()) return placements.status();
+    options.placements = *std::move(placements);
+    for (size_t t = 0; t < plan_.tables.size(); ++t) {
+      for (size_t s = 0; s < plan_.tables[t].shards.size(); ++s) {
+        const auto shared = shared_.find(&plan_.tables[t].shards[s]);
+        if (shared != shared_.end()) options.placements[t][s].shared = &shared->second;
+      }
+    }
+    return Engine::Load(folder_, options);
+  }
+
+  std::string DescribeHomes() const {
+    std::map<Home, size_t> bytes;
+    for (const TablePlan& table : plan_.tables) {
+      for (const ShardPlan& shard : table.shards) bytes[shard.home] += shard.weight_bytes;
+    }
+    return absl::StrJoin(bytes, ", ", [](std::string* out, const auto& entry) {
+      *out += Cat(FormatBytes(entry.second), " on ", entry.first.name());
+    });
+  }
+
+  absl::Status Verify(size_t table) {
+    if (verified_[table] || !folder_.tables[table].has_rows()) return absl::OkStatus();
+    const absl::StatusOr<std::string> checksum = ReadChecksum(folder_.tables[table]);
+    if (!checksum.ok()) return At(checksum.status(), "table ", Quote(Info(table).name));
     verified_[table] = true;
-    const TableFile& file = folder_.tables[table];
-    absl::StatusOr<std::string> checksum = ReadChecksum(file);
-    return checksum.ok() ? checksum : At(checksum.status(), "table ", Quote(file.info().name));
+    checksums_[table] = *checksum;
+    return absl::OkStatus();
   }
 
   absl::Status VerifyAll() {
     absl::Status status;
-    for (size_t t = 0; t < verified_.size() && status.ok(); ++t) {
-      if (!verified_[t]) status = Verify(t).status();
-    }
+    for (size_t t = 0; t < verified_.size() && status.ok(); ++t) status = Verify(t);
     return status;
   }
 
@@ -242,9 +250,10 @@ class Loader::Attempt {
   const std::stop_token stop_;
   const Clock::time_point start_ = Clock::now();
   size_t file_bytes_ = 0;
-  size_t own_bytes_ = 0;
-  // These two are in the order of the tables.
-  std::vector<std::optional<Table>> shared_;
+  MemoryPlan plan_;
+  std::map<const ShardPlan*, Table> shared_;
+  // These two are in the order of the tables. Until it is verified, a checksum is the config's.
+  std::vector<std::string> checksums_;
   std::vector<bool> verified_;
   std::atomic<size_t> read_bytes_ = 0;
   std::atomic<int64_t> logged_interval_ = 0;
@@ -290,18 +299,24 @@ void Loader::WaitForDrop() {
   if (dropped_.empty()) lock.WaitFor(dropped_one_, std::chrono::milliseconds(100));
 }
 
-size_t Loader::used_bytes() const {
-  Tally tally;
-  for (const auto& model : models_) tally.Add(*model);
-  return tally.host_bytes(options_.tables_in_host_memory);
+std::vector<const ServedModel*> Loader::All() const {
+  Models all;
+  for (const auto& model : models_) all.push_back(model.get());
+  return all;
 }
 
-size_t Loader::TableBytes(const std::string& name) const {
-  Tally tally;
-  for (const auto& model : models_) {
-    if (model->name == name) tally.Add(*model);
-  }
-  return tally.table_bytes();
+size_t Loader::used_bytes() const { return Holdings(All()).host_bytes(); }
+
+std::map<std::string, size_t> Loader::TableBytes(const std::string& name) const {
+  Models versions = All();
+  std::erase_if(versions, [&](const ServedModel* model) { return model->name != name; });
+  const Holdings holdings(versions);
+  std::vector<Home> homes = {{Home::kRam}};
+  for (uint32_t gpu = 0; gpu < options_.engine.gpus.size(); ++gpu)
+    homes.push_back({Home::kGpu, gpu});
+  std::map<std::string, size_t> bytes;
+  for (const Home& home : homes) bytes[home.name()] = holdings.table_bytes(home);
+  return bytes;
 }
 
 }  // namespace sparch::server

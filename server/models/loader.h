@@ -2,8 +2,8 @@
 
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
-
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -20,8 +20,6 @@ class Loader {
  public:
   struct Options {
     EngineOptions engine;  // with an executor
-    // Whether the executor's tables count against the budget, as id maps always do.
-    bool tables_in_host_memory = true;
     size_t memory_budget = SIZE_MAX;
   };
 
@@ -54,12 +52,13 @@ class Loader {
 
   // Of the budget.
   size_t used_bytes() const;
-  // The memory that the tables of all versions of a model take together.
-  size_t TableBytes(const std::string& name) const;
+  // The memory that the tables of all versions of a model take together, by device.
+  std::map<std::string, size_t> TableBytes(const std::string& name) const;
 
  private:
   class Attempt;
 
+  std::vector<const ServedModel*> All() const;
   // Waits until some version's last handle has gone, or a moment has passed.
   void WaitForDrop();
   ModelHandle Adopt(std::unique_ptr<ServedModel> model);

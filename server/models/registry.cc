@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "sparse_arch/plan/schema.h"
+#include "sparse_arch/tables/table.h"
 
 namespace sparch::server {
 namespace {
@@ -11,6 +12,30 @@ constexpr size_t kMaxListBytes = 200;
 
 void AddToList(std::string& list, const std::string& item) {
   if (list.size() < kMaxListBytes) list += Cat(list.empty() ? "" : ", ", item);
+}
+
+void Describe(const ServedModel& model, v1::VersionStatus& out) {
+  const Engine& engine = *model.engine;
+  out.set_fingerprint(engine.schema().fingerprint);
+  out.set_table_bytes(engine.table_bytes());
+  for (size_t t = 0; t < model.tables.size(); ++t) {
+    for (size_t s = 0; s < model.tables[t].shards.size(); ++s) {
+      const ShardPlan& plan = model.tables[t].shards[s];
+      v1::ShardStatus& shard = *out.add_shards();
+      shard.set_table(engine.schema().tables[t].name);
+      shard.set_begin(plan.columns.begin);
+      shard.set_end(plan.columns.end);
+      shard.set_device(plan.home.name());
+      shard.set_weight_bytes(plan.weight_bytes);
+      shard.set_id_map_bytes(s == 0 ? model.tables[t].id_map_bytes : 0);
+      shard.set_cache_bytes(plan.cache_bytes);
+      shard.set_index_bytes(plan.index_bytes);
+      if (!plan.home.is_store()) continue;
+      const RowStore::Counts counts = engine.shards(t)[s].store->counts();
+      shard.set_cache_hits(counts.hits);
+      shard.set_cache_misses(counts.misses);
+    }
+  }
 }
 
 }  // namespace
@@ -59,12 +84,17 @@ std::vector<ModelHandle> Registry::List() const {
 }
 
 v1::ServerStatus Registry::GetStatus() const {
-  const MutexLock lock(mutex_);
   v1::ServerStatus status;
   status.set_ready(ready_);
-  status.set_memory_bytes(memory_bytes_);
-  status.set_memory_budget_bytes(memory_budget_);
-  for (const auto& [name, versions] : models_) {
+  // A copy, so that requests do not wait while thousands of tables are described.
+  decltype(models_) models;
+  {
+    const MutexLock lock(mutex_);
+    status.set_memory_bytes(memory_bytes_);
+    status.set_memory_budget_bytes(memory_budget_);
+    models = models_;
+  }
+  for (const auto& [name, versions] : models) {
     bool newest = true;
     for (const auto& [number, entry] : versions) {
       v1::VersionStatus& out = *status.add_versions();
@@ -74,8 +104,7 @@ v1::ServerStatus Registry::GetStatus() const {
       out.set_reason(Escape(entry.reason));
       if (entry.model == nullptr) continue;
       out.set_is_default(std::exchange(newest, false));
-      out.set_fingerprint(entry.model->engine->schema().fingerprint);
-      out.set_table_bytes(entry.model->engine->table_bytes());
+      Describe(*entry.model, out);
     }
   }
   return status;

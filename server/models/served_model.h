@@ -6,6 +6,7 @@
 
 #include "server/metrics.h"
 #include "sparse_arch/engine.h"
+#include "sparse_arch/planner/planner.h"
 
 namespace sparch::server {
 
@@ -13,9 +14,11 @@ namespace sparch::server {
 struct ServedModel {
   std::string name;
   int64_t version = 0;
-  size_t own_bytes = 0;  // of host memory, besides its tables: id maps and the head
+  size_t own_bytes =
+      0;  // of host memory, besides its tables: id maps, caches, indexes and the head
   std::unique_ptr<ModelMetrics> metrics;
   std::unique_ptr<Engine> engine;
+  std::vector<TablePlan> tables;  // with a shard for each of the engine's
 };
 
 // Keeps a version loaded while a request uses it. Dropping the last one frees nothing on that

@@ -132,7 +132,11 @@ class InferenceService::Call final : public Scheduler::Job {
     rpc_->model = *std::move(model);
     Clock::time_point deadline = DeadlineOf(rpc_->context);
     if (envelope->timeout.count() > 0) deadline = std::min(deadline, rpc_->lap + envelope->timeout);
-    rpc_->ticket = {envelope->priority, size, rpc_->lap, {deadline, &rpc_->cancelled}};
+    rpc_->ticket = {envelope->priority,
+                    size,
+                    rpc_->lap,
+                    {deadline, &rpc_->cancelled},
+                    rpc_->model->engine->has_stores()};
     return absl::OkStatus();
   }
 

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <thread>
 #include <vector>
 
 #include "base/mutex.h"
 #include "base/object_pool.h"
+#include "sparse_arch/batch/gather.h"
 #include "sparse_arch/batch/inputs.h"
 #include "sparse_arch/batch/model.h"
 #include "sparse_arch/batch/output_layout.h"
@@ -29,10 +31,12 @@ class Batch {
 
   absl::Status Prepare(const Request& request);
   absl::Status ResolveSteps();
-  void MakeTasks();
+  absl::Status PrepareGathers();
   void GatherRows();
+  void GatherStandIns();
   void Pool();
-  void SetDestinations(const Plan::Step& step, bool request_only, PoolTask& task);
+  void AddTasks(size_t step);
+  void SetDestinations(const Plan::Step& step, uint32_t first_column, PoolTask& task);
   void Publish();
   void Finish(absl::Status status);
 
@@ -46,6 +50,7 @@ class Batch {
   ObjectPool<Batch>& home_;
 
   Context context_;
+  Limits limits_;
   OutputAllocator* allocator_ = nullptr;
   Result* result_ = nullptr;
   Done done_;
@@ -56,9 +61,10 @@ class Batch {
   const Plan* plan_ = nullptr;
   Inputs inputs_;
   OutputLayout layout_;
-  std::vector<Bags> bags_;                              // per step
-  std::vector<PoolTask> tasks_;                         // per step
-  std::vector<std::vector<PoolTask*>> tasks_by_table_;  // for tables in a store
+  std::vector<Bags> bags_;       // per step
+  std::vector<Gather> gathers_;  // per table, if the model has stores
+  Lease gathered_rows_;
+  std::thread::id computing_thread_;
   std::vector<std::vector<PoolTask>> tasks_by_executor_;
   std::vector<Work> works_;
 

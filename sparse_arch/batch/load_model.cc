@@ -4,50 +4,80 @@
 
 #include "base/status.h"
 #include "sparse_arch/executors/cpu_executor.h"
+#include "sparse_arch/planner/place.h"
 
 namespace sparch {
 namespace {
 
-void PlaceTables(std::span<const TableFile> files, const EngineOptions& options, Model& model) {
-  const auto own = options.executor != nullptr ? options.executor : MakeCpuExecutor();
-  for (const TableFile& file : files) {
-    const Placement placement = options.place ? options.place(file) : Placement();
-    const auto& executor = placement.executor != nullptr ? placement.executor : own;
-    const auto index = static_cast<uint32_t>(std::ranges::find(model.executors, executor) -
-                                             model.executors.begin());
-    if (index == model.executors.size()) model.executors.push_back(executor);
-    model.tables.push_back({.executor = index, .store = placement.store});
-    if (placement.shared != nullptr) model.tables.back().resident = *placement.shared;
-  }
-}
+using Placements = std::vector<std::vector<Placement>>;
 
-absl::Status LoadTables(std::span<const TableFile> files, Model& model) {
-  const auto to_read = [](const Model::PlacedTable& table) {
-    return table.store == nullptr && table.resident.memory == nullptr;
+absl::Status PlaceTables(const Placements& placements, std::shared_ptr<Executor> own,
+                         Model& model) {
+  if (placements.size() != model.schema.tables.size())
+    return Invalid("each table needs its placements");
+  if (own == nullptr) own = MakeCpuExecutor();
+  const auto executor_of = [&](const Placement& placement) {
+    return placement.executor != nullptr ? placement.executor : own;
   };
-  std::vector<std::vector<TableInfo>> by_executor(model.executors.size());
-  for (size_t t = 0; t < files.size(); ++t) {
-    if (to_read(model.tables[t])) by_executor[model.tables[t].executor].push_back(files[t].info());
+  for (const std::vector<Placement>& table : placements) {
+    for (const Placement& placement : table) {
+      if (std::ranges::count(model.executors, executor_of(placement)) == 0)
+        model.executors.push_back(executor_of(placement));
+    }
   }
-  for (size_t e = 0; e < by_executor.size(); ++e) {
-    if (auto status = model.executors[e]->CheckRoom(by_executor[e]); !status.ok()) return status;
-  }
-  for (size_t t = 0; t < files.size(); ++t) {
-    Model::PlacedTable& table = model.tables[t];
-    if (!to_read(table)) continue;
-    absl::StatusOr<Table> loaded = model.executors[table.executor]->Load(files[t]);
-    if (!loaded.ok()) return At(loaded.status(), "table ", Quote(files[t].info().name));
-    table.resident = *std::move(loaded);
+  std::ranges::stable_partition(model.executors, &Executor::works_apart);
+  for (size_t t = 0; t < placements.size(); ++t) {
+    const TableInfo& info = model.schema.tables[t];
+    Model::PlacedTable& table = model.tables.emplace_back();
+    uint32_t begin = 0;
+    for (const Placement& placement : placements[t]) {
+      const Columns columns{begin, placement.columns > 0 ? begin + placement.columns : info.dim};
+      if (columns.end <= begin || begin % ColumnsPerByte(info.format) != 0) break;
+      const auto executor = std::ranges::find(model.executors, executor_of(placement));
+      table.shards.push_back({columns, static_cast<uint32_t>(executor - model.executors.begin()),
+                              placement.shared != nullptr ? *placement.shared : Table(),
+                              placement.store});
+      table.has_store |= placement.store != nullptr;
+      begin = columns.end;
+    }
+    if (begin != info.dim)
+      return Invalid("the placements of table ", Quote(info.name), " do not fit its columns");
+    model.has_stores |= table.has_store;
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<IdMap> LoadIdMap(const ModelFolder::IdMapFiles& files, int64_t table_rows) {
-  const auto ids = ReadVector<int64_t>(files.ids);
-  if (!ids.ok()) return ids.status();
-  const auto rows = ReadVector<int64_t>(files.rows);
-  if (!rows.ok()) return rows.status();
-  return IdMap::Build(*ids, *rows, table_rows);
+absl::Status LoadTables(std::span<const TableFile> files, Model& model) {
+  std::vector<std::pair<Shard*, TableFile>> to_read;
+  std::vector<std::vector<TableInfo>> by_executor(model.executors.size());
+  for (size_t t = 0; t < files.size(); ++t) {
+    for (Shard& shard : model.tables[t].shards) {
+      if (shard.store != nullptr || shard.resident.memory != nullptr) continue;
+      to_read.emplace_back(&shard, files[t].Slice(shard.columns));
+      by_executor[shard.executor].push_back(to_read.back().second.info());
+    }
+  }
+  for (size_t e = 0; e < by_executor.size(); ++e) {
+    if (auto status = model.executors[e]->CheckRoom(by_executor[e]); !status.ok()) return status;
+  }
+  for (const auto& [shard, file] : to_read) {
+    absl::StatusOr<Table> loaded = model.executors[shard->executor]->Load(file);
+    if (!loaded.ok()) return At(loaded.status(), "table ", Quote(file.info().name));
+    shard->resident = *std::move(loaded);
+  }
+  return absl::OkStatus();
+}
+
+// The id's row, or for a store that is keyed by id the id itself, if the table has it.
+absl::StatusOr<std::optional<int64_t>> FindOwnRow(int64_t id, const TableInfo& info,
+                                                  const Model::PlacedTable& table) {
+  if (!info.keyed_by_id) return FindRow(id, info, table.id_map.get());
+  std::byte first{};
+  bool found = false;
+  const absl::Status status =
+      table.shards[0].store->FetchAndWait({{&id, 1}, RowPart::Bytes(0, 1), &first, &found});
+  if (!status.ok()) return status;
+  return found ? std::optional(id) : std::nullopt;
 }
 
 absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& model) {
@@ -59,13 +89,14 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
   }
   if (!lookup.default_id) return absl::OkStatus();
   const TableInfo& table = model.schema.tables[lookup.table];
-  const std::optional<int64_t> row =
-      FindRow(*lookup.default_id, table, model.tables[lookup.table].id_map.get());
-  if (!row && !table.unknown_row && table.out_of_range != OutOfRange::kModulo) {
+  const auto row = FindOwnRow(*lookup.default_id, table, model.tables[lookup.table]);
+  if (!row.ok()) return row.status();
+  if (!*row && !table.unknown_row && table.out_of_range != OutOfRange::kModulo) {
     return Invalid("default_id ", *lookup.default_id, " is not in the id map of table ",
                    Quote(table.name));
   }
-  data.default_row = row.value_or(StandIn(*lookup.default_id, table));
+  data.default_row =
+      table.keyed_by_id ? *lookup.default_id : row->value_or(StandIn(*lookup.default_id, table));
   return absl::OkStatus();
 }
 
@@ -77,13 +108,14 @@ absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, 
   model.head = folder.head;
   model.defer = options.defer;
   if (auto status = model.default_plan.Compile(model.schema, {}, {}); !status.ok()) return status;
-  PlaceTables(folder.tables, options, model);
+  const absl::StatusOr<Placements> placements =
+      options.placements.empty() ? PlanAndPlace(folder, options.gpus) : options.placements;
+  if (!placements.ok()) return placements.status();
+  if (auto status = PlaceTables(*placements, options.executor, model); !status.ok()) return status;
   for (size_t t = 0; t < folder.tables.size(); ++t) {
-    if (!folder.id_maps[t]) continue;
-    const TableInfo& table = model.schema.tables[t];
-    absl::StatusOr<IdMap> map = LoadIdMap(*folder.id_maps[t], table.rows);
-    if (!map.ok()) return At(map.status(), "table ", Quote(table.name), ": id_map");
-    model.tables[t].id_map = std::make_shared<IdMap>(*std::move(map));
+    absl::StatusOr<std::unique_ptr<IdMap>> map = folder.LoadIdMap(t);
+    if (!map.ok()) return At(map.status(), "table ", Quote(model.schema.tables[t].name));
+    model.tables[t].id_map = *std::move(map);
   }
   for (const Lookup& lookup : model.schema.lookups) {
     if (auto status = LoadLookup(folder, lookup, model); !status.ok()) {

@@ -8,7 +8,6 @@
 #include "sparse_arch/limits.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/id_map.h"
-#include "sparse_arch/tables/row_store.h"
 
 namespace sparch {
 
@@ -17,10 +16,9 @@ struct Head;
 // A loaded model, as batches see it. It does not change while they run.
 struct Model {
   struct PlacedTable {
-    uint32_t executor = 0;
-    Table resident;                       // if there is no store
-    std::shared_ptr<RowStore> store;      // or null
-    std::shared_ptr<const IdMap> id_map;  // or null
+    std::vector<Shard> shards;
+    bool has_store = false;
+    std::unique_ptr<IdMap> id_map;  // or null
   };
 
   // What a lookup needs from the files.
@@ -34,9 +32,10 @@ struct Model {
   Limits limits;
   std::shared_ptr<const Head> head;                  // or null
   std::function<void(std::function<void()>)> defer;  // as in EngineOptions
-  std::vector<std::shared_ptr<Executor>> executors;
-  std::vector<PlacedTable> tables;  // in the order of schema.tables
-  std::vector<LookupData> lookups;  // in the order of schema.lookups
+  bool has_stores = false;
+  std::vector<std::shared_ptr<Executor>> executors;  // those that work apart come first
+  std::vector<PlacedTable> tables;                   // in the order of schema.tables
+  std::vector<LookupData> lookups;                   // in the order of schema.lookups
 };
 
 }  // namespace sparch

@@ -6,14 +6,6 @@
 #include "base/status.h"
 
 namespace sparch {
-namespace {
-
-size_t Aligned(size_t bytes) {
-  constexpr size_t kStep = OutputAllocator::kAlignment;
-  return (bytes + kStep - 1) / kStep * kStep;
-}
-
-}  // namespace
 
 absl::Status OutputLayout::Compute(const Schema& schema, const Plan& plan, const Inputs& inputs,
                                    std::span<const Bags> bags, DataType type,
@@ -38,14 +30,14 @@ absl::Status OutputLayout::Compute(const Schema& schema, const Plan& plan, const
                      " rows, over the limit of ", INT32_MAX);
     slot.row_stride = output.columns * SizeOf(type);
     slot.offset = end;
-    end += Aligned(slot.rows * slot.row_stride);
+    end += OutputAllocator::Aligned(slot.rows * slot.row_stride);
     wanted += static_cast<double>(slot.rows * slot.row_stride);
   }
   pooled_bytes_ = end;
   for (Slot& slot : slots_) {
     if (slot.sequence == nullptr) continue;
     slot.lengths_offset = end;
-    end += Aligned(slot.sequence->num_bags * sizeof(int32_t));
+    end += OutputAllocator::Aligned(slot.sequence->num_bags * sizeof(int32_t));
     wanted += static_cast<double>(slot.sequence->num_bags * sizeof(int32_t));
   }
   total_bytes_ = end;

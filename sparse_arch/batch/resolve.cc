@@ -19,7 +19,8 @@ bool AnyLength(const Bags& bags, const Test& test) {
 class Resolver {
  public:
   Resolver(const Model& model, uint32_t index)
-      : lookup_(model.schema.lookups[index]),
+      : schema_(model.schema),
+        lookup_(model.schema.lookups[index]),
         table_(model.schema.tables[lookup_.table]),
         feature_(model.schema.features[lookup_.feature].name),
         id_map_(model.tables[lookup_.table].id_map.get()),
@@ -27,7 +28,7 @@ class Resolver {
         default_row_(model.lookups[index].default_row) {}
 
   bool ChangesIds(const Bags& bags) const {
-    return id_map_ != nullptr || !cpu::AllInRange(bags, table_.rows) ||
+    return id_map_ != nullptr || (!table_.keyed_by_id && !cpu::AllInRange(bags, table_.rows)) ||
            (lookup_.padding_id && cpu::Contains(bags, *lookup_.padding_id)) ||
            (lookup_.default_id && AnyLength(bags, [](uint32_t length) { return length == 0; })) ||
            (lookup_.max_length > 0 &&
@@ -54,21 +55,18 @@ class Resolver {
       if (lookup_.default_id && count == offsets[bag]) {
         if (weights != nullptr) weights[count] = 1;
         rows[count++] = default_row_;
+        ++counts_.defaults;
       }
       offsets[bag + 1] = count;
     }
     return {rows.data(), offsets.data(), weights, bags.num_bags, count, DataType::kInt64};
   }
 
-  uint64_t strays() const { return strays_; }
+  const ResolveCounts& counts() const { return counts_; }
 
   absl::Status CheckStrays() const {
-    if (strays_ == 0 || table_.out_of_range != OutOfRange::kReject || table_.unknown_row)
-      return absl::OkStatus();
-    return Invalid("feature ", Quote(feature_), ": id ", first_stray_, " in bag ", first_stray_bag_,
-                   id_map_ != nullptr ? Cat(" is not in the id map of table ", Quote(table_.name))
-                                      : Cat(" is outside table ", Quote(table_.name),
-                                            ", which has ", table_.rows, " rows"));
+    if (counts_.out_of_range == 0) return absl::OkStatus();
+    return CheckStray(schema_, lookup_, first_stray_, first_stray_bag_);
   }
 
   absl::Status WeighPositions(Bags& bags, Arena& arena) const {
@@ -105,20 +103,21 @@ class Resolver {
 
   int64_t RowOf(int64_t id, uint32_t bag) {
     if (const std::optional<int64_t> row = FindRow(id, table_, id_map_)) return *row;
-    if (strays_++ == 0) {
+    if (counts_.out_of_range++ == 0) {
       first_stray_ = id;
       first_stray_bag_ = bag;
     }
     return StandIn(id, table_);
   }
 
+  const Schema& schema_;
   const Lookup& lookup_;
   const TableInfo& table_;
   const std::string& feature_;
   const IdMap* id_map_;
   std::span<const float> position_weights_;
   int64_t default_row_;
-  uint64_t strays_ = 0;
+  ResolveCounts counts_;
   int64_t first_stray_ = 0;
   uint32_t first_stray_bag_ = 0;
 };
@@ -126,12 +125,22 @@ class Resolver {
 }  // namespace
 
 absl::Status Resolve(const Model& model, uint32_t lookup, Arena& arena, Bags& bags,
-                     uint64_t& out_of_range) {
+                     ResolveCounts& counts) {
   Resolver resolver(model, lookup);
   if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags, arena);
-  out_of_range = resolver.strays();
+  counts = resolver.counts();
   if (auto status = resolver.CheckStrays(); !status.ok()) return status;
   return resolver.WeighPositions(bags, arena);
+}
+
+absl::Status CheckStray(const Schema& schema, const Lookup& lookup, int64_t id, uint32_t bag) {
+  const TableInfo& table = schema.tables[lookup.table];
+  if (table.out_of_range != OutOfRange::kReject || table.unknown_row) return absl::OkStatus();
+  return Invalid(
+      "feature ", Quote(schema.features[lookup.feature].name), ": id ", id, " in bag ", bag,
+      table.has_id_map
+          ? Cat(" is not in the id map of table ", Quote(table.name))
+          : Cat(" is outside table ", Quote(table.name), ", which has ", table.rows, " rows"));
 }
 
 Bags SequenceAsBags(const Bags& sequence, uint32_t padded_length, Arena& arena) {

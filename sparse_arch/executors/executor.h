@@ -29,6 +29,12 @@ class Executor {
   // size.
   virtual absl::Status CheckRoom(std::span<const TableInfo> /*tables*/) { return absl::OkStatus(); }
 
+  // For the planner. RAM has a budget instead.
+  virtual absl::StatusOr<size_t> FreeBytes() { return SIZE_MAX; }
+
+  // If so, Pool returns before the work is done, and a batch starts it before the others.
+  virtual bool works_apart() const { return false; }
+
   // Reads the rows into this device's memory. The table may outlive the executor.
   virtual absl::StatusOr<Table> Load(const TableFile& file) = 0;
 

@@ -3,6 +3,8 @@
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 
+#include <algorithm>
+
 #include "base/file.h"
 #include "base/status.h"
 
@@ -30,6 +32,11 @@ absl::Status CheckEnums(const v1::ModelConfig& config) {
     }
     if (!v1::OutOfRange_IsValid(table.out_of_range())) {
       return Invalid("table ", Quote(table.name()), ": unknown out_of_range");
+    }
+    const auto placed = [](const auto& part) { return v1::Placement_IsValid(part.placement()); };
+    if (!placed(table) || !std::ranges::all_of(table.shards(), placed) ||
+        !v1::Optimizer_IsValid(table.optimizer())) {
+      return Invalid("table ", Quote(table.name()), ": unknown placement or optimizer");
     }
   }
   for (const v1::Collection& collection : config.collections()) {

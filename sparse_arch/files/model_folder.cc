@@ -40,7 +40,7 @@ absl::Status AddTable(const v1::TableConfig& config, TensorFinder& finder, Model
   if (!file.ok()) return file.status();
   folder.tables.push_back(*std::move(file));
   folder.id_maps.emplace_back();
-  if (!config.has_id_map()) return absl::OkStatus();
+  if (!config.has_id_map() || config.store().keyed_by_id()) return absl::OkStatus();
   const absl::StatusOr<TableFile> ids = finder.Find(config.id_map().ids(), "I64");
   if (!ids.ok()) return At(ids.status(), "id_map ids");
   const absl::StatusOr<TableFile> rows = finder.Find(config.id_map().rows(), "I64");
@@ -70,15 +70,9 @@ absl::Status FindTensors(const std::string& path, ModelFolder& folder) {
 
 absl::Status ReadHead(const std::string& path, ModelFolder& folder) {
   const v1::HeadConfig& config = folder.config.head();
-  const absl::StatusOr<std::string> bytes = ReadInside(path, config.file(), kMaxHeadBytes);
+  const absl::StatusOr<std::string> bytes = ReadHeadFile(folder);
   if (!bytes.ok()) return bytes.status();
-  const auto view = std::as_bytes(std::span(*bytes));
-  if (!config.checksum().empty() && config.checksum() != HashOf(view)) {
-    return absl::DataLossError(
-        Cat("the checksum is ", HashOf(view), ", not ", Quote(config.checksum()),
-            " as the config says; the file is damaged or from another export"));
-  }
-  absl::StatusOr<std::unique_ptr<Graph>> graph = Graph::Load(view, path, config.provider());
+  auto graph = Graph::Load(std::as_bytes(std::span(*bytes)), path, config.provider());
   if (!graph.ok()) return graph.status();
   const auto head = Head::Bind(*std::move(graph), folder.schema);
   if (head.ok()) folder.head = *head;
@@ -107,8 +101,15 @@ std::set<std::string> ListModelFiles(const std::string& path) {
       text.ok() ? ParseConfig(text->substr(text->starts_with("\uFEFF") ? 3 : 0)) : text.status();
   if (!config.ok()) return files;
   files.insert({std::string(kDefaultTableFile), config->golden(), config->head().file()});
-  for (const v1::TableConfig& table : config->tables())
+  for (const v1::TableConfig& table : config->tables()) {
     files.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
+    if (table.store().folder().empty()) continue;
+    std::error_code error;
+    for (fs::directory_iterator file(fs::path(path) / table.store().folder(), error), end;
+         !error && file != end; file.increment(error)) {
+      files.insert(Cat(table.store().folder(), "/", file->path().filename().string()));
+    }
+  }
   for (const v1::Collection& collection : config->collections()) {
     for (const v1::Lookup& lookup : collection.lookups())
       files.insert(lookup.position_weights().file());
@@ -133,7 +134,7 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
   const absl::StatusOr<v1::ModelConfig> config = ParseConfig(*text);
   if (!config.ok()) return At(config.status(), place);
 
-  ModelFolder folder{*config};
+  ModelFolder folder{path, *config};
   if (auto status = FindTensors(path, folder); !status.ok()) return At(status, place);
   std::vector<TableInfo> infos;
   infos.reserve(folder.tables.size());
@@ -151,6 +152,27 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
       return status;
   }
   return folder;
+}
+
+absl::StatusOr<std::unique_ptr<IdMap>> ModelFolder::LoadIdMap(size_t table) const {
+  if (!id_maps[table]) return nullptr;
+  const auto ids = ReadVector<int64_t>(id_maps[table]->ids);
+  const auto rows = ids.ok() ? ReadVector<int64_t>(id_maps[table]->rows) : ids.status();
+  absl::StatusOr<IdMap> map =
+      rows.ok() ? IdMap::Build(*ids, *rows, schema.tables[table].rows) : rows.status();
+  if (!map.ok()) return At(map.status(), "id_map");
+  return std::make_unique<IdMap>(*std::move(map));
+}
+
+absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
+  const v1::HeadConfig& config = folder.config.head();
+  absl::StatusOr<std::string> bytes = ReadInside(folder.path, config.file(), kMaxHeadBytes);
+  if (!bytes.ok() || config.checksum().empty()) return bytes;
+  const std::string checksum = HashOf(std::as_bytes(std::span(*bytes)));
+  if (checksum == config.checksum()) return bytes;
+  return absl::DataLossError(
+      Cat("the checksum is ", checksum, ", not ", Quote(config.checksum()),
+          " as the config says; the file is damaged or from another export"));
 }
 
 std::string FolderSignature(const std::string& folder) {

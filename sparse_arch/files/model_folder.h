@@ -2,7 +2,6 @@
 
 #include <map>
 #include <optional>
-
 #include <string>
 #include <vector>
 
@@ -11,6 +10,7 @@
 #include "sparch/v1/model_config.pb.h"
 #include "sparse_arch/files/table_file.h"
 #include "sparse_arch/plan/schema.h"
+#include "sparse_arch/tables/id_map.h"
 
 namespace sparch {
 
@@ -20,11 +20,15 @@ struct Head;
 struct ModelFolder {
   static absl::StatusOr<ModelFolder> Open(const std::string& path);
 
+  // Null if the table has none, or its store takes the place of it.
+  absl::StatusOr<std::unique_ptr<IdMap>> LoadIdMap(size_t table) const;
+
   struct IdMapFiles {
     TableFile ids;
     TableFile rows;
   };
 
+  std::string path;
   v1::ModelConfig config;
   Schema schema;
   // These two are in the order of schema.tables.
@@ -35,6 +39,9 @@ struct ModelFolder {
   std::shared_ptr<const Head> head;                   // or null
   size_t head_bytes = 0;
 };
+
+// The bytes of its head, checked against any checksum.
+absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder);
 
 // Changes whenever the config in `folder`, or a file that it names, is added, removed or written.
 std::string FolderSignature(const std::string& folder);

@@ -154,6 +154,16 @@ absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file) {
   return index;
 }
 
+TensorToWrite WholeTensor(std::string name, std::string dtype, std::vector<uint64_t> shape,
+                          std::span<const std::byte> bytes) {
+  return {std::move(name), std::move(dtype), std::move(shape),
+          [bytes](uint64_t /*first_row*/, std::span<std::byte> out) mutable {
+            std::copy_n(bytes.begin(), out.size(), out.begin());
+            bytes = bytes.subspan(out.size());
+            return absl::OkStatus();
+          }};
+}
+
 absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& path,
                                                           std::span<const TensorToWrite> tensors) {
   std::vector<uint64_t> row_bytes;

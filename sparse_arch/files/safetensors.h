@@ -35,6 +35,10 @@ struct TensorToWrite {
   std::function<absl::Status(uint64_t first_row, std::span<std::byte> out)> fill;
 };
 
+// Of `bytes`, which must last until it is written.
+TensorToWrite WholeTensor(std::string name, std::string dtype, std::vector<uint64_t> shape,
+                          std::span<const std::byte> bytes);
+
 // Writes a new file, holding only a few rows in memory at a time. Returns each tensor's checksum.
 absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& path,
                                                           std::span<const TensorToWrite> tensors);

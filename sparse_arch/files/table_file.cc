@@ -7,10 +7,34 @@
 
 namespace sparch {
 
+TableFile TableFile::Slice(Columns columns) const {
+  TableFile slice = *this;
+  slice.info_ = info_.Slice(columns);
+  if (columns.begin > 0 || slice.info_.stride != info_.stride)
+    slice.part_ = RowPart::Of(info_, columns);
+  return slice;
+}
+
 absl::Status TableFile::ReadRows(int64_t first_row, std::span<std::byte> out) const {
-  const size_t stride = info_.stride;
-  const auto first = static_cast<uint64_t>(first_row);
-  if (auto status = file_->ReadAt(offset_ + first * stride, out); !status.ok()) return status;
+  return Read(static_cast<uint64_t>(first_row), out, [](std::span<const std::byte> /*rows*/) {});
+}
+
+absl::Status TableFile::Read(uint64_t first_row, std::span<std::byte> out,
+                             absl::FunctionRef<void(std::span<const std::byte>)> see) const {
+  const size_t count = out.size() / info_.stride;
+  std::vector<std::byte> whole(part_ ? count * stored_stride_ : 0);
+  const std::span<std::byte> stored = part_ ? whole : out;
+  if (auto status = ReadStored(first_row, stored); !status.ok()) return status;
+  see(stored);
+  for (size_t r = 0; part_ && r < count; ++r)
+    part_->Copy(&whole[r * stored_stride_], &out[r * info_.stride]);
+  return absl::OkStatus();
+}
+
+absl::Status TableFile::ReadStored(uint64_t first_row, std::span<std::byte> out) const {
+  if (!has_rows()) return absl::FailedPreconditionError("its rows are only in its store");
+  const size_t stride = stored_stride_;
+  if (auto status = file_->ReadAt(offset_ + first_row * stride, out); !status.ok()) return status;
   if (!HasScale(info_.format)) return absl::OkStatus();
 
   const auto finite = [](uint16_t half) { return (half & 0x7C00) != 0x7C00; };
@@ -18,7 +42,7 @@ absl::Status TableFile::ReadRows(int64_t first_row, std::span<std::byte> out) co
     std::array<uint16_t, 2> header{};
     std::memcpy(header.data(), &out[at], sizeof(header));
     if (!finite(header[0]) || !finite(header[1])) {
-      return Invalid(file_->path(), ": row ", first + at / stride, " has a non-finite ",
+      return Invalid(file_->path(), ": row ", first_row + at / stride, " has a non-finite ",
                      finite(header[0]) ? "bias" : "scale",
                      " (a row starts with an fp16 scale and an fp16 bias)");
     }
@@ -27,7 +51,7 @@ absl::Status TableFile::ReadRows(int64_t first_row, std::span<std::byte> out) co
 }
 
 TableReader::Block TableReader::block(size_t index) const {
-  const size_t rows = BlockRows(file_.info_.stride);
+  const size_t rows = BlockRows(file_.stored_stride_);
   return {index * rows, std::min(rows, static_cast<size_t>(file_.info_.rows) - index * rows)};
 }
 
@@ -36,9 +60,9 @@ absl::Status TableReader::Read(size_t index, std::byte* out) {
   const std::span bytes(out, rows * file_.info_.stride);
   absl::Status status;
   if (file_.reading_.on_block) status = file_.reading_.on_block(bytes.size());
-  if (status.ok()) status = file_.ReadRows(static_cast<int64_t>(first_row), bytes);
-  if (status.ok()) checksum_.Add(index, bytes);
-  return status;
+  if (!status.ok()) return status;
+  return file_.Read(first_row, bytes,
+                    [&](std::span<const std::byte> stored) { checksum_.Add(index, stored); });
 }
 
 absl::Status TableReader::Finish() const {

@@ -8,10 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/file.h"
 #include "sparse_arch/files/checksum.h"
-#include "sparse_arch/tables/table_info.h"
+#include "sparse_arch/tables/row_part.h"
 
 namespace sparch {
 
@@ -26,14 +27,18 @@ class TableFile {
     std::function<absl::Status(size_t bytes)> on_block;
   };
 
-  // `checksum` may be empty.
+  // `checksum` may be empty. `file` is null if the rows are only in a store.
   TableFile(TableInfo info, std::shared_ptr<const File> file, uint64_t offset, std::string checksum)
       : info_(std::move(info)),
+        stored_stride_(info_.stride),
         file_(std::move(file)),
         offset_(offset),
         checksum_(std::move(checksum)) {}
 
   const TableInfo& info() const { return info_; }
+  bool has_rows() const { return file_ != nullptr; }
+  // What is loaded of some columns. Its checksum is still that of the whole rows.
+  TableFile Slice(Columns columns) const;
   // As the config states it, or empty.
   const std::string& checksum() const { return checksum_; }
   const Reading& reading() const { return reading_; }
@@ -46,7 +51,15 @@ class TableFile {
  private:
   friend class TableReader;
 
+  // Whole rows.
+  absl::Status ReadStored(uint64_t first_row, std::span<std::byte> out) const;
+  // As ReadRows, and it shows the whole rows to `see`.
+  absl::Status Read(uint64_t first_row, std::span<std::byte> out,
+                    absl::FunctionRef<void(std::span<const std::byte>)> see) const;
+
   TableInfo info_;
+  size_t stored_stride_;
+  std::optional<RowPart> part_;  // of a slice
   std::shared_ptr<const File> file_;
   uint64_t offset_;
   std::string checksum_;
@@ -62,7 +75,7 @@ class TableReader {
   };
 
   explicit TableReader(const TableFile& file)
-      : file_(file), checksum_(static_cast<size_t>(file.info().rows), file.info().stride) {}
+      : file_(file), checksum_(static_cast<size_t>(file.info().rows), file.stored_stride_) {}
 
   size_t blocks() const { return checksum_.blocks(); }
   Block block(size_t index) const;

@@ -5,58 +5,12 @@
 
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
-#include "sparse_arch/limits.h"
+#include "sparse_arch/files/table_config.h"
 
 namespace sparch {
 namespace {
 
 namespace fs = std::filesystem;
-
-absl::StatusOr<RowFormat> FormatOf(const v1::TableConfig& config, const StoredTensor& tensor) {
-  const bool stated = config.format() != v1::ROW_FORMAT_UNSPECIFIED;
-  if (tensor.dtype == "U8") {
-    if (!stated || !config.has_dim()) return Invalid("a uint8 tensor needs \"format\" and \"dim\"");
-    return FromProto(config.format());
-  }
-  const std::map<std::string, v1::RowFormat> floats = {
-      {"F32", v1::FP32}, {"F16", v1::FP16}, {"BF16", v1::BF16}};
-  const auto own = floats.find(tensor.dtype);
-  if (own == floats.end()) {
-    return Invalid("its tensor's dtype is ", Quote(tensor.dtype), ", not F32, F16, BF16 or U8");
-  }
-  if (stated && config.format() != own->second) {
-    return Invalid("its format is ", v1::RowFormat_Name(config.format()),
-                   ", but its tensor's dtype is ", tensor.dtype);
-  }
-  return FromProto(own->second);
-}
-
-absl::StatusOr<TableInfo> DescribeTable(const v1::TableConfig& config, const StoredTensor& tensor) {
-  if (tensor.shape.size() != 2) {
-    return Invalid("its tensor has ", tensor.shape.size(), " dimensions, not 2");
-  }
-  const absl::StatusOr<RowFormat> format = FormatOf(config, tensor);
-  if (!format.ok()) return format.status();
-  if (tensor.bytes == 0) return Invalid("its tensor is empty");
-  const uint64_t dim = config.has_dim() ? config.dim() : tensor.shape[1];
-  if (dim == 0 || dim > kMaxColumns) return Invalid("dim ", dim, " is not from 1 to ", kMaxColumns);
-
-  const uint64_t stride = tensor.bytes / tensor.shape[0];
-  const std::string& format_name = v1::RowFormat_Name(ToProto(*format));
-  if (stride < RowBytes(*format, dim)) {
-    return Invalid("dim ", dim, " in ", format_name, " needs ", RowBytes(*format, dim),
-                   " bytes a row, but its tensor has ", stride);
-  }
-  if (stride * 8 % ElementBits(*format) != 0) {
-    return Invalid("rows of ", stride, " bytes do not hold whole ", format_name, " elements");
-  }
-  return TableInfo{config.name(),
-                   *format,
-                   static_cast<int64_t>(tensor.shape[0]),
-                   static_cast<uint32_t>(dim),
-                   stride,
-                   FromProto(config.out_of_range())};
-}
 
 std::string Hint(const TensorIndex& index, const std::string& name) {
   for (const auto& [other, tensor] : index) {
@@ -87,18 +41,17 @@ absl::StatusOr<std::string> PathInside(const std::string& folder, std::string_vi
 }
 
 absl::StatusOr<TableFile> TensorFinder::Find(const v1::TableConfig& config) {
-  const auto found =
-      Locate(config.file(), config.tensor().empty() ? config.name() : config.tensor());
-  if (!found.ok()) return found.status();
-  absl::StatusOr<TableInfo> info = DescribeTable(config, *found->tensor);
-  if (!info.ok()) return info.status();
-  info->has_id_map = config.has_id_map();
-  if (config.id_map().has_unknown_row()) {
-    const int64_t row = info->unknown_row.emplace(config.id_map().unknown_row());
-    if (row < 0 || row >= info->rows)
-      return Invalid("unknown_row ", row, " is outside its ", info->rows, " rows");
+  const std::string& name = config.tensor().empty() ? config.name() : config.tensor();
+  const absl::StatusOr<Found> found = HasTensor(config) ? Locate(config.file(), name) : Found();
+  if (!found.ok()) {
+    return config.has_store()
+               ? At(found.status(), "it was imported, so its rows are only in its store")
+               : found.status();
   }
-  return TableFile(*std::move(info), found->file, found->tensor->offset, config.checksum());
+  absl::StatusOr<TableInfo> info = DescribeTable(config, found->tensor);
+  if (!info.ok()) return info.status();
+  const uint64_t offset = found->tensor != nullptr ? found->tensor->offset : 0;
+  return TableFile(*std::move(info), found->file, offset, config.checksum());
 }
 
 absl::StatusOr<TableFile> TensorFinder::Find(const v1::VectorConfig& config,

@@ -28,7 +28,7 @@ class TensorFinder {
   };
   struct Found {
     std::shared_ptr<const File> file;
-    const StoredTensor* tensor;
+    const StoredTensor* tensor = nullptr;
   };
 
   absl::StatusOr<Found> Locate(const std::string& file, const std::string& name);

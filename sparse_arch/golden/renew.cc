@@ -3,33 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/status.h"
 #include "kernels/reference.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/golden/golden.h"
-#include "sparse_arch/tables/row_store.h"
+#include "sparse_arch/stores/open_store.h"
 
 namespace sparch {
 namespace {
-
-class FileStore final : public RowStore {
- public:
-  explicit FileStore(TableFile file) : file_(std::move(file)) {}
-
-  void Fetch(std::span<const int64_t> keys, std::span<std::byte> out, const Context& /*context*/,
-             Done done) override {
-    std::vector<std::byte> row(file_.info().stride);
-    const size_t size = out.size() / keys.size();
-    absl::Status status;
-    for (size_t i = 0; i < keys.size(); ++i) {
-      status.Update(file_.ReadRows(keys[i], row));
-      std::copy_n(row.begin(), size, &out[i * size]);
-    }
-    done(status);
-  }
-
- private:
-  const TableFile file_;
-};
 
 // Writes fp32 outputs: the exact results, or how far from them a kernel may be.
 class ReferenceExecutor final : public Executor {
@@ -73,10 +54,15 @@ class ReferenceExecutor final : public Executor {
 absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
                                                const v1::GoldenRequests& old) {
   const auto executor = std::make_shared<ReferenceExecutor>();
-  const auto engine =
-      Engine::Load(folder, {.executor = executor, .place = [](const TableFile& file) {
-                              return Placement{.store = std::make_shared<FileStore>(file)};
-                            }});
+  const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder);
+  if (!opened.ok()) return opened.status();
+  EngineOptions options{.executor = executor};
+  for (size_t t = 0; t < opened->tables.size(); ++t) {
+    const absl::StatusOr<std::shared_ptr<RowStore>> rows = OpenRows(*opened, t);
+    if (!rows.ok()) return At(rows.status(), "table ", Quote(opened->schema.tables[t].name));
+    options.placements.push_back({{.store = *rows}});
+  }
+  const auto engine = Engine::Load(*opened, options);
   if (!engine.ok()) return engine.status();
   v1::GoldenRequests golden = old;
   golden.set_source("sparch's float64 reference");

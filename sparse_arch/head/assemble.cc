@@ -74,11 +74,6 @@ std::byte* Convert(std::span<const std::byte> from, DataType type, std::byte* to
       std::ranges::transform(floats, reinterpret_cast<uint16_t*>(to), narrow).out);
 }
 
-size_t Aligned(size_t bytes) {
-  return (bytes + OutputAllocator::kAlignment - 1) / OutputAllocator::kAlignment *
-         OutputAllocator::kAlignment;
-}
-
 }  // namespace
 
 absl::Status Assemble(const Request& request, std::span<const Tensor> tensors, const Limits& limits,
@@ -97,7 +92,7 @@ absl::Status Assemble(const Request& request, std::span<const Tensor> tensors, c
   for (Tensor& tensor : result.outputs) {
     if (select && tensor.per_candidate) tensor.rows = std::ssize(selection->rows);
     if (tensor.type == DataType::kFp32) tensor.type = request.output_type;
-    bytes += Aligned(tensor.rows * RowElements(tensor) * SizeOf(tensor.type));
+    bytes += OutputAllocator::Aligned(tensor.rows * RowElements(tensor) * SizeOf(tensor.type));
     name_bytes += tensor.name.size();
   }
   if (bytes > limits.max_output_bytes)
@@ -119,7 +114,7 @@ absl::Status Assemble(const Request& request, std::span<const Tensor> tensors, c
       end = Convert(tensor.data, tensor.type, end);
     }
     tensor.data = {start, end};
-    start += Aligned(tensor.data.size());
+    start += OutputAllocator::Aligned(tensor.data.size());
     std::ranges::copy(tensor.name, name);
     tensor.name = {name, tensor.name.size()};
     name += tensor.name.size();

@@ -65,6 +65,9 @@ class Lease {
 class OutputAllocator {
  public:
   static constexpr size_t kAlignment = 64;
+  static constexpr size_t Aligned(size_t bytes) {
+    return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  }
 
   virtual ~OutputAllocator() = default;
   // RESOURCE_EXHAUSTED if the allocator's cap has no room for `bytes` now. It never waits.

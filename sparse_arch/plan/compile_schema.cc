@@ -31,6 +31,8 @@ absl::Status CheckLookup(const v1::Lookup& config, const TableInfo& table) {
     return Invalid("keep needs a max_length");
   if (config.max_length() > kMaxColumns)
     return Invalid("max_length is over the limit of ", kMaxColumns);
+  if (!(config.mean_length() >= 0 && config.mean_length() <= static_cast<float>(kMaxIds)))
+    return Invalid("mean_length is not from 0 to ", kMaxIds);
   const int64_t id = config.default_id();
   if ((id < 0 || id >= table.rows) && !table.has_id_map &&
       table.out_of_range != OutOfRange::kModulo) {
@@ -120,7 +122,10 @@ class SchemaBuilder {
       lookup.position_weights = TensorId(config.position_weights());
     const auto [entry, distinct] =
         lookup_index_.emplace(lookup, static_cast<uint32_t>(schema_.lookups.size()));
-    if (distinct) schema_.lookups.push_back(lookup);
+    if (distinct) {
+      schema_.lookups.push_back(lookup);
+      schema_.mean_lengths.push_back(config.has_mean_length() ? config.mean_length() : 1);
+    }
     return entry->second;
   }
 

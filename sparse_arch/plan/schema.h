@@ -77,6 +77,7 @@ struct Schema {
   std::vector<TableInfo> tables;
   std::vector<Feature> features;
   std::vector<Lookup> lookups;
+  std::vector<float> mean_lengths;  // of each lookup's bags, for the planner
   std::vector<Key> keys;
   std::vector<Group> groups;
   // Names of groups and keys. The head's outputs, if there are any, take their place.

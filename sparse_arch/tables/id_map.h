@@ -13,8 +13,11 @@ namespace sparch {
 // Raw 64-bit ids to a table's rows. Const methods are thread-safe.
 class IdMap {
  public:
-  // The most memory that an id takes: a slot of 17 bytes, in a table that is at least 7/16 full.
-  static constexpr size_t kMostBytesPerId = 39;
+  // The memory of a map that is built from so many ids.
+  static size_t Bytes(size_t ids);
+
+  static absl::Status CheckRows(std::span<const int64_t> ids, std::span<const int64_t> rows,
+                                int64_t table_rows);
 
   // ids[i] has rows[i], which is below `table_rows`. Only the largest id may repeat, because
   // TorchRec marks empty slots with it; as there, its first entry counts.
@@ -32,9 +35,11 @@ class IdMap {
   absl::flat_hash_map<int64_t, int64_t> rows_;
 };
 
-// The id's own row, if it has one. `map` is null if the table has none.
+// The id's own row, if it has one. `map` is null if the table has none. If its store is keyed by
+// id, the id is left for that to find.
 inline std::optional<int64_t> FindRow(int64_t id, const TableInfo& table, const IdMap* map) {
   if (map != nullptr) return map->Find(id);
+  if (table.keyed_by_id) return id;
   return id >= 0 && id < table.rows ? std::optional(id) : std::nullopt;
 }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/pool_task.h"
 #include "sparse_arch/memory/pages.h"
+#include "sparse_arch/tables/row_store.h"
 
 namespace sparch {
 
@@ -14,6 +15,14 @@ struct Table {
   Memory memory;
   size_t bytes = 0;
   std::string checksum;  // of the rows as their file had them
+};
+
+// Some columns of a loaded model's table; usually all.
+struct Shard {
+  Columns columns;
+  uint32_t executor = 0;            // among the model's
+  Table resident;                   // if there is no store
+  std::shared_ptr<RowStore> store;  // or null
 };
 
 }  // namespace sparch

@@ -12,6 +12,44 @@ namespace sparch {
 // What an id outside the table means.
 enum class OutOfRange : uint8_t { kReject, kSkip, kRowZero, kModulo };
 
+// In the config's order.
+enum class Optimizer : uint8_t { kUnknown, kSgd, kRowwiseAdagrad, kAdagrad, kAdam };
+
+// How many fp32 values of state it keeps for each row, if that is known.
+constexpr std::optional<size_t> StateValues(Optimizer optimizer, size_t dim) {
+  if (optimizer == Optimizer::kUnknown) return std::nullopt;
+  if (optimizer == Optimizer::kSgd) return 0;
+  if (optimizer == Optimizer::kRowwiseAdagrad) return 1;
+  return optimizer == Optimizer::kAdagrad ? dim : 2 * dim;
+}
+
+struct Columns {
+  auto operator<=>(const Columns&) const = default;
+  uint32_t size() const { return end - begin; }
+
+  uint32_t begin = 0;
+  uint32_t end = 0;
+};
+
+// Where some columns of a table live.
+struct Home {
+  // In the config's order.
+  enum Kind : uint8_t { kAuto, kGpu, kRam, kSsd, kRedis };
+
+  auto operator<=>(const Home&) const = default;
+  bool is_store() const { return kind == kSsd || kind == kRedis; }
+
+  // As metrics and `sparch plan` have it.
+  std::string name() const {
+    if (kind == kGpu) return "cuda:" + std::to_string(gpu.value_or(0));
+    if (kind == kRedis) return "redis";
+    return kind == kSsd ? "ssd" : "cpu";
+  }
+
+  Kind kind = kAuto;
+  std::optional<uint32_t> gpu;
+};
+
 // Everything about a table but its rows.
 struct TableInfo {
   size_t bytes() const { return static_cast<size_t>(rows) * stride; }
@@ -19,6 +57,22 @@ struct TableInfo {
   // Of these rows as their file has them, at `address`.
   TableView ViewAt(const std::byte* address) const {
     return {address, stride, dim, format, false, static_cast<size_t>(rows)};
+  }
+
+  // Of some of its columns, as they are loaded: without optimizer state.
+  TableInfo Slice(Columns columns) const {
+    TableInfo slice = *this;
+    if (columns.size() == dim && state_offset == 0) return slice;
+    slice.dim = columns.size();
+    slice.stride = RowBytes(format, slice.dim);
+    slice.state_offset = 0;
+    return slice;
+  }
+
+  // Of the optimizer state that each stored row has.
+  size_t stored_state_values() const {
+    if (state_offset == 0) return 0;
+    return StateValues(optimizer, dim).value_or((stride - state_offset) / sizeof(float));
   }
 
   std::string name;
@@ -29,6 +83,10 @@ struct TableInfo {
   OutOfRange out_of_range = OutOfRange::kReject;
   bool has_id_map = false;
   std::optional<int64_t> unknown_row;  // for ids that the map lacks
+  bool keyed_by_id = false;            // its store takes the place of its id map
+  bool is_mutable = false;
+  Optimizer optimizer = Optimizer::kUnknown;
+  size_t state_offset = 0;  // 0 if its rows have no optimizer state
 };
 
 // The row for an id that is outside the table or its id map, or kSkippedId if it has none.

@@ -274,7 +274,7 @@ TEST_F(Versions, ARequestHoldsItsVersionAndDoesNotFreeIt) {
   Publish(1);
   Step();
   server::ModelHandle held = registry_.Find("m", 0).value();
-  const std::weak_ptr<std::byte> rows = held->engine->table(0).memory;
+  const std::weak_ptr<std::byte> rows = held->engine->shards(0)[0].resident.memory;
   Publish(2);
   EXPECT_EQ(Step(), "m2 READY");
   EXPECT_EQ(Memory(), 4 * kTableBytes);

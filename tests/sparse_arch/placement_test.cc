@@ -4,6 +4,7 @@
 #include <future>
 
 #include "sparse_arch/executors/cpu_executor.h"
+#include "sparse_arch/files/model_folder.h"
 #include "tests/support/backend.h"
 #include "tests/support/delayed_store.h"
 #include "tests/support/oracle.h"
@@ -17,16 +18,14 @@ namespace {
 class SplitModel : public testing::Test {
  protected:
   SplitModel() {
-    engine_ = model_.Load({.place = [&](const TableFile& file) {
-      const size_t index = file.info().name == "far" ? 0 : 1;
-      Placement placement{
-          std::make_shared<SpyExecutor>(MakeCpuExecutor(), [this, index](const Work& work) {
-            tasks_[index] += work.tasks.size();
-            EXPECT_FALSE(work.sole_writer);
-          })};
-      if (index == 0) placement.store = store_ = std::make_shared<DelayedStore>(file);
-      return placement;
-    }});
+    const auto executor = [this](size_t index) {
+      return std::make_shared<SpyExecutor>(MakeCpuExecutor(), [this, index](const Work& work) {
+        tasks_[index] += work.tasks.size();
+        EXPECT_FALSE(work.sole_writer);
+      });
+    };
+    store_ = std::make_shared<DelayedStore>(ModelFolder::Open(model_.path()).value().tables[0]);
+    engine_ = model_.Load({.placements = {{{executor(0), store_}}, {{executor(1)}}}});
     engine_->Run(encoded_.get(), {.cancelled = &cancelled_}, outputs_, result_,
                  [this](absl::Status status) { done_.set_value(std::move(status)); });
   }
@@ -61,11 +60,21 @@ class SplitModel : public testing::Test {
 
 TEST_F(SplitModel, DelayedStoreAndTwoExecutorsFillOneOutput) {
   EXPECT_EQ(outcome_.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
-  EXPECT_EQ(store_->fetched, (std::vector<int64_t>{2, 5, 9}));
+  EXPECT_EQ(store_->fetched, (std::vector<int64_t>{9, 2, 5}));
   store_->Open();
   ASSERT_TRUE(IsOk(outcome_.get()));
   EXPECT_TRUE(MatchesOracle(result_, model_, request_));
   EXPECT_EQ(tasks_, (std::array<size_t, 2>{2, 2}));
+}
+
+TEST_F(SplitModel, RequestThatWouldGatherTooMuchIsRefusedUnread) {
+  store_->fetched.clear();
+  Result result;
+  EXPECT_TRUE(IsInvalid(
+      engine_->Run(encoded_.get(), outputs_, result, {.limits = Limits{.max_gathered_bytes = 64}}),
+      {"distinct rows", "limit of 64 B"}));
+  EXPECT_TRUE(store_->fetched.empty());
+  store_->Open();
 }
 
 TEST_F(SplitModel, StoreFailureFailsTheRequest) {

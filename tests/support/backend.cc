@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tests/support/oracle.h"
+#include "tests/support/spy_executor.h"
 
 namespace sparch::test {
 
@@ -13,7 +14,12 @@ absl::StatusOr<Lease> PoisonedOutputs::Allocate(size_t bytes) {
 }
 
 void Conformance::Load(const TestModel& model, const Limits& limits) {
-  engine_ = model.Load({.limits = limits, .executor = executor_});
+  engine_ = backend_.load(model, {.limits = limits, .executor = executor_, .gpus = gpus_});
+}
+
+void Conformance::Spy(const std::function<void(const Work&)>& spy) {
+  executor_ = std::make_shared<SpyExecutor>(executor_, spy);
+  for (std::shared_ptr<Executor>& gpu : gpus_) gpu = std::make_shared<SpyExecutor>(gpu, spy);
 }
 
 absl::Status Conformance::Run(const Request& request) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "sparse_arch/engine.h"
+#include "sparse_arch/executors/executor.h"
 #include "sparse_arch/memory/buffer_pool.h"
 #include "tests/support/test_model.h"
 #include "tests/support/test_request.h"
@@ -19,6 +20,9 @@ struct Backend {
   struct Opened {
     std::shared_ptr<Executor> executor;
     BufferPool::Source output_memory = AllocatePages;
+    std::vector<std::shared_ptr<Executor>> gpus;
+    std::function<std::unique_ptr<Engine>(const TestModel&, const EngineOptions&)> load =
+        &TestModel::Load;
   };
   std::string name;
   // Called at the start of each test.
@@ -43,6 +47,8 @@ class PoisonedOutputs final : public OutputAllocator {
 class Conformance : public testing::TestWithParam<Backend> {
  protected:
   void Load(const TestModel& model, const Limits& limits = {});
+  // Shows all work to `spy`, from the next Load on.
+  void Spy(const std::function<void(const Work&)>& spy);
   absl::Status Run(const Request& request);
   absl::Status Run(const TestRequest& request) { return Run(EncodedRequest(request).get()); }
   // Runs `request`, and compares the result with the oracle's.
@@ -50,6 +56,7 @@ class Conformance : public testing::TestWithParam<Backend> {
 
   const Backend::Opened backend_ = GetParam().open();
   std::shared_ptr<Executor> executor_ = backend_.executor;
+  std::vector<std::shared_ptr<Executor>> gpus_ = backend_.gpus;
   PoisonedOutputs outputs_{backend_.output_memory};
   std::unique_ptr<Engine> engine_;
   Result result_;

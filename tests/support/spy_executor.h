@@ -17,6 +17,9 @@ class SpyExecutor final : public Executor {
     return real_->CheckRoom(tables);
   }
 
+  absl::StatusOr<size_t> FreeBytes() override { return real_->FreeBytes(); }
+  bool works_apart() const override { return real_->works_apart(); }
+
   absl::StatusOr<Table> Load(const TableFile& file) override { return real_->Load(file); }
 
   void Pool(const Work& work, const Context& context, Done done) override {

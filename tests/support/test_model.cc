@@ -29,13 +29,7 @@ v1::TableConfig& EntryFor(const std::string& name, v1::ModelConfig& config) {
 template <typename T>
 TensorToWrite Whole(const std::string& name, std::string_view dtype, std::vector<uint64_t> shape,
                     const std::vector<T>& values) {
-  return {name, std::string(dtype), std::move(shape),
-          [rest = std::as_bytes(std::span(values))](uint64_t /*first*/,
-                                                    std::span<std::byte> out) mutable {
-            std::copy_n(rest.begin(), out.size(), out.begin());
-            rest = rest.subspan(out.size());
-            return absl::OkStatus();
-          }};
+  return WholeTensor(name, std::string(dtype), std::move(shape), std::as_bytes(std::span(values)));
 }
 
 }  // namespace

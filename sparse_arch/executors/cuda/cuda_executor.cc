@@ -22,6 +22,10 @@ class CudaExecutor final : public Executor {
     return CheckFreeMemory(device_, bytes, "the model's tables");
   }
 
+  absl::StatusOr<size_t> FreeBytes() override { return FreeMemory(device_); }
+
+  bool works_apart() const override { return true; }
+
   absl::StatusOr<Table> Load(const TableFile& file) override {
     const MutexLock lock(mutex_);
     return uploader_.Upload(file);
@@ -84,6 +88,11 @@ absl::StatusOr<Gpu> Open(const GpuOptions& options) {
 
 }  // namespace
 }  // namespace cuda
+
+int CountGpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
 
 absl::StatusOr<Gpu> OpenGpu(const GpuOptions& options) { return cuda::Open(options); }
 

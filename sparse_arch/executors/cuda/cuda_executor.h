@@ -13,6 +13,10 @@
 namespace sparch {
 
 struct GpuOptions {
+  // What an executor takes when it starts: on its device, and pinned in RAM.
+  size_t device_bytes() const { return slots * (slot_input_bytes + slot_output_bytes); }
+  size_t pinned_bytes() const { return slots * slot_input_bytes; }
+
   // Among those that CUDA_VISIBLE_DEVICES leaves.
   int device = 0;
   // Launches in flight at once, so that one's copies overlap another's kernel.
@@ -39,6 +43,9 @@ struct Gpu {
   // Pinned memory for outputs. Any other works too, but copies to it are slower and do not overlap.
   BufferPool::Source output_memory;
 };
+
+// Those that CUDA_VISIBLE_DEVICES leaves; 0 if OpenGpu would say why there is none.
+int CountGpus();
 
 // Fails with the reason if there is no driver, no such device, or no code for it.
 absl::StatusOr<Gpu> OpenGpu(const GpuOptions& options = {});

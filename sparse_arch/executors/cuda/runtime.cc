@@ -26,15 +26,6 @@ auto Releaser(int device, cudaError_t (*release)(Handle), const char* call) {
   };
 }
 
-absl::StatusOr<size_t> FreeMemory(int device) {
-  size_t free = 0;
-  size_t total = 0;
-  absl::Status status = UseDevice(device);
-  if (status.ok()) status = Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  if (!status.ok()) return status;
-  return free;
-}
-
 absl::Status NoRoom(int device, size_t needed, size_t free, std::string_view purpose) {
   return absl::ResourceExhaustedError(
       Cat("GPU ", device, " has too little memory for ", purpose, ": ", needed, " bytes (",
@@ -51,6 +42,15 @@ absl::Status Check(cudaError_t error, std::string_view call) {
 }
 
 absl::Status UseDevice(int device) { return Check(cudaSetDevice(device), "cudaSetDevice"); }
+
+absl::StatusOr<size_t> FreeMemory(int device) {
+  size_t free = 0;
+  size_t total = 0;
+  absl::Status status = UseDevice(device);
+  if (status.ok()) status = Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  if (!status.ok()) return status;
+  return free;
+}
 
 absl::Status CheckFreeMemory(int device, size_t bytes, std::string_view purpose) {
   const absl::StatusOr<size_t> free = FreeMemory(device);

@@ -18,6 +18,8 @@ absl::Status Check(cudaError_t error, std::string_view call);
 
 absl::Status UseDevice(int device);
 
+absl::StatusOr<size_t> FreeMemory(int device);
+
 // RESOURCE_EXHAUSTED, with the bytes needed and free, unless `bytes` are free.
 absl::Status CheckFreeMemory(int device, size_t bytes, std::string_view purpose);
 

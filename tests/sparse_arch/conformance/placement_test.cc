@@ -1,4 +1,5 @@
 #include "sparse_arch/executors/cpu_executor.h"
+#include "sparse_arch/files/model_folder.h"
 #include "tests/support/backend.h"
 #include "tests/support/delayed_store.h"
 #include "tests/support/random_case.h"
@@ -12,11 +13,14 @@ TEST_P(Conformance, PlacementDoesNotChangeResults) {
   for (uint64_t seed = 1; seed <= 40; ++seed) {
     Random random(seed);
     const TestModel model = RandomModel(random);
-    engine_ = model.Load({.place = [&](const TableFile& file) {
+    EngineOptions options;
+    const ModelFolder folder = ModelFolder::Open(model.path()).value();
+    for (const TableFile& file : folder.tables) {
       const auto store = std::make_shared<DelayedStore>(file);
       store->Open();
-      return Placement{random.Pick(executors), random.OneIn(2) ? store : nullptr};
-    }});
+      options.placements.push_back({{random.Pick(executors), random.OneIn(2) ? store : nullptr}});
+    }
+    engine_ = model.Load(options);
     for (int n = 0; n < 3; ++n)
       ASSERT_TRUE(RunsRight(model, RandomRequest(model, random))) << "seed " << seed;
   }

@@ -2,7 +2,7 @@
 #include "base/text.h"
 #include "tests/support/backend.h"
 #include "tests/support/oracle.h"
-#include "tests/support/spy_executor.h"
+
 #include "tests/support/status.h"
 
 namespace sparch::test {
@@ -85,10 +85,10 @@ TEST_P(Conformance, RegroupRepeatsKeys) {
 }
 
 TEST_P(Conformance, RequestOnlyBagsArePooledOnceAndRepeated) {
-  std::vector<std::pair<uint32_t, uint32_t>> pooled;  // bags and ids of each task
-  executor_ = std::make_shared<SpyExecutor>(executor_, [&](const Work& work) {
+  std::map<std::pair<uint32_t, uint32_t>, uint32_t> pooled;  // columns, by bags and ids
+  Spy([&](const Work& work) {
     for (const PoolTask& task : work.tasks)
-      pooled.emplace_back(task.bags.num_bags, task.bags.num_ids);
+      pooled[{task.bags.num_bags, task.bags.num_ids}] += task.table.dim;
   });
   const TestModel model(R"(
       collections { name: "user" request_only: true lookups { feature: "u" table: "t" } }
@@ -107,7 +107,7 @@ TEST_P(Conformance, RequestOnlyBagsArePooledOnceAndRepeated) {
   EXPECT_EQ(Values(result_, "user", 8), (Matrix{{3}, {5}, {19}}));
   EXPECT_EQ(Values(result_, "pair", 4)[0], (std::vector<double>{3, 3, 1, 3, 3}));
   EXPECT_EQ(Values(result_, "pair", 4)[700], (std::vector<double>{19, 19, 1, 19, 19}));
-  EXPECT_EQ(pooled, (decltype(pooled){{3, 5}, {701, 701}}));
+  EXPECT_EQ(pooled, (decltype(pooled){{{3, 5}, 4}, {{701, 701}, 4}}));
 }
 
 TEST_P(Conformance, BadIdsFollowTheTablesRule) {
@@ -154,11 +154,13 @@ TEST_P(Conformance, QuantisedWeightedBagsAreRightAtEveryLength) {
 }
 
 TEST_P(Conformance, NoCandidatesGiveNoRowsAndNoEmptyWork) {
-  size_t works = 0;
-  executor_ = std::make_shared<SpyExecutor>(executor_, [&](const Work& work) {
-    ++works;
+  size_t columns = 0;
+  Spy([&](const Work& work) {
     EXPECT_FALSE(work.tasks.empty());
-    for (const PoolTask& task : work.tasks) EXPECT_GT(task.bags.num_bags, 0U);
+    for (const PoolTask& task : work.tasks) {
+      EXPECT_GT(task.bags.num_bags, 0U);
+      columns += task.table.dim;
+    }
   });
   Load(SmallRanker());
   TestRequest request = SmallRequest();
@@ -168,12 +170,12 @@ TEST_P(Conformance, NoCandidatesGiveNoRowsAndNoEmptyWork) {
   EXPECT_EQ(Values(result_, "user", 4), Matrix{{32}});
   EXPECT_EQ(std::pair(result_.Find("pair")->rows, result_.Find("pair")->columns),
             std::pair(0L, 8L));
-  EXPECT_EQ(works, 1U);
+  EXPECT_EQ(columns, 8U);
 
   ASSERT_TRUE(IsOk(Run({.candidates = {0}, .outputs = {"pair"}})));
   EXPECT_EQ(std::pair(result_.Find("pair")->rows, result_.Find("pair")->columns),
             std::pair(0L, 8L));
-  EXPECT_EQ(works, 1U);
+  EXPECT_EQ(columns, 8U);
 }
 
 TEST_P(Conformance, OddDimsShareAGroupWithoutPadding) {

@@ -1,0 +1,97 @@
+// stores_driver RAM SSD SCALE EXPONENT RAM_SERVER SSD_SERVER: `large` in RAM and on SSD, in this
+// process and through two servers. RAM and SSD are its folders. It prints JSON, for stores.py.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+
+#include "benchmarks/traffic.h"
+#include "benchmarks/turns.h"
+#include "client/client.h"
+#include "sparse_arch/engine.h"
+#include "sparse_arch/memory/buffer_pool.h"
+#include "sparse_arch/tables/table.h"
+#include "tests/support/wire_request.h"
+
+namespace sparch {
+namespace {
+
+constexpr size_t kRequests = 1500;
+constexpr size_t kColdRequests = 100;
+constexpr int32_t kWarmingCandidates = 50'000;
+
+void DropFromPageCache(const std::string& folder) {
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+    const int file = open(entry.path().c_str(), O_RDONLY | O_CLOEXEC);
+    posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+    close(file);
+  }
+}
+
+v1::PredictRequest Message(const Request& request) {
+  v1::PredictRequest message = test::ToWire(request);
+  message.set_model("large");
+  return message;
+}
+
+void Main(const std::vector<std::string>& arguments) {
+  cli::Workload workload = cli::MakeWorkload("large", std::stod(arguments.at(2))).value();
+  workload.exponent = std::stod(arguments.at(3));
+  const std::unique_ptr<Engine> ram = Engine::Load(arguments.at(0)).value();
+  const std::unique_ptr<Engine> ssd = Engine::Load(arguments.at(1)).value();
+  const client::Client ram_server(arguments.at(4));
+  const client::Client ssd_server(arguments.at(5));
+  BufferPool outputs(size_t{1} << 30);
+  Result result;
+  v1::PredictResponse reply;
+
+  // With half as many ids as the table has rows.
+  Traffic traffic(workload);
+  for (int64_t ids = 0; ids < workload.tables[0].rows / 2; ids += kWarmingCandidates) {
+    const Request& request = traffic.Add(kWarmingCandidates);
+    Require(ssd->Run(request, outputs, result));
+    Require(ssd_server.Predict(Message(request), reply));
+  }
+
+  // No store sees a request twice, for its rows would then be in the cache.
+  const size_t first = traffic.requests().size();
+  std::vector<v1::PredictRequest> messages;
+  while (messages.size() <= kRequests + kColdRequests)
+    messages.push_back(Message(traffic.Add(workload.candidates)));
+  if (ram_server.Predict(messages.back())->outputs(1).data() !=
+      ssd_server.Predict(messages.back())->outputs(1).data())
+    throw std::runtime_error("the servers disagree");
+  const auto runs = [&](const Engine& engine) {
+    return [&, next = first](size_t) mutable {
+      Require(engine.Run(traffic.requests()[next++], outputs, result));
+    };
+  };
+  const auto calls = [&](const client::Client& server) {
+    return
+        [&, next = size_t{0}](size_t) mutable { Require(server.Predict(messages[next++], reply)); };
+  };
+  const RowStore& store = *ssd->shards(0)[0].store;
+  const RowStore::Counts before = store.counts();
+  const std::vector<double> p50 = TimeInTurn(
+      {runs(*ram), runs(*ssd), calls(ram_server), calls(ssd_server)}, kRequests / 3, /*passes=*/2);
+  const auto hits = static_cast<double>(store.counts().hits - before.hits);
+  const auto misses = static_cast<double>(store.counts().misses - before.misses);
+  const auto ids =
+      static_cast<double>(kRequests * (workload.features[0].mean_length + workload.candidates));
+
+  std::vector<double> cold;
+  for (size_t i = kRequests; i < kRequests + kColdRequests; ++i) {
+    DropFromPageCache(arguments.at(1));
+    cold.push_back(Microseconds([&] { Require(ssd_server.Predict(messages[i], reply)); }));
+  }
+  std::cout << R"({"hit_rate_of_ids": )" << 1 - misses / ids << R"(, "hit_rate_of_distinct_rows": )"
+            << hits / (hits + misses) << R"(, "engine_ram": )" << p50[0] << R"(, "engine_ssd": )"
+            << p50[1] << R"(, "server_ram": )" << p50[2] << R"(, "server_ssd": )" << p50[3]
+            << R"(, "server_ssd_cold": )" << Median(cold) << "}\n";
+}
+
+}  // namespace
+}  // namespace sparch
+
+int main(int argc, char** argv) { return sparch::RunDriver(argc, argv, sparch::Main); }

@@ -1,0 +1,33 @@
+#include "sparse_arch/stores/open_store.h"
+
+#include "base/status.h"
+#include "sparse_arch/files/tensor_finder.h"
+#include "sparse_arch/stores/file_store.h"
+#include "sparse_arch/stores/redis_store.h"
+#include "sparse_arch/stores/ssd_store.h"
+
+namespace sparch {
+
+absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, size_t table,
+                                                    Home::Kind kind) {
+  const v1::StoreConfig& config = folder.config.tables(static_cast<int>(table)).store();
+  if (kind == Home::kSsd ? config.folder().empty() : config.redis().empty()) {
+    return absl::FailedPreconditionError(
+        Cat("it is placed ", kind == Home::kSsd ? "on SSD" : "in Redis",
+            ", but has not been put there; `sparch import` makes a folder that can be served"));
+  }
+  if (kind == Home::kRedis) return OpenRedisStore(config);
+  // RocksDB's own first file shows that the database is inside the model folder.
+  const absl::StatusOr<std::string> inside = PathInside(folder.path, config.folder() + "/CURRENT");
+  if (!inside.ok()) return inside.status();
+  return OpenSsdStore(Cat(folder.path, "/", config.folder()), config);
+}
+
+absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, size_t table) {
+  const TableFile& file = folder.tables[table];
+  if (file.has_rows()) return std::make_shared<FileStore>(file);
+  const bool on_ssd = !folder.config.tables(static_cast<int>(table)).store().folder().empty();
+  return OpenStore(folder, table, on_ssd ? Home::kSsd : Home::kRedis);
+}
+
+}  // namespace sparch

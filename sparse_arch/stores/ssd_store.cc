@@ -1,0 +1,235 @@
+#include "sparse_arch/stores/ssd_store.h"
+
+#include <rocksdb/db.h>
+#include <rocksdb/sst_file_writer.h>
+#include <rocksdb/table.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/status.h"
+#include "base/work_queue.h"
+
+namespace sparch {
+namespace {
+
+// Sorts after every row's key, and is written last.
+constexpr std::string_view kVersionKey = "version";
+// Reads that a disk gets at once, and the fewest keys that are worth waking a thread for.
+constexpr size_t kReaders = 16;
+constexpr size_t kKeysPerReader = 32;
+
+// "i" or "r", then the number, big-endian and offset so that its bytes sort as it does.
+class Key {
+ public:
+  explicit Key(StoreKey key) : bytes_{key.is_row ? 'r' : 'i'} {
+    const uint64_t number = static_cast<uint64_t>(key.value) ^ (uint64_t{1} << 63);
+    for (int i = 1; i <= 8; ++i) bytes_[i] = static_cast<char>(number >> (64 - 8 * i));
+  }
+
+  rocksdb::Slice slice() const { return {bytes_.data(), bytes_.size()}; }
+
+ private:
+  std::array<char, 9> bytes_;
+};
+
+// Without one, RocksDB writes a log into the model folder.
+class NoLog final : public rocksdb::Logger {
+ public:
+  using rocksdb::Logger::Logv;
+  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
+};
+
+rocksdb::Options MakeOptions() {
+  rocksdb::BlockBasedTableOptions table;
+  // The row cache takes its place. The index stays in RAM, so that a row costs one read.
+  table.no_block_cache = true;
+  table.index_block_restart_interval = 8;
+  table.checksum = rocksdb::kXXH3;
+  table.format_version = 5;
+  rocksdb::Options options;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  options.compression = rocksdb::kNoCompression;
+  options.disable_auto_compactions = true;
+  options.max_open_files = -1;
+  options.max_file_opening_threads = 2;
+  options.stats_dump_period_sec = options.stats_persist_period_sec = 0;
+  options.allow_fallocate = false;
+  options.info_log = std::make_shared<NoLog>();
+  return options;
+}
+
+absl::Status Check(const rocksdb::Status& status, const std::string& path) {
+  if (status.ok()) return absl::OkStatus();
+  return {status.IsCorruption() ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
+          Escape(Cat(path, ": ", status.ToString()))};
+}
+
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const std::string& path) {
+  rocksdb::DB* opened = nullptr;
+  const absl::Status status =
+      Check(rocksdb::DB::OpenForReadOnly(MakeOptions(), path, &opened), path);
+  if (!status.ok()) return status;
+  return std::unique_ptr<rocksdb::DB>(opened);
+}
+
+// For all tables, and never destroyed, because a read's `done` may drop the last of them.
+WorkQueue& Readers() {
+  static auto* readers = new WorkQueue(kReaders);
+  return *readers;
+}
+
+class SsdStore final : public RowStore {
+ public:
+  SsdStore(std::unique_ptr<rocksdb::DB> db, size_t row_bytes)
+      : db_(std::move(db)), row_bytes_(row_bytes) {}
+
+  void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
+    struct Reading {
+      std::atomic<size_t> left;
+      std::vector<absl::Status> outcomes;
+      Done done;
+    };
+    const size_t count = fetch.keys.size();
+    const size_t shares = std::clamp<size_t>(count / kKeysPerReader, 1, kReaders);
+    const auto reading =
+        std::make_shared<Reading>(shares, std::vector<absl::Status>(shares), std::move(done));
+    for (size_t share = 0; share < shares; ++share) {
+      readers_.Add([=, this, &context] {
+        reading->outcomes[share] =
+            Read(fetch, count * share / shares, count * (share + 1) / shares, context);
+        if (--reading->left > 0) return;
+        absl::Status status;
+        for (const absl::Status& outcome : reading->outcomes) status.Update(outcome);
+        reading->done(std::move(status));
+      });
+    }
+  }
+
+ private:
+  absl::Status Read(const RowFetch& fetch, size_t begin, size_t end, const Context& context) const {
+    const rocksdb::ReadOptions options;
+    const bool by_id = fetch.found != nullptr;
+    rocksdb::PinnableSlice row;
+    for (size_t i = begin; i < end; ++i, row.Reset()) {
+      if (auto status = context.Check(); !status.ok()) return status;
+      const rocksdb::Status status =
+          db_->Get(options, db_->DefaultColumnFamily(), Key({!by_id, fetch.keys[i]}).slice(), &row);
+      if (by_id) fetch.found[fetch.Slot(i)] = status.ok();
+      if (status.IsNotFound() && by_id) continue;
+      if (!status.ok() && !status.IsNotFound()) return Check(status, db_->GetName());
+      if (!status.ok() || row.size() != row_bytes_) {
+        return absl::DataLossError(Cat(Escape(db_->GetName()), " has no row ", fetch.keys[i],
+                                       " of ", row_bytes_, " bytes; import the table again"));
+      }
+      fetch.part.Copy(reinterpret_cast<const std::byte*>(row.data()), fetch.Out(i));
+    }
+    return absl::OkStatus();
+  }
+
+  const std::unique_ptr<rocksdb::DB> db_;
+  const size_t row_bytes_;
+  WorkQueue& readers_ = Readers();
+};
+
+// Writes sorted files and hands them to the database whole, so nothing is ever compacted.
+class SsdWriter final : public StoreWriter {
+ public:
+  SsdWriter(std::unique_ptr<rocksdb::DB> db, const v1::StoreConfig& config)
+      : db_(std::move(db)),
+        version_(config.version()),
+        // Each file is held open by every server.
+        file_bytes_(std::max<uint64_t>(32 << 20, config.rows() * config.row_bytes() / 256)) {}
+
+  absl::StatusOr<bool> Has(std::span<const StoreKey> keys) override {
+    return Has(Key(keys.back()).slice());
+  }
+
+  absl::Status Write(std::span<const StoreKey> keys, std::span<const std::byte> rows) override {
+    const size_t size = rows.size() / keys.size();
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const rocksdb::Slice row(reinterpret_cast<const char*>(&rows[i * size]), size);
+      if (auto status = Put(Key(keys[i]).slice(), row); !status.ok()) return status;
+    }
+    return file_->FileSize() >= file_bytes_ ? Ingest() : absl::OkStatus();
+  }
+
+  absl::Status Finish() override {
+    const absl::StatusOr<bool> finished = Has(kVersionKey);
+    absl::Status status = finished.status();
+    if (status.ok() && !*finished) status = Put(kVersionKey, version_);
+    if (status.ok() && file_) status = Ingest();
+    return status.ok() ? Check(db_->Close(), path_) : status;
+  }
+
+ private:
+  absl::StatusOr<bool> Has(const rocksdb::Slice& key) const {
+    std::string value;
+    const rocksdb::Status status = db_->Get({}, key, &value);
+    if (!status.ok() && !status.IsNotFound()) return Check(status, path_);
+    return status.ok();
+  }
+
+  absl::Status Put(const rocksdb::Slice& key, const rocksdb::Slice& value) {
+    rocksdb::Status status;
+    if (!file_) status = file_.emplace(rocksdb::EnvOptions(), MakeOptions()).Open(next_path_);
+    return Check(status.ok() ? file_->Put(key, value) : status, path_);
+  }
+
+  absl::Status Ingest() {
+    rocksdb::Status status = file_->Finish();
+    file_.reset();
+    rocksdb::IngestExternalFileOptions options;
+    options.move_files = true;
+    options.write_global_seqno = false;
+    if (status.ok()) status = db_->IngestExternalFile({next_path_}, options);
+    return Check(status, path_);
+  }
+
+  const std::unique_ptr<rocksdb::DB> db_;
+  const std::string path_ = db_->GetName();
+  const std::string next_path_ = path_ + "/next";
+  const std::string version_;
+  const uint64_t file_bytes_;
+  std::optional<rocksdb::SstFileWriter> file_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
+                                                       const v1::StoreConfig& config) {
+  absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenToRead(path);
+  if (!db.ok()) return db.status();
+  std::string version;
+  const rocksdb::Status status = (*db)->Get({}, kVersionKey, &version);
+  if (!status.ok() && !status.IsNotFound()) return Check(status, path);
+  if (version != config.version()) {
+    return absl::DataLossError(Cat(Escape(path), status.ok()
+                                                     ? " holds another table than the config says"
+                                                     : " is not whole; its import did not finish"));
+  }
+  return std::make_shared<SsdStore>(*std::move(db), config.row_bytes());
+}
+
+absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path) {
+  const absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenToRead(path);
+  if (!db.ok()) return db.status();
+  uint64_t bytes = 0;
+  (*db)->GetIntProperty(rocksdb::DB::Properties::kEstimateTableReadersMem, &bytes);
+  return bytes;
+}
+
+absl::StatusOr<std::unique_ptr<StoreWriter>> MakeSsdWriter(const std::string& path,
+                                                           const v1::StoreConfig& config) {
+  rocksdb::Options options = MakeOptions();
+  options.create_if_missing = true;
+  rocksdb::DB* opened = nullptr;
+  if (auto status = Check(rocksdb::DB::Open(options, path, &opened), path); !status.ok())
+    return status;
+  std::unique_ptr<rocksdb::DB> db(opened);
+  // A writer that was killed may have left this as a second name of a file that is in use.
+  options.env->DeleteFile(path + "/next").PermitUncheckedError();
+  return std::make_unique<SsdWriter>(std::move(db), config);
+}
+
+}  // namespace sparch

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+
+namespace sparch {
+
+// Stores sort raw ids before row numbers.
+struct StoreKey {
+  auto operator<=>(const StoreKey&) const = default;
+
+  bool is_row = true;
+  int64_t value = 0;
+};
+
+// Fills a store, chunk by chunk in the keys' order. If it is cut short at any point, a new one
+// carries on, given the same chunks. Not thread-safe.
+class StoreWriter {
+ public:
+  virtual ~StoreWriter() = default;
+
+  // Whether an earlier writer has stored the whole chunk.
+  virtual absl::StatusOr<bool> Has(std::span<const StoreKey> keys) = 0;
+  // `rows` has a whole row for each key.
+  virtual absl::Status Write(std::span<const StoreKey> keys, std::span<const std::byte> rows) = 0;
+  // Marks the store as whole. It cannot be opened before.
+  virtual absl::Status Finish() = 0;
+};
+
+}  // namespace sparch

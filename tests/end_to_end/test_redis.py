@@ -1,0 +1,174 @@
+import concurrent.futures
+import contextlib
+import re
+import signal
+
+import numpy as np
+import pytest
+import redis_cluster
+from programs import run, serve, sparch, wait_until
+from stored_models import rows, weights_of, write_model
+
+from sparch import Client, Error, Unavailable
+
+IDS = [i * 2**33 - 5 for i in range(600)]
+WEIGHTS = weights_of(range(600))
+
+
+@pytest.fixture
+def cluster():
+    with redis_cluster.cluster() as running:
+        yield running
+
+
+def put(tmp_path, nodes, settings="", name="m"):
+    """Without a cache, and with a rule that would turn a lost row into zeros."""
+    source = tmp_path / f"{name}-source"
+    if not source.exists():
+        write_model(source, f"cache_bytes: 0 out_of_range: SKIP {settings}", ids=IDS)
+    sparch("import", source, tmp_path / name, "--table", "t", "--redis", nodes)
+    return tmp_path / name
+
+
+@contextlib.contextmanager
+def reader(*flags, timeout=10):
+    with serve(*flags) as server, Client(server.target, retries=0, timeout=timeout) as client:
+        yield lambda ids=IDS, model="m": client.predict(model, {}, {"f": ids}, outputs=["f"])["f"]
+
+
+def works(read):
+    try:
+        assert np.array_equal(read(), WEIGHTS)
+    except Unavailable:
+        return False
+    return True
+
+
+def sent_bytes(cluster):
+    stats = (node.call("info", "stats") for node in cluster.nodes)
+    return sum(int(re.search(r"total_net_output_bytes:(\d+)", text)[1]) for text in stats)
+
+
+def test_replicas_share_a_table_that_is_spread_and_only_its_weights_travel(tmp_path, cluster):
+    folder = put(tmp_path, cluster.nodes[0].address)
+    assert all(int(node.call("dbsize")) > 50 for node in cluster.nodes)
+    assert rows(folder, "--part", "state", IDS[3])[0]["state"] == (-WEIGHTS[3]).tolist()
+    with reader("--model", folder) as one, reader("--model", folder) as two:
+        assert works(two)
+        assert not one([12345]).any()
+        before = sent_bytes(cluster)
+        assert np.array_equal(one(IDS * 5), np.tile(WEIGHTS, (5, 1)))
+        # Each row once: 32 bytes of weights and 7 of framing, but not its 32 of state.
+        assert 600 * 39 <= sent_bytes(cluster) - before < 600 * 55
+
+
+def test_versions_have_their_own_keys(tmp_path, cluster):
+    write_model(tmp_path / "n-source", ids=IDS[::-1])
+    folders = [put(tmp_path, cluster.addresses, name=name) for name in ("m", "n")]
+    with reader("--model", folders[0], "--model", folders[1]) as read:
+        assert works(read)
+        assert np.array_equal(read(model="n"), WEIGHTS[::-1])
+
+
+def test_a_dead_node_is_unavailable_and_so_is_one_that_comes_back_empty(tmp_path, cluster):
+    with reader("--model", put(tmp_path, cluster.addresses)) as read:
+        node = cluster.nodes[1]
+        for saved in (True, False):
+            assert works(read)
+            node.call("save" if saved else "flushall")
+            node.call("save")
+            node.kill()
+            for _ in range(3):
+                with pytest.raises(Unavailable, match=node.address):
+                    read()
+            node.start()
+            cluster.wait_until_ok()
+            if not saved:
+                with pytest.raises(Unavailable, match="lacks some of the table's rows"):
+                    read()
+                put(tmp_path, cluster.addresses)
+            wait_until(lambda: works(read))
+
+
+def test_a_silent_node_fails_within_the_deadline_and_stalls_no_other_model(tmp_path, cluster):
+    folder, near = put(tmp_path, cluster.addresses), write_model(tmp_path / "near", ids=IDS)
+    config = folder / "model.pbtxt"
+    config.write_text(config.read_text().replace("store {", "store { redis_timeout_ms: 60000"))
+    flags = "--model", folder, "--model", near, "--threads", 1, "--max-queued-requests", 4
+    with reader(*flags, timeout=4) as read, concurrent.futures.ThreadPoolExecutor(8) as pool:
+        cluster.nodes[2].process.send_signal(signal.SIGSTOP)
+        calls = [pool.submit(read) for _ in range(8)]
+        # Three fit, and wait; the others are refused at once.
+        wait_until(lambda: sum(call.done() for call in calls) >= 5)
+        waiting = [call for call in calls if not call.done()]
+        assert np.array_equal(read(model="near"), WEIGHTS)
+        assert [call.done() for call in waiting] == [False] * 3
+        for call in waiting:
+            with pytest.raises(Unavailable, match=f"{cluster.nodes[2].address}: no reply"):
+                call.result()
+        assert all(isinstance(call.exception(), Error) for call in calls)
+        cluster.nodes[2].process.send_signal(signal.SIGCONT)
+        wait_until(lambda: works(read))
+
+
+def test_a_silent_node_times_out_without_a_deadline(tmp_path, cluster):
+    folder = put(tmp_path, cluster.addresses)
+    cluster.nodes[0].process.send_signal(signal.SIGSTOP)
+    assert "no reply in 1000 ms" in run("sparch", "rows", folder, "--table", "t", 0).stderr
+
+
+def test_it_follows_a_slot_as_it_migrates_and_a_failover(tmp_path):
+    with (
+        redis_cluster.cluster(spares=1) as cluster,
+        reader("--model", put(tmp_path, cluster.addresses)) as read,
+    ):
+        old, new, _, spare = cluster.nodes
+        old_id, new_id = (node.call("cluster", "myid") for node in (old, new))
+        slot = old.call("cluster", "keyslot", old.call("randomkey"))
+        keys = old.call("cluster", "getkeysinslot", slot, 1000).split()
+        assert new.call("cluster", "setslot", slot, "importing", old_id) == "OK"
+        assert old.call("cluster", "setslot", slot, "migrating", new_id) == "OK"
+        for some in (keys[::2], keys[1::2]):
+            assert old.call("migrate", "127.0.0.1", new.port, "", 0, 5000, "keys", *some) == "OK"
+            assert works(read)
+        assert "errorstat_ASK" in old.call("info", "errorstats")
+        for node in (new, old):
+            assert node.call("cluster", "setslot", slot, "node", new_id) == "OK"
+        assert works(read)
+
+        wait_until(lambda: spare.call("cluster", "replicate", old_id) == "OK")
+        wait_until(lambda: spare.call("dbsize") == old.call("dbsize"))
+        old.kill()
+        assert not works(read)
+        assert spare.call("cluster", "failover", "takeover") == "OK"
+        wait_until(lambda: works(read))
+
+
+@pytest.mark.parametrize("masters", [0, 3])
+def test_it_logs_in(tmp_path, monkeypatch, masters):
+    with redis_cluster.cluster(masters, password="open sesame") as cluster:
+        for node in cluster.nodes:
+            node.call(
+                "acl",
+                "setuser",
+                "ranker",
+                "on",
+                ">read only",
+                "~sparch:*",
+                "+getrange",
+                "+exists",
+                "+asking",
+            )
+        monkeypatch.setenv("SPARCH_REDIS_PASSWORD", "open sesame")
+        folder = put(tmp_path, cluster.addresses)
+        for password, why in (("", "needs SPARCH_REDIS_PASSWORD"), ("wrong one", "it refuses")):
+            monkeypatch.setenv("SPARCH_REDIS_PASSWORD", password)
+            error = run("sparch", "rows", folder, "--table", "t", 0).stderr
+            assert why in error
+            assert "wrong one" not in error
+        monkeypatch.setenv("SPARCH_REDIS_USER", "ranker")
+        monkeypatch.setenv("SPARCH_REDIS_PASSWORD", "read only")
+        with reader("--model", folder) as read:
+            for node in cluster.nodes:
+                node.call("client", "kill", "user", "ranker")
+            assert works(read)

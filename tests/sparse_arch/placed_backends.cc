@@ -1,0 +1,84 @@
+// The conformance suite on every placement, by way of the config, `sparch import` and the planner.
+#include <cstdlib>
+#include <iostream>
+#include <sstream>
+
+#include "client/cli/commands.h"
+#include "sparse_arch/executors/cpu_executor.h"
+#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparse_arch/files/config.h"
+#include "tests/support/backend.h"
+#include "tests/support/cuda_simulator/control.h"
+
+namespace sparch::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Cuts each table into as many shards as it has room for, which take `homes` in turn.
+v1::ModelConfig Placed(const TestModel& model, const std::vector<v1::Placement>& homes,
+                       size_t& turn) {
+  v1::ModelConfig config = model.config();
+  for (v1::TableConfig& entry : *config.mutable_tables()) {
+    const TestTable& table = model.tables().at(entry.name());
+    const uint32_t step = ColumnsPerByte(table.format);
+    const uint32_t units = (table.dim + step - 1) / step;
+    const uint32_t shards = std::min({units, static_cast<uint32_t>(homes.size()), 3U});
+    for (uint32_t s = 0; s < shards; ++s, ++turn) {
+      v1::ColumnShard& shard = *entry.add_shards();
+      shard.set_columns(std::min(units * (s + 1) / shards * step, table.dim) -
+                        units * s / shards * step);
+      shard.set_placement(homes[turn % homes.size()]);
+      if (shard.placement() == v1::GPU) shard.set_gpu(turn % 2);
+    }
+    // None, one that is always full, or the planner's.
+    if (turn % 3 < 2) entry.set_cache_bytes(turn % 3 * (200 + 8 * table.stride) * shards);
+  }
+  return config;
+}
+
+void Import(const std::string& source, const std::string& folder) {
+  const char* redis = std::getenv("SPARCH_TEST_REDIS");
+  if (redis == nullptr) throw std::runtime_error("run this through tests/support/redis_cluster.py");
+  std::ostringstream quiet;
+  std::streambuf* errors = std::cerr.rdbuf(quiet.rdbuf());
+  const absl::Status status = cli::Import({source, folder, {}, redis}, quiet);
+  std::cerr.rdbuf(errors);
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+
+Backend On(const char* name, const std::vector<v1::Placement>& homes) {
+  const auto load = [homes, turn = size_t{0}](const TestModel& model,
+                                              const EngineOptions& options) mutable {
+    const TempDir dir;
+    std::string folder = dir.path() + "/placed";
+    fs::create_directory(folder);
+    fs::create_hard_link(model.path() + "/tables.safetensors", folder + "/tables.safetensors");
+    const v1::ModelConfig config = Placed(model, homes, turn);
+    if (!WriteConfig(folder, config).ok()) throw std::runtime_error("cannot write the config");
+    if (const std::string text = config.DebugString();
+        text.find("placement: SSD") != std::string::npos ||
+        text.find("placement: REDIS") != std::string::npos) {
+      Import(folder, folder + "-imported");
+      folder += "-imported";
+    }
+    return Engine::Load(folder, options).value();
+  };
+  return {name, [=] {
+            simulator::Reset();
+            Backend::Opened opened{.executor = MakeCpuExecutor(), .load = load};
+            for (int device = 0; device < 2 && std::ranges::count(homes, v1::GPU) > 0; ++device)
+              opened.gpus.push_back(OpenGpu({device, 1, 1 << 20, 1 << 20}).value().executor);
+            return opened;
+          }};
+}
+
+}  // namespace
+
+std::vector<Backend> Backends() {
+  return {On("Ssd", {v1::SSD}), On("Redis", {v1::REDIS}), On("TwoShardsInRam", {v1::RAM, v1::RAM}),
+          On("TwoGpus", {v1::GPU, v1::GPU}),
+          On("Everywhere", {v1::SSD, v1::REDIS, v1::GPU, v1::RAM, v1::GPU})};
+}
+
+}  // namespace sparch::test
