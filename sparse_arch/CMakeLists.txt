@@ -38,6 +38,7 @@ sparch_library(sparse_arch
     stores/redis_connection.cc
     stores/redis_store.cc
     stores/row_cache.cc
+    stores/ssd_files.cc
     stores/ssd_store.cc
     stores/store_import.cc
     tables/id_map.cc

@@ -23,6 +23,13 @@ using Models = std::vector<const ServedModel*>;
 
 constexpr std::chrono::seconds kProgressInterval(2);
 
+// Tables go straight back to the system, but id maps and heads would stay with malloc.
+void ReturnFreedMemory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 // The caches and the request path, which golden requests reach only key by key, if there are any.
 void WarmUp(const Engine& engine, OutputAllocator& outputs) {
   std::array<std::vector<std::string_view>, 2> keys;
@@ -268,6 +275,7 @@ absl::StatusOr<ModelHandle> Loader::Load(const Order& order, const std::stop_tok
   if (!folder.ok()) return folder.status();
   auto model = Attempt(*this, order, *std::move(folder), stop).Run();
   if (!model.ok()) return model.status();
+
   return Adopt(*std::move(model));
 }
 
@@ -285,13 +293,10 @@ void Loader::FreeDropped() {
     const MutexLock lock(mutex_);
     dropped.swap(dropped_);
   }
-  [[maybe_unused]] const bool from_malloc = std::ranges::any_of(dropped, &ServedModel::own_bytes);
+  const bool from_malloc = std::ranges::any_of(dropped, &ServedModel::own_bytes);
   std::erase_if(models_,
                 [&](const auto& model) { return std::ranges::count(dropped, model.get()) > 0; });
-#ifdef __GLIBC__
-  // Tables go straight back to the system, but id maps and heads would stay with malloc.
-  if (from_malloc) malloc_trim(0);
-#endif
+  if (from_malloc) ReturnFreedMemory();
 }
 
 void Loader::WaitForDrop() {

@@ -9,6 +9,7 @@
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/tensor_finder.h"
 #include "sparse_arch/head/head.h"
+#include "sparse_arch/memory/pages.h"
 #include "sparse_arch/plan/compile_schema.h"
 
 namespace sparch {
@@ -156,10 +157,16 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
 
 absl::StatusOr<std::unique_ptr<IdMap>> ModelFolder::LoadIdMap(size_t table) const {
   if (!id_maps[table]) return nullptr;
-  const auto ids = ReadVector<int64_t>(id_maps[table]->ids);
-  const auto rows = ids.ok() ? ReadVector<int64_t>(id_maps[table]->rows) : ids.status();
-  absl::StatusOr<IdMap> map =
-      rows.ok() ? IdMap::Build(*ids, *rows, schema.tables[table].rows) : rows.status();
+  const auto& [ids, rows] = *id_maps[table];
+  // Not from malloc, which would keep it.
+  const absl::StatusOr<Memory> memory = AllocatePages(ids.info().bytes() + rows.info().bytes());
+  absl::Status status = memory.ok() ? ReadWhole(ids, memory->get()) : memory.status();
+  if (status.ok()) status = ReadWhole(rows, memory->get() + ids.info().bytes());
+  if (!status.ok()) return At(status, "id_map");
+  const std::span both(reinterpret_cast<const int64_t*>(memory->get()),
+                       ids.info().rows + rows.info().rows);
+  absl::StatusOr<IdMap> map = IdMap::Build(both.first(ids.info().rows), both.last(rows.info().rows),
+                                           schema.tables[table].rows);
   if (!map.ok()) return At(map.status(), "id_map");
   return std::make_unique<IdMap>(*std::move(map));
 }

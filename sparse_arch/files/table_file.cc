@@ -72,6 +72,15 @@ absl::Status TableReader::Finish() const {
       Quote(file_.checksum_), " as the config says; the file is damaged or from another export"));
 }
 
+absl::Status ReadWhole(const TableFile& file, std::byte* out) {
+  TableReader reader(file);
+  for (size_t b = 0; b < reader.blocks(); ++b) {
+    absl::Status status = reader.Read(b, out + reader.block(b).first_row * file.info().stride);
+    if (!status.ok()) return status;
+  }
+  return reader.Finish();
+}
+
 absl::StatusOr<std::string> ReadChecksum(const TableFile& file) {
   TableReader reader(file);
   std::vector<std::byte> rows;

@@ -94,16 +94,14 @@ class TableReader {
 // Reads and checks a table without keeping it, and returns the checksum that it has.
 absl::StatusOr<std::string> ReadChecksum(const TableFile& file);
 
+// Reads and checks a whole table. `out` has room for it.
+absl::Status ReadWhole(const TableFile& file, std::byte* out);
+
 // A one-dimensional tensor of T.
 template <typename T>
 absl::StatusOr<std::vector<T>> ReadVector(const TableFile& file) {
   std::vector<T> values(static_cast<size_t>(file.info().rows));
-  TableReader reader(file);
-  absl::Status status;
-  for (size_t b = 0; b < reader.blocks() && status.ok(); ++b) {
-    status = reader.Read(b, reinterpret_cast<std::byte*>(&values[reader.block(b).first_row]));
-  }
-  if (status.ok()) status = reader.Finish();
+  const absl::Status status = ReadWhole(file, reinterpret_cast<std::byte*>(values.data()));
   if (!status.ok()) return status;
   return values;
 }

@@ -9,6 +9,7 @@
 
 #include "base/status.h"
 #include "base/work_queue.h"
+#include "sparse_arch/stores/ssd_files.h"
 
 namespace sparch {
 namespace {
@@ -17,7 +18,9 @@ namespace {
 constexpr std::string_view kVersionKey = "version";
 // Reads that a disk gets at once, and the fewest keys that are worth waking a thread for.
 constexpr size_t kReaders = 16;
-constexpr size_t kKeysPerReader = 32;
+constexpr size_t kKeysPerReader = 4;
+// That the caller's own thread reads, if they are in the page cache.
+constexpr size_t kMostKeysAtOnce = 1024;
 
 // "i" or "r", then the number, big-endian and offset so that its bytes sort as it does.
 class Key {
@@ -66,9 +69,10 @@ absl::Status Check(const rocksdb::Status& status, const std::string& path) {
 }
 
 absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const std::string& path) {
+  rocksdb::Options options = MakeOptions();
+  options.env = SsdEnv();
   rocksdb::DB* opened = nullptr;
-  const absl::Status status =
-      Check(rocksdb::DB::OpenForReadOnly(MakeOptions(), path, &opened), path);
+  const absl::Status status = Check(rocksdb::DB::OpenForReadOnly(options, path, &opened), path);
   if (!status.ok()) return status;
   return std::unique_ptr<rocksdb::DB>(opened);
 }
@@ -90,14 +94,21 @@ class SsdStore final : public RowStore {
       std::vector<absl::Status> outcomes;
       Done done;
     };
-    const size_t count = fetch.keys.size();
+    // Waking another thread costs as much as twenty reads from the page cache.
+    size_t first = 0;
+    if (fetch.keys.size() <= kMostKeysAtOnce) {
+      const WithoutWaiting scope;
+      while (first < fetch.keys.size() && ReadOne(fetch, first).ok()) ++first;
+    }
+    const size_t count = fetch.keys.size() - first;
+    if (count == 0) return done(absl::OkStatus());
     const size_t shares = std::clamp<size_t>(count / kKeysPerReader, 1, kReaders);
     const auto reading =
         std::make_shared<Reading>(shares, std::vector<absl::Status>(shares), std::move(done));
     for (size_t share = 0; share < shares; ++share) {
       readers_.Add([=, this, &context] {
-        reading->outcomes[share] =
-            Read(fetch, count * share / shares, count * (share + 1) / shares, context);
+        reading->outcomes[share] = Read(fetch, first + count * share / shares,
+                                        first + count * (share + 1) / shares, context);
         if (--reading->left > 0) return;
         absl::Status status;
         for (const absl::Status& outcome : reading->outcomes) status.Update(outcome);
@@ -108,22 +119,27 @@ class SsdStore final : public RowStore {
 
  private:
   absl::Status Read(const RowFetch& fetch, size_t begin, size_t end, const Context& context) const {
-    const rocksdb::ReadOptions options;
+    absl::Status status;
+    for (size_t i = begin; i < end && status.ok(); ++i) {
+      status = context.Check();
+      if (status.ok()) status = ReadOne(fetch, i);
+    }
+    return status;
+  }
+
+  absl::Status ReadOne(const RowFetch& fetch, size_t i) const {
     const bool by_id = fetch.found != nullptr;
     rocksdb::PinnableSlice row;
-    for (size_t i = begin; i < end; ++i, row.Reset()) {
-      if (auto status = context.Check(); !status.ok()) return status;
-      const rocksdb::Status status =
-          db_->Get(options, db_->DefaultColumnFamily(), Key({!by_id, fetch.keys[i]}).slice(), &row);
-      if (by_id) fetch.found[fetch.Slot(i)] = status.ok();
-      if (status.IsNotFound() && by_id) continue;
-      if (!status.ok() && !status.IsNotFound()) return Check(status, db_->GetName());
-      if (!status.ok() || row.size() != row_bytes_) {
-        return absl::DataLossError(Cat(Escape(db_->GetName()), " has no row ", fetch.keys[i],
-                                       " of ", row_bytes_, " bytes; import the table again"));
-      }
-      fetch.part.Copy(reinterpret_cast<const std::byte*>(row.data()), fetch.Out(i));
+    const rocksdb::Status status =
+        db_->Get({}, db_->DefaultColumnFamily(), Key({!by_id, fetch.keys[i]}).slice(), &row);
+    if (by_id) fetch.found[fetch.Slot(i)] = status.ok();
+    if (status.IsNotFound() && by_id) return absl::OkStatus();
+    if (!status.ok() && !status.IsNotFound()) return Check(status, db_->GetName());
+    if (!status.ok() || row.size() != row_bytes_) {
+      return absl::DataLossError(Cat(Escape(db_->GetName()), " has no row ", fetch.keys[i], " of ",
+                                     row_bytes_, " bytes; import the table again"));
     }
+    fetch.part.Copy(reinterpret_cast<const std::byte*>(row.data()), fetch.Out(i));
     return absl::OkStatus();
   }
 

@@ -1,4 +1,5 @@
-// A table in a RocksDB database that is written once. This is all that sparch knows of RocksDB.
+// A table in a RocksDB database that is written once. With ssd_files.h, this is all that sparch
+// knows of RocksDB.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,8 @@
 
 namespace sparch {
 
-// Read-only, so any number of processes may open `path`. Reads run on threads of the store's.
+// Read-only, so any number of processes may open `path`. Reads that wait for the disk run on other
+// threads.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                        const v1::StoreConfig& config);
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 
@@ -24,6 +25,9 @@ def test_a_table_ten_times_the_budget_serves_from_a_folder_that_it_never_writes(
     sparch("import", source, folder, "--table", "t")
     shutil.rmtree(source)
     files = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    for path in folder.glob("*/*.sst"):
+        with path.open("rb") as file:  # so that some reads wait for the disk
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     ids = [0, 99_999, 5, 5]
     with (
         serve("--model", folder, *budget, metrics="127.0.0.1:0") as one,
