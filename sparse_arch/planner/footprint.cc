@@ -68,7 +68,7 @@ size_t KeyBytes(const ModelFolder& folder, size_t table, Home::Kind home) {
   // RocksDB: three lengths, a sequence number, and the end of the key. Redis: a key of 64 bytes,
   // its places in the hash table and the slot's list, an object, and the allocator's rounding of
   // the row.
-  const size_t each = home == Home::kSsd ? 14 + info.stride / 100 : 136 + info.stride / 8;
+  const size_t each = home == Home::kSsd ? 14 + info.stride / 100 : 152 + info.stride / 8;
   return static_cast<size_t>(info.rows) * each;
 }
 
