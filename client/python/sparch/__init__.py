@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparch._client import AsyncClient, Client
 from sparch._features import Dense, Jagged
-from sparch._replies import DenseFeature, Feature, Metadata, Output, Outputs
+from sparch._replies import DenseFeature, Feature, Metadata, Output, Outputs, Step
 from sparch._tls import Tls
 from sparch.errors import (
     DeadlineExceeded,
@@ -40,6 +40,7 @@ __all__ = [
     "Output",
     "Outputs",
     "ResourceExhausted",
+    "Step",
     "Tls",
     "Unavailable",
     "VersionMismatch",

@@ -9,15 +9,25 @@ from typing import Any, Self
 import grpc
 
 from sparch._protos import message
-from sparch._replies import Metadata, Outputs, read_metadata, read_models, read_outputs
-from sparch._requests import names, predict_request
+from sparch._replies import (
+    Metadata,
+    Outputs,
+    Step,
+    read_metadata,
+    read_models,
+    read_outputs,
+    read_step,
+)
+from sparch._requests import learn_request, names, predict_request
 from sparch._retries import Attempts
 from sparch._tls import Tls
 
-REPLIES = {
-    "Predict": "PredictResponse",
-    "GetModelMetadata": "ModelMetadata",
-    "ListModels": "ListModelsResponse",
+# The service and the reply of each.
+METHODS = {
+    "Predict": ("Inference", "PredictResponse"),
+    "GetModelMetadata": ("Inference", "ModelMetadata"),
+    "ListModels": ("Inference", "ListModelsResponse"),
+    "Learn": ("Admin", "LearnResponse"),
 }
 
 
@@ -45,19 +55,24 @@ class BaseClient:
         backoff: float = 0.1,
         tls: Tls | None = None,
         priority: str = "online",
+        admin_token: str | None = None,
     ) -> None:
         """Calls take `targets`, each HOST:PORT or unix:PATH, in turn.
 
         One that finds a server down or overloaded moves on to the next. After trying all it waits
         `backoff` seconds, twice as long each time, and goes round again up to `retries` times.
         `timeout` is in seconds, for a call with its retries. With `priority="batch"`, servers run
-        its calls only when no online one is waiting.
+        its calls only when no online one is waiting. `admin_token` is sent only with `learn`.
         """
         if priority not in ("online", "batch"):
             raise ValueError(f'priority is "online" or "batch", not {priority!r}')
         if tls:
             tls.credentials()  # so that a wrong path fails here
         self._tls, self._priority = tls, priority.upper()
+        token = (admin_token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("admin_token must be printable ASCII")
+        self._admin_metadata = (("authorization", f"Bearer {token}"),) if token else None
         listed = targets.split(",") if isinstance(targets, str) else targets
         self._targets = [target.strip() for target in listed]
         if not self._targets or not all(self._targets) or retries < 0:
@@ -73,12 +88,14 @@ class BaseClient:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turns=itertools.count())
 
-    def _attempts(self, timeout: float | None) -> Attempts:
+    def _attempts(self, method: str, timeout: float | None) -> Attempts:
+        once = method == "Learn"  # a step is not idempotent
+        if once and len(self._targets) > 1:
+            raise ValueError(f"learn needs a client of the learner alone, not of {self._targets}")
         first = next(self._turns) % len(self._targets)
         order = self._targets[first:] + self._targets[:first]
-        return Attempts(
-            order, self._timeout if timeout is None else timeout, self._retries, self._backoff
-        )
+        timeout = self._timeout if timeout is None else timeout
+        return Attempts(order, timeout, 0 if once else self._retries, self._backoff)
 
     def _connect(self, target: str) -> Any:
         options = channel_options(target)
@@ -92,11 +109,12 @@ class BaseClient:
         # On first use, so that an asyncio channel belongs to the loop that is running.
         if target not in self._channels:
             self._channels.setdefault(target, self._connect(target))
+        service, reply = METHODS[method]
         call = self._channels[target].unary_unary(
-            f"/sparch.v1.Inference/{method}",
-            response_deserializer=message(REPLIES[method]).FromString,
+            f"/sparch.v1.{service}/{method}", response_deserializer=message(reply).FromString
         )
-        return call(request, timeout=timeout)
+        metadata = self._admin_metadata if service == "Admin" else None
+        return call(request, timeout=timeout, metadata=metadata)
 
 
 class Client(BaseClient):
@@ -162,6 +180,34 @@ class Client(BaseClient):
             job.add(call["counts"], self.predict(**call))
         return job.result()
 
+    def learn(
+        self,
+        model: str,
+        request: Any = None,
+        candidates: Any = None,
+        *,
+        gradients: Mapping[str, Any],
+        learning_rate: float,
+        epsilon: float | None = None,
+        counts: Any = None,
+        groups: Mapping[str, Sequence[str]] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> Step:
+        """Has the learner take one gradient step, and returns once that is published as an update.
+
+        The features are as for `predict`. `gradients` has an array or a tensor for each output that
+        takes part, shaped as `predict` returns it: any of the model's groups and keys, and all of
+        `groups`. `epsilon` is for the Adagrads; by default 1e-8.
+
+        A step that is sent twice is taken twice, so the client must have a single target, and never
+        retries. After `Unavailable` or `DeadlineExceeded` the step may have been taken.
+        """
+        wire = learn_request(
+            model, request, candidates, counts, groups, version, gradients, learning_rate, epsilon
+        )
+        return read_step(self._call("Learn", wire, timeout))
+
     def metadata(self, model: str, version: int | None = None) -> Metadata:
         wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
         return read_metadata(self._call("GetModelMetadata", wire))
@@ -181,7 +227,7 @@ class Client(BaseClient):
         self.close()
 
     def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        attempts, payload = self._attempts(timeout), request.SerializeToString()
+        attempts, payload = self._attempts(method, timeout), request.SerializeToString()
         while True:
             attempt = attempts.next()
             if attempt.wait:
@@ -237,6 +283,26 @@ class AsyncClient(BaseClient):
             job.add(call["counts"], await self.predict(**call))
         return job.result()
 
+    async def learn(
+        self,
+        model: str,
+        request: Any = None,
+        candidates: Any = None,
+        *,
+        gradients: Mapping[str, Any],
+        learning_rate: float,
+        epsilon: float | None = None,
+        counts: Any = None,
+        groups: Mapping[str, Sequence[str]] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> Step:
+        """As `Client.learn`."""
+        wire = learn_request(
+            model, request, candidates, counts, groups, version, gradients, learning_rate, epsilon
+        )
+        return read_step(await self._call("Learn", wire, timeout))
+
     async def metadata(self, model: str, version: int | None = None) -> Metadata:
         wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
         return read_metadata(await self._call("GetModelMetadata", wire))
@@ -255,7 +321,7 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        attempts, payload = self._attempts(timeout), request.SerializeToString()
+        attempts, payload = self._attempts(method, timeout), request.SerializeToString()
         while True:
             attempt = attempts.next()
             if attempt.wait:

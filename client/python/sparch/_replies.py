@@ -16,6 +16,19 @@ class Outputs(dict[str, NDArray[Any]]):
 
     version: int
     fingerprint: str
+    # The last update that they have: 0 is none, and None means that no table is mutable.
+    sequence: int | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A gradient step that has been published."""
+
+    version: int
+    # Of its update; or, if no row changed, of the last one.
+    sequence: int
+    # How many it changed.
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,12 @@ def read_tensor(tensor: Any) -> NDArray[Any]:
 def read_outputs(reply: Any) -> Outputs:
     outputs = Outputs((tensor.name, read_tensor(tensor)) for tensor in reply.outputs)
     outputs.version, outputs.fingerprint = reply.version, reply.fingerprint
+    outputs.sequence = reply.sequence if reply.HasField("sequence") else None
     return outputs
+
+
+def read_step(reply: Any) -> Step:
+    return Step(reply.version, reply.sequence, reply.rows)
 
 
 def read_metadata(reply: Any) -> Metadata:

@@ -1,11 +1,19 @@
-"""Building a PredictRequest."""
+"""Building requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from sparch._features import Keyed, NamedDense, check_bags, integers, read_side, split_dense
+from sparch._features import (
+    Keyed,
+    NamedDense,
+    check_bags,
+    integers,
+    read_side,
+    split_dense,
+    to_numpy,
+)
 from sparch._protos import message
 from sparch.errors import InvalidRequest
 
@@ -80,4 +88,36 @@ def predict_request(
             {"name": d.name, "values": d.values.tobytes()} for d in request_dense + dense
         ],
         top_k={"k": top_k, "output": top_k_output} if top_k or top_k_output else None,
+    )
+
+
+def learn_request(
+    model: str,
+    request: Any,
+    candidates: Any,
+    counts: Any,
+    groups: Mapping[str, Sequence[str]] | None,
+    version: int | None,
+    gradients: Mapping[str, Any],
+    learning_rate: float,
+    epsilon: float | None,
+) -> Any:
+    if not isinstance(gradients, Mapping) or not gradients:
+        raise InvalidRequest("gradients is a dict by output name, with at least one entry")
+    groups = groups or {}
+    outputs = [name for name in gradients if name not in groups]
+    parts = []
+    for name in [*outputs, *groups]:
+        if gradients.get(name) is None:
+            raise InvalidRequest(f"output {name!r} has no gradient")
+        try:
+            parts.append(np.asarray(to_numpy(gradients[name]), "<f4").tobytes())
+        except (ValueError, TypeError) as error:
+            raise InvalidRequest(f"the gradient of {name!r}: {error}") from None
+    forward = predict_request(model, request, candidates, counts, outputs, groups, "fp32", version)
+    return message("LearnRequest")(
+        request=forward.SerializeToString(),
+        gradients=b"".join(parts),
+        learning_rate=learning_rate,
+        epsilon=epsilon,
     )
