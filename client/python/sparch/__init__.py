@@ -1,6 +1,6 @@
 """Export a TorchRec model to a sparch model folder, and call sparch servers.
 
-Only `export`, `export_checkpoint` and `sparch.torch` need PyTorch.
+Only exporting, making updates and `sparch.torch` need PyTorch.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,8 @@ from sparch.errors import (
 if TYPE_CHECKING:
     from sparch._export.api import export as export
     from sparch._export.api import export_checkpoint as export_checkpoint
+    from sparch._export.update_api import update_from_checkpoints as update_from_checkpoints
+    from sparch._export.update_api import update_from_module as update_from_module
 
 __all__ = [
     "AsyncClient",
@@ -52,4 +54,8 @@ def __getattr__(name: str) -> Any:
         from sparch._export import api
 
         return getattr(api, name)
+    if name in ("update_from_checkpoints", "update_from_module"):
+        from sparch._export import update_api
+
+        return getattr(update_api, name)
     raise AttributeError(f"module 'sparch' has no attribute {name!r}")

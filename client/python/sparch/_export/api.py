@@ -30,18 +30,17 @@ def find_tensors(
 ) -> str:
     """Changes every tensor's name in `config` to its key in `source`, and returns their prefix.
 
-    The key without the prefix becomes the `source` of tables and id maps that have none.
+    The key without the prefix becomes the `source` of those that have none.
     """
     maps = [table.id_map for table in config.tables if table.HasField("id_map")]
     lookups = [lookup for collection in config.collections for lookup in collection.lookups]
     vectors = [lookup.position_weights for lookup in lookups if lookup.HasField("position_weights")]
     entries = [(t, aliases.get(t.name) or [t.tensor or t.name]) for t in config.tables]
-    map_vectors = [*(m.ids for m in maps), *(m.rows for m in maps)]
-    entries += [(v, [v.tensor]) for v in [*vectors, *map_vectors]]
+    vectors += [*(m.ids for m in maps), *(m.rows for m in maps)]
+    entries += [(v, [v.tensor]) for v in vectors]
     prefix, keys = find_prefix(source, [names for _, names in entries], prefix), set(source.keys())
     for entry, known_as in entries:
         entry.tensor = next(prefix + name for name in known_as if prefix + name in keys)
-    for entry in [*config.tables, *map_vectors]:
         entry.source = entry.source or entry.tensor.removeprefix(prefix)
     return prefix
 

@@ -26,7 +26,7 @@ def unwrapped(key: str) -> str:
 
 
 class Rows:
-    """Cuts chunks anew, since a state's shards need not end where its table's do."""
+    """Cuts chunks anew, as bytes, since two tensors' shards need not end at the same rows."""
 
     def __init__(self, chunks: Iterator[torch.Tensor]) -> None:
         self.chunks, self.rest = chunks, next(chunks)
@@ -35,7 +35,7 @@ class Rows:
         while len(self.rest) < count:
             self.rest = torch.cat([self.rest, next(self.chunks)])
         taken, self.rest = self.rest[:count], self.rest[count:]
-        return taken.float().reshape(-1).view(torch.uint8).view(count, -1)
+        return taken.reshape(-1).view(torch.uint8).view(count, -1)
 
 
 class StateFinder:

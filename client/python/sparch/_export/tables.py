@@ -1,6 +1,6 @@
 """A table on its way from a source into the folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,7 +109,8 @@ class TableExport:
             as_bytes = [part.reshape(-1).view(torch.uint8).view(len(chunk), -1) for part in parts]
             yield torch.cat(as_bytes, 1)
 
-    def convert(self, chunk: torch.Tensor, first_row: int) -> torch.Tensor:
+    def convert(self, chunk: torch.Tensor, numbers: Sequence[int]) -> torch.Tensor:
+        """`numbers` are those of its rows."""
         good = torch.ones(len(chunk), dtype=torch.bool)
         if self.format != self.source_format:
             values, _ = formats.decode(chunk, self.source_format, self.dim)
@@ -120,17 +121,20 @@ class TableExport:
         if self.format in formats.SCALED:
             good &= formats.scale_and_bias(chunk).isfinite().all(1)
         if not good.all():
-            row = first_row + int(good.int().argmin())
+            row = numbers[int(good.int().argmin())]
             raise self.error(f"row {row} is not finite, or too large for {self.format}")
         return chunk
 
     def chunks(self, sample: Sample) -> Iterator[torch.Tensor]:
         """The exported rows as bytes. On the way it fills in the bytes of `sample.rows`."""
         wanted, first = torch.tensor(sample.rows, dtype=torch.int64), 0
-        states = [Rows(held.chunks(key, self.chunk_rows)) for held, key in self.state_tensors]
+        states = [
+            Rows(chunk.float() for chunk in held.chunks(key, self.chunk_rows))
+            for held, key in self.state_tensors
+        ]
         for whole in self.source_chunks():
             source = whole[:, : self.source_bytes]
-            exported = self.convert(source, first)
+            exported = self.convert(source, range(first, first + len(source)))
             inside = (wanted >= first) & (wanted < first + len(source))
             sample.source[inside] = source[wanted[inside] - first]
             sample.exported[inside] = exported[wanted[inside] - first]

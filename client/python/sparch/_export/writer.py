@@ -1,4 +1,4 @@
-"""Writes a model folder, so that it appears whole or not at all."""
+"""Writes a model folder or a file, so that it appears whole or not at all."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
@@ -53,6 +53,21 @@ def staged_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def staged_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` if the block succeeds, and is removed if not."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = path.with_name(f".sparch-staging-{uuid.uuid4().hex}")
+    try:
+        with staging.open("wb") as file:
+            yield file
+        sync(staging)
+        staging.replace(path)
+        sync(path.parent)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
 class Checksum:
     """XXH3-128 of the XXH3-128s of blocks of as many whole rows as fit in 1 MiB."""
 
@@ -82,13 +97,15 @@ class Checksum:
 class SafetensorsWriter:
     """Unlike the library's, it never holds a whole tensor."""
 
-    def __init__(self, file: BinaryIO, specs: Mapping[str, Spec]) -> None:
+    def __init__(
+        self, file: BinaryIO, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None = None
+    ) -> None:
         self.file, self.specs = file, specs
         self.ranges, end = {}, 0
         # Widest elements first, so that every tensor is aligned.
         for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
             self.ranges[name] = [end, end := end + math.prod(spec.shape) * spec.dtype.itemsize]
-        entries = {
+        entries: dict[str, Any] = {
             name: {
                 "dtype": DTYPES[spec.dtype],
                 "shape": spec.shape,
@@ -96,6 +113,8 @@ class SafetensorsWriter:
             }
             for name, spec in specs.items()
         }
+        if metadata:
+            entries["__metadata__"] = metadata
         header = json.dumps(entries).encode()
         header += b" " * (-len(header) % 8)
         file.write(len(header).to_bytes(8, "little") + header)

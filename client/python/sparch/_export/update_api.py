@@ -1,0 +1,169 @@
+"""The two ways to make an update."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparch._export import modules
+from sparch._export.api import Location
+from sparch._export.sources import Source, StateDict, open_checkpoint
+from sparch._export.state import Rows
+from sparch._export.tables import CHUNK_VALUES, TableExport
+from sparch._export.touched import distinct, ids_by_table, touched_rows
+from sparch._export.update_base import Base, MutableTable, source_of
+from sparch._export.update_file import UpdateFile, UpdateReport, check_size
+from sparch.errors import ExportError
+
+# A quantised module may keep each row's scale and bias in tensors of their own.
+ENDINGS = ("", "_qscale", "_qbias")
+
+
+def add_changed_rows(update: UpdateFile, old: TableExport, new: TableExport) -> None:
+    if old.source_format != new.source_format:
+        raise new.error(
+            f"it was {old.source_format}, but the new checkpoint has {new.source_format}"
+        )
+    before, first = Rows(old.source_chunks()), 0
+    for chunk in new.source_chunks():
+        changed = before.take(len(chunk))[:, : old.source_bytes] != chunk[:, : new.source_bytes]
+        at = changed.any(1).nonzero()[:, 0]
+        update.add_rows(new, first + at, chunk[at])
+        first += len(chunk)
+
+
+def differs(old: Source, old_key: str, new: Source, new_key: str) -> bool:
+    """False if either lacks it: a checkpoint may hold only what is being trained."""
+    if old_key not in old.keys() or new_key not in new.keys():  # noqa: SIM118
+        return False
+    spec = new.spec(new_key)
+    if spec != old.spec(old_key):
+        return True
+    step = max(CHUNK_VALUES // math.prod(spec.shape[1:]), 1)
+    before, after = Rows(old.chunks(old_key, step)), Rows(new.chunks(new_key, step))
+    counts = (min(step, spec.shape[0] - first) for first in range(0, spec.shape[0], step))
+    return any(not torch.equal(before.take(count), after.take(count)) for count in counts)
+
+
+def update_from_checkpoints(
+    folder: Location,
+    old: Location | Mapping[str, Any],
+    new: Location | Mapping[str, Any],
+    path: Location,
+    *,
+    checkpoint_prefix: str | None = None,
+    head: Location | None = None,
+) -> UpdateReport:
+    """Writes to `path` what differs between two checkpoints, for `sparch update` to publish.
+
+    It warns of a tensor that changed but is not mutable, and lists it in the report's `left_out`.
+
+    Args:
+        folder: the model folder. With its published updates, it must hold what `old` does.
+        old, new: each a state_dict, a file from torch.save, safetensors, or a distributed
+            checkpoint. They are read a few rows at a time.
+        checkpoint_prefix: what precedes the module's own keys in them, unless it is obvious.
+        head: a new one: an ONNX file, or a model folder to take it from.
+
+    Raises:
+        ExportError: naming what does not fit, or if nothing changed. `path` is then as it was.
+    """
+    base = Base(Path(folder))
+    update = UpdateFile(base, Path(path), None if head is None else Path(head))
+    sources = [open_checkpoint(checkpoint) for checkpoint in (old, new)]
+    sides = [(source, base.prefix_in(source, checkpoint_prefix)) for source in sources]
+    for table in base.tables.values():
+        add_changed_rows(update, *(table.checked_reader(*side, with_state=True) for side in sides))
+        if table.mapped:
+            update.add_id_map(table.name, *(table.id_map(*side) for side in sides))
+    (before, old_prefix), (after, new_prefix) = sides
+    left_out = [
+        key
+        for key in base.fixed_tensors()
+        if any(differs(before, old_prefix + key + e, after, new_prefix + key + e) for e in ENDINGS)
+    ]
+    if left_out:
+        warnings.warn(
+            f"{left_out} changed too, but only mutable tables take updates, so servers will differ "
+            "from the new checkpoint",
+            stacklevel=2,
+        )
+    return update.write(left_out)
+
+
+def quantised_tables(module: nn.Module) -> Iterator[modules.Table]:
+    for path, inner in module.named_modules(remove_duplicate=False):
+        holds_tables = not {"embedding_bags", "embeddings"}.isdisjoint(inner._modules)
+        if holds_tables and type(inner).__module__.startswith("torchrec.quant."):
+            yield from (lookup.table for lookup in modules.collection_lookups(path, inner))
+
+
+def check_module(base: Base, module: nn.Module, prefix: str) -> None:
+    """Packed rows of different formats can have the same width."""
+    tables = {prefix + source_of(table.config): table for table in base.tables.values()}
+    for own in quantised_tables(module):
+        table = tables.get(own.key)
+        if table and (own.format, own.dim) != (table.format, table.dim):
+            raise table.error(
+                f"it has dim {table.dim} in {table.format}, "
+                f"but the module's has dim {own.dim} in {own.format}"
+            )
+
+
+def add_rows_at(
+    update: UpdateFile, table: MutableTable, source: StateDict, prefix: str, rows: torch.Tensor
+) -> None:
+    whole = table.checked_reader(source, prefix, with_state=False)
+    check_size(len(rows) * whole.row_bytes)
+    keys = [whole.key + end for end in ENDINGS if whole.key + end in source.tensors]
+    for numbers in torch.split(rows, whole.chunk_rows) if len(rows) else []:
+        part = table.reader(StateDict({key: source.plain(key)[numbers] for key in keys}), prefix)
+        update.add_rows(part, numbers, next(part.source_chunks()))
+
+
+def update_from_module(
+    folder: Location,
+    module: nn.Module,
+    ids: Mapping[str, Any] | Iterable[Any],
+    path: Location,
+    *,
+    head: Location | None = None,
+) -> UpdateReport:
+    """Writes to `path` the rows that `ids` read in `module`, for `sparch update` to publish.
+
+    An id map is compared with the folder's own and its published updates, so publish each update
+    before making the next. An optimizer that also moves other rows, as a dense one does with
+    momentum or weight decay, needs `update_from_checkpoints`.
+
+    Args:
+        folder: the model folder that `module` was exported to, or a snapshot of it.
+        ids: all that it was trained on since the last update, raw if the table has an id map. A
+            dict by mutable table; or the batches' KeyedJaggedTensors, one or several.
+        head: a new one: an ONNX file, or a model folder to take it from.
+
+    Raises:
+        ExportError: naming what does not fit, or if nothing changed. `path` is then as it was.
+    """
+    base = Base(Path(folder))
+    update = UpdateFile(base, Path(path), None if head is None else Path(head))
+    if any(type(m).__module__.startswith("torchrec.distributed.") for m in module.modules()):
+        raise ExportError(
+            "the module is sharded; save checkpoints, and use update_from_checkpoints"
+        )
+    source = StateDict(modules.tensors_of(module))
+    prefix = base.prefix_in(source, None)
+    check_module(base, module, prefix)
+    trained = ids_by_table(base, ids)
+    for name, table in base.tables.items():
+        rows, id_map = [], table.id_map(source, prefix) if table.mapped else None
+        if id_map is not None:
+            # An id may be admitted some batches after its own, and so after the update that had it.
+            rows.append(update.add_id_map(name, table.served_id_map(), id_map))
+        if name in trained:
+            rows.append(touched_rows(table, trained[name], id_map))
+        add_rows_at(update, table, source, prefix, distinct(rows))
+    return update.write()
