@@ -82,6 +82,14 @@ absl::Status File::Sync() const { return fsync(fd_) == 0 ? absl::OkStatus() : Er
 
 bool File::TryLock() const { return flock(fd_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
+std::string FileSignature(const std::string& path) {
+  struct stat info{};
+  if (stat(path.c_str(), &info) != 0 && lstat(path.c_str(), &info) != 0) return "";
+  // Not the time of the last change of status, which a new hard link to the file moves.
+  return Cat(info.st_size, " ", info.st_mode, " ", info.st_uid, " ", info.st_mtim.tv_sec, ".",
+             info.st_mtim.tv_nsec, " ", info.st_ino);
+}
+
 absl::Status SyncFolder(const std::string& path) {
   const absl::StatusOr<File> folder = File::OpenFolder(path);
   return folder.ok() ? folder->Sync() : folder.status();

@@ -53,6 +53,9 @@ absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes);
 // A secret that goes in a header: one word of ASCII, with any space around it dropped.
 absl::StatusOr<std::string> ReadToken(const std::string& path);
 
+// Changes whenever the file is replaced or written. Empty if there is none.
+std::string FileSignature(const std::string& path);
+
 // Waits until the names in a folder are on the disk.
 absl::Status SyncFolder(const std::string& path);
 

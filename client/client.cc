@@ -88,7 +88,8 @@ class Server {
                     Clock::time_point deadline) const {
     grpc::ClientContext context;
     context.set_deadline(deadline);
-    if (std::is_same_v<In, v1::VersionRequest> && !token_.empty())
+    if ((std::is_same_v<In, v1::VersionRequest> || std::is_same_v<In, v1::LearnRequest>) &&
+        !token_.empty())
       context.AddMetadata("authorization", "Bearer " + token_);
     const grpc::Status status =
         (*std::get<std::unique_ptr<Service>>(stubs_).*method)(&context, request, &reply);
@@ -139,6 +140,7 @@ class Client::Servers {
       absl::Status status;
       for (size_t i = 0; i < servers_.size(); ++i) {
         status = servers_[(first + i) % servers_.size()].Call(method, request, reply, deadline);
+        if (std::is_same_v<In, v1::LearnRequest>) return status;
         // During a rollout, another server may have the model or the version.
         if (!IsPassing(status) && !absl::IsNotFound(status)) return status;
         if (IsPassing(status)) passing = status;
@@ -207,6 +209,10 @@ absl::StatusOr<v1::ServerStatus> Client::Load(const std::string& model, int64_t 
 
 absl::StatusOr<v1::ServerStatus> Client::Unload(const std::string& model, int64_t version) const {
   return servers_->Call(&AdminStub::Unload, NameVersion(model, version));
+}
+
+absl::StatusOr<v1::LearnResponse> Client::Learn(const v1::LearnRequest& request) const {
+  return servers_->Call(&AdminStub::Learn, request);
 }
 
 }  // namespace sparch::client

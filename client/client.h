@@ -38,7 +38,7 @@ struct ClientOptions {
   std::chrono::milliseconds backoff = std::chrono::milliseconds(100);
   // If its files cannot be read, every call says so.
   std::optional<Tls> tls;
-  // Sent with Load and Unload.
+  // Sent with Load, Unload and Learn.
   std::string admin_token;
 };
 
@@ -64,6 +64,9 @@ class Client {
   absl::StatusOr<v1::ServerStatus> GetStatus() const;
   absl::StatusOr<v1::ServerStatus> Load(const std::string& model, int64_t version = 0) const;
   absl::StatusOr<v1::ServerStatus> Unload(const std::string& model, int64_t version = 0) const;
+
+  // Never retried, because a step that seems to have failed may have been taken.
+  absl::StatusOr<v1::LearnResponse> Learn(const v1::LearnRequest& request) const;
 
  private:
   class Servers;

@@ -11,7 +11,7 @@ target_compile_options(sparch_kernels PRIVATE -ffp-contract=off)
 sparch_library(sparch_reference SOURCES reference.cc)
 
 if(SPARCH_HAS_CUDA)
-  add_library(sparch_cuda_kernel STATIC cuda/pool.cu)
+  add_library(sparch_cuda_kernel STATIC cuda/pool.cu cuda/scatter.cu)
   target_include_directories(sparch_cuda_kernel PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
   # Static, so that the programs start on a host with no driver and no toolkit.
   target_link_libraries(sparch_cuda_kernel PUBLIC CUDA::cudart_static)

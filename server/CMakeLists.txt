@@ -3,6 +3,7 @@ sparch_library(sparch_server_core
   SOURCES
     log.cc
     metrics.cc
+    models/follower.cc
     models/holdings.cc
     models/loader.cc
     models/manager.cc
@@ -26,6 +27,7 @@ sparch_library(sparch_protocols
 
 sparch_library(sparch_server
   SOURCES
+    admin/learn.cc
     admin/service.cc
     device.cc
     listen_address.cc

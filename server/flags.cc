@@ -72,6 +72,8 @@ void AddAccessFlags(CLI::App& app, ServerOptions& options) {
                  "Requires client certificates from this CA")
       ->type_name("PEM");
   app.add_flag("--enable-admin", options.enable_admin, "Allows `sparch load` and `sparch unload`");
+  app.add_flag("--learner", options.learner,
+               "Allows gradient steps, which write updates to model folders");
   app.add_flag("--enable-shared-memory", options.enable_shared_memory,
                "Allows Triton clients to register shared memory");
   app.add_option("--admin-listen", options.admin_listen, "Takes those calls only here");

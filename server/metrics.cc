@@ -103,6 +103,18 @@ class Metrics::Gauges final : public prometheus::Collectable {
             version.reason().empty());
       }
       CollectShards(version, registry);
+      if (version.has_updates()) {
+        prometheus::Labels labels = {{"model", version.model()},
+                                     {"version", Cat(version.version())}};
+        const v1::UpdateStatus& updates = version.updates();
+        set("sparch_update_sequence", "The last update that is applied.", labels,
+            updates.sequence());
+        set("sparch_update_age_seconds", "Time since that was published.", labels,
+            updates.age_seconds());
+        labels["reason"] = updates.blocked();
+        if (!updates.blocked().empty())
+          set("sparch_update_blocked", "1 while the next update cannot be applied.", labels, 1);
+      }
       if (version.is_default())
         set("sparch_model_version", "The version that requests get by default.",
             {{"model", version.model()}}, version.version());

@@ -48,6 +48,7 @@ struct ServerOptions {
 
   TlsOptions tls;
   bool enable_admin = false;
+  bool learner = false;
   bool enable_shared_memory = false;
   std::string admin_listen;
   std::string admin_token_file;

@@ -149,21 +149,23 @@ class GrpcServer final : public Server {
 
  private:
   absl::Status StartManager() {
-    auto manager =
-        Manager::Start({.folders = options_.model_folders,
-                        .repository = options_.model_repository,
-                        .keep_versions = options_.keep_versions,
-                        .poll_interval = Duration(options_.poll_seconds),
-                        .background_threads = std::max(options_.threads / 4, 1),
-                        .loader = {{.limits = options_.limits,
-                                    .executor = devices_.cpu,
-                                    .gpus = devices_.gpus,
-                                    .defer = std::bind_front(&WorkQueue::Add, &deferred_)},
+    auto manager = Manager::Start(
+        {.folders = options_.model_folders,
+         .repository = options_.model_repository,
+         .keep_versions = options_.keep_versions,
+         .poll_interval = Duration(options_.poll_seconds),
+         .background_threads = std::max(options_.threads / 4, 1),
+         .loader = {{.limits = options_.limits,
+                     .executor = devices_.cpu,
+                     .gpus = devices_.gpus,
+                     .gather_memory =
+                         std::make_shared<BufferPool>(options_.limits.max_gathered_bytes),
+                     .defer = std::bind_front(&WorkQueue::Add, &deferred_)},
 
-                                   options_.memory_budget},
-                        .on_serving = [this](const std::string& name,
-                                             bool serving) { health_.Set(name, serving); }},
-                       registry_, metrics_, outputs_);
+                    options_.memory_budget},
+         .on_serving = [this](const std::string& name,
+                              bool serving) { health_.Set(name, serving); }},
+        registry_, metrics_, outputs_);
     if (!manager.ok()) return manager.status();
     manager_ = *std::move(manager);
     return absl::OkStatus();
@@ -220,7 +222,8 @@ class GrpcServer final : public Server {
 
   grpc::Service* AddAdminService(const Gate& gate) {
     Manager* manager = options_.enable_admin ? manager_.get() : nullptr;
-    return others_.emplace_back(MakeAdminService(registry_, manager, gate)).get();
+    const auto learning = options_.learner ? std::optional(options_.limits) : std::nullopt;
+    return others_.emplace_back(MakeAdminService(registry_, manager, learning, gate)).get();
   }
 
   SharedMemory* shared_memory() {
@@ -272,9 +275,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
   ServerOptions settled = options;
   if (settled.threads == 0) settled.threads = UsableCores();
-  // Gathered rows are held in reply memory too.
-  settled.limits.max_gathered_bytes =
-      std::min(settled.limits.max_gathered_bytes, settled.max_reply_memory / 2);
+  settled.limits.max_gathered_bytes = settled.max_reply_memory / 4;
   const auto health = std::make_shared<std::atomic<Health*>>();
   const auto device =
       OpenDevices(options.device, settled.threads, [health](const absl::Status& failure) {

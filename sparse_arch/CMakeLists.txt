@@ -23,6 +23,8 @@ sparch_library(sparse_arch
     head/feed.cc
     head/head.cc
     head/scoring.cc
+    learn/backward.cc
+    learn/learner.cc
     memory/arena.cc
     memory/buffer_pool.cc
     memory/pages.cc
@@ -42,6 +44,10 @@ sparch_library(sparse_arch
     stores/ssd_store.cc
     stores/store_import.cc
     tables/id_map.cc
+    updates/check_update.cc
+    updates/staged_update.cc
+    updates/update_file.cc
+    updates/update_log.cc
     version.cc
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
   PRIVATE PkgConfig::hiredis PkgConfig::rocksdb PkgConfig::xxhash simdjson::simdjson sparch_reference)

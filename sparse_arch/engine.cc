@@ -1,22 +1,80 @@
 #include "sparse_arch/engine.h"
 
+#include "base/status.h"
 #include "sparse_arch/batch/batch.h"
 #include "sparse_arch/batch/load_model.h"
 #include "sparse_arch/head/scoring.h"
+#include "sparse_arch/updates/read_gate.h"
+#include "sparse_arch/updates/staged_update.h"
 
 namespace sparch {
 
 struct Engine::State {
+  void Start(const Request& request, const Context& context, OutputAllocator& allocator,
+             Result& result, Done done) {
+    if (Scoring::IsNeeded(model.schema, request))
+      return scorings.Take(model, batches, scorings)
+          ->Start(request, context, allocator, result, std::move(done));
+    batches.Take(model, batches)->Start(request, context, allocator, result, std::move(done));
+  }
+
   v1::GoldenRequests golden;
   Model model;
+  bool is_mutable = false;
+  // It guards the model, and these two.
+  ReadGate gate;
+  int64_t sequence = 0;
+  absl::Status half_applied;
   // Last, so that they wait for their runs while the model still stands.
   ObjectPool<Batch> batches;
   ObjectPool<Scoring> scorings;
+  ObjectPool<GatedRun> gated_runs;
+};
+
+// A run of a mutable model, which is inside the gate from its first stage to its last.
+class Engine::GatedRun {
+ public:
+  explicit GatedRun(State& state) : state_(state) {}
+
+  void Start(const Request& request, const Context& context, OutputAllocator& allocator,
+             Result& result, Done done) {
+    request_ = request;
+    context_ = context;
+    allocator_ = &allocator;
+    result_ = &result;
+    done_ = std::move(done);
+    if (state_.gate.Enter([this] { Run(); })) Run();
+  }
+
+ private:
+  void Run() {
+    if (!state_.half_applied.ok()) {
+      result_->Reset(state_.model.schema.features.size());
+      return Finish(state_.half_applied);
+    }
+    state_.Start(request_, context_, *allocator_, *result_,
+                 [this](absl::Status status) { Finish(std::move(status)); });
+  }
+
+  void Finish(absl::Status status) {
+    result_->sequence = state_.sequence;
+    state_.gate.Leave();
+    const Done done = std::exchange(done_, nullptr);
+    state_.gated_runs.Return(this);
+    done(std::move(status));
+  }
+
+  State& state_;
+  Request request_;
+  Context context_;
+  OutputAllocator* allocator_ = nullptr;
+  Result* result_ = nullptr;
+  Done done_;
 };
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const std::string& folder,
                                                      const EngineOptions& options) {
-  absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder);
+  absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder, ModelFolder::kServing);
   if (!opened.ok()) return opened.status();
   return Load(*opened, options);
 }
@@ -26,6 +84,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const ModelFolder& folder,
   auto state = std::make_unique<State>();
   if (auto status = LoadModel(folder, options, state->model); !status.ok()) return status;
   state->golden = folder.golden;
+  state->is_mutable = folder.schema.is_mutable();
   return std::unique_ptr<Engine>(new Engine(std::move(state)));
 }
 
@@ -53,17 +112,32 @@ bool Engine::has_stores() const { return state_->model.has_stores; }
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {
-  if (Scoring::IsNeeded(state_->model.schema, request)) {
-    return state_->scorings.Take(state_->model, state_->batches, state_->scorings)
-        ->Start(request, context, allocator, result, std::move(done));
-  }
-  state_->batches.Take(state_->model, state_->batches)
-      ->Start(request, context, allocator, result, std::move(done));
+  if (!state_->is_mutable)
+    return state_->Start(request, context, allocator, result, std::move(done));
+  state_->gated_runs.Take(*state_)->Start(request, context, allocator, result, std::move(done));
 }
 
 absl::Status Engine::Run(const Request& request, OutputAllocator& allocator, Result& result,
                          const Context& context) const {
   return Await([&](Done done) { Run(request, context, allocator, result, std::move(done)); });
+}
+
+absl::Status Engine::Apply(const Update& update, int64_t sequence) {
+  if (!state_->is_mutable) return Invalid("the model has no mutable table");
+  absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, state_->model);
+  if (!staged.ok()) return staged.status();
+  absl::Status status;
+  const std::vector<ReadGate::Resume> parked = state_->gate.Write([&] {
+    status = staged->Apply();
+    if (status.ok()) state_->sequence = sequence;
+    state_->half_applied = status.ok()
+                               ? status
+                               : absl::UnavailableError(Cat(
+                                     "update ", sequence, " is half applied: ", status.message()));
+  });
+  for (const ReadGate::Resume& resume : parked)
+    state_->model.defer ? state_->model.defer(resume) : resume();
+  return status;
 }
 
 }  // namespace sparch

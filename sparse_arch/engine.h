@@ -28,6 +28,7 @@ struct ModelFolder;
 struct Schema;
 struct Shard;
 struct Table;
+struct Update;
 namespace v1 {
 class GoldenRequests;
 }
@@ -52,6 +53,8 @@ struct EngineOptions {
   std::vector<std::shared_ptr<Executor>> gpus;
   // Instead of the config and the planner: the placements of each table, by its position.
   std::vector<std::vector<Placement>> placements;
+  // For the rows that runs gather from stores. Null means each run's own allocator.
+  std::shared_ptr<OutputAllocator> gather_memory;
   // Runs a task soon, on another thread. With it, nothing is computed on a device's or a store's.
   std::function<void(std::function<void()>)> defer;
 };
@@ -60,8 +63,8 @@ struct EngineOptions {
 // rows that a cache lacks.
 class Engine {
  public:
-  // Reads a model folder, and checks its checksums. Only tables on SSD need their files
-  // afterwards, and hold them open.
+  // Reads a model folder, without its updates, and checks its checksums. Only tables on SSD need
+  // their files afterwards, and hold them open.
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder,
                                                       const EngineOptions& options = {});
   static absl::StatusOr<std::unique_ptr<Engine>> Load(const ModelFolder& folder,
@@ -81,10 +84,10 @@ class Engine {
   // Whether a run may have to wait for SSD or Redis.
   bool has_stores() const;
 
-  // Fills `result` and calls `done`: before it returns if every table is in RAM on a CPU executor,
-  // else perhaps later and on another thread. `allocator`, `result` and all that `request` points
-  // at must last until then. A request that is wrong or past a limit gets INVALID_ARGUMENT, and has
-  // no effect on any other.
+  // Fills `result` and calls `done`: before it returns if every table is in RAM on a CPU executor
+  // and no update is being applied, else perhaps later and on another thread. `allocator`, `result`
+  // and all that `request` points at must last until then. A request that is wrong or past a limit
+  // gets INVALID_ARGUMENT, and has no effect on any other.
   void Run(const Request& request, const Context& context, OutputAllocator& allocator,
            Result& result, Done done) const;
 
@@ -92,8 +95,14 @@ class Engine {
   absl::Status Run(const Request& request, OutputAllocator& allocator, Result& result,
                    const Context& context = {}) const;
 
+  // Applies an update, from updates/update_log.h, between runs: each sees all of it or none. One
+  // thread at a time calls it, and never from a `done`. After a failure, try the same one again;
+  // if the failure was part way, runs get UNAVAILABLE until that succeeds.
+  absl::Status Apply(const Update& update, int64_t sequence);
+
  private:
   struct State;
+  class GatedRun;
   explicit Engine(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;

@@ -22,6 +22,8 @@ inline constexpr size_t kMaxIds = size_t{1} << 30;
 inline constexpr uint32_t kMaxColumns = 1 << 24;
 // Of one table, so that sums of sizes cannot overflow.
 inline constexpr uint64_t kMaxTableBytes = uint64_t{1} << 50;
+// Of an update's file.
+inline constexpr uint64_t kMaxUpdateBytes = uint64_t{1} << 30;
 // Of places that a model's or a request's outputs put the results of lookups.
 inline constexpr size_t kMaxPlaces = 1'000'000;
 // Of the candidates of one ranking request that goes through a head.

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -52,6 +53,7 @@ struct Result {
   // For a run of a model with this many features.
   void Reset(size_t features) {
     outputs.clear();
+    sequence.reset();
     lease = {};
     stats = {.features = std::move(stats.features)};
     stats.features.assign(features, {});
@@ -67,6 +69,8 @@ struct Result {
 
   std::vector<Tensor> outputs;
   Stats stats;
+  // If the model has a mutable table: the last update that the outputs have; 0 is none.
+  std::optional<int64_t> sequence;
   // Holds the data of all outputs. A copy keeps that alive after this Result is gone.
   Lease lease;
   // Holds their names.

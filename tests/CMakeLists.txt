@@ -30,7 +30,8 @@ add_library(sparch_conformance OBJECT
   sparse_arch/conformance/contract_test.cc
   sparse_arch/conformance/placement_test.cc
   sparse_arch/conformance/random_test.cc
-  sparse_arch/conformance/reported_faults_test.cc)
+  sparse_arch/conformance/reported_faults_test.cc
+  sparse_arch/conformance/update_test.cc)
 target_link_libraries(sparch_conformance PUBLIC sparch_test_support)
 
 sparch_test(base_test SOURCES base/resources_test.cc base/text_test.cc LIBRARIES sparch_base)
@@ -56,6 +57,7 @@ sparch_test(allocation_test
 sparch_test(sparse_arch_test
   SOURCES
     sparse_arch/golden_test.cc
+    sparse_arch/learner_test.cc
     sparse_arch/memory_test.cc
     sparse_arch/model_folder_test.cc
     sparse_arch/placement_test.cc

@@ -19,7 +19,9 @@ sparch_library(sparch_commands
     reply_text.cc
     rows.cc
     score.cc
+    snapshot.cc
     synth.cc
+    update.cc
     verify.cc
   PUBLIC sparch_client sparch_score sparch_workload
   PRIVATE absl::str_format nlohmann_json::nlohmann_json simdjson::simdjson sparch_reference)

@@ -17,12 +17,14 @@ void PrintText(const std::string& target, const v1::ServerStatus& status, std::o
   out << Escape(target) << (status.ready() ? " is ready" : " is not ready") << "; its models take "
       << FormatBytes(status.memory_bytes()) << " of " << FormatBytes(status.memory_budget_bytes())
       << "\n\n";
-  TextTable table({"MODEL", "VERSION", "STATE", "TABLES", "NOTE"});
+  TextTable table({"MODEL", "VERSION", "STATE", "TABLES", "UPDATE", "NOTE"});
   for (const v1::VersionStatus& version : status.versions()) {
     const bool loaded = version.state() == v1::VersionStatus::READY;
     table.Add({version.model(), Cat(version.version(), version.is_default() ? " (default)" : ""),
                v1::VersionStatus::State_Name(version.state()),
-               loaded ? FormatBytes(version.table_bytes()) : "", version.reason()});
+               loaded ? FormatBytes(version.table_bytes()) : "",
+               version.has_updates() ? Cat(version.updates().sequence()) : "",
+               version.reason().empty() ? version.updates().reason() : version.reason()});
   }
   table.Print(out);
 }

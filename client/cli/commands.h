@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -93,6 +94,7 @@ struct ImportOptions {
   std::string folder;
   std::vector<std::string> tables;  // besides those that the config places in a store
   std::string redis;                // HOST:PORT,...
+  bool refill = false;
 };
 // It reports its progress on standard error.
 absl::Status Import(const ImportOptions& options, std::ostream& out);
@@ -105,6 +107,19 @@ struct RowsOptions {
   bool hex = false;
 };
 absl::Status Rows(const RowsOptions& options, std::ostream& out);
+
+struct PublishOptions {
+  std::string folder;
+  std::string file;
+};
+absl::Status Publish(const PublishOptions& options, std::ostream& out);
+
+struct SnapshotOptions {
+  std::string source;
+  std::string folder;
+  std::optional<int64_t> last;  // of the updates to fold in
+};
+absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out);
 
 struct BenchOptions {
   Remote remote;

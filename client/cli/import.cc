@@ -122,22 +122,29 @@ absl::Status FillSsd(const std::vector<Job>& jobs, const fs::path& folder) {
   return absl::OkStatus();
 }
 
-// Whether `path` is what this import made before.
-bool IsImported(const std::string& path, const std::vector<Job>& jobs) {
+// Puts back what Redis lacks of the tables that an earlier import made `path` for.
+absl::Status Refill(const std::string& path, const std::vector<Job>& jobs, std::ostream& out) {
   const absl::StatusOr<ModelFolder> folder = ModelFolder::Open(path);
-  return folder.ok() && std::ranges::all_of(jobs, [&](const Job& job) {
-           const v1::StoreConfig& store = job.table->store();
-           return std::ranges::any_of(folder->config.tables(), [&](const v1::TableConfig& table) {
-             return table.store().version() == store.version() &&
-                    table.store().redis().empty() == store.redis().empty();
-           });
-         });
+  if (!folder.ok()) return folder.status();
+  for (const Job& job : jobs) {
+    const auto same = [&](const v1::TableConfig& table) {
+      return table.store().version() == job.table->store().version();
+    };
+    if (std::ranges::none_of(folder->config.tables(), same))
+      return Invalid("table ", Quote(job.table->name()), " is not the one that ", Escape(path),
+                     " was imported with");
+  }
+  const absl::Status status = FillRedis(jobs);
+  if (status.ok())
+    out << "the cluster has all rows; " << Escape(path)
+        << " is unchanged, and so is its list of nodes\n";
+  return status;
 }
 
 }  // namespace
 
 absl::Status Import(const ImportOptions& options, std::ostream& out) {
-  const absl::StatusOr<ModelFolder> source = ModelFolder::Open(options.source);
+  const absl::StatusOr<ModelFolder> source = OpenWithoutUpdates(options.source);
   if (!source.ok()) return source.status();
   ModelCopy copy{*source};
   if (auto status = PlaceNamed(options, copy.config); !status.ok()) return status;
@@ -155,11 +162,10 @@ absl::Status Import(const ImportOptions& options, std::ostream& out) {
   if (jobs.empty())
     return Invalid("no table is waiting to be put on SSD or in Redis; name one with --table");
 
-  if (!options.redis.empty() && IsImported(options.folder, jobs)) {
-    if (auto status = FillRedis(jobs); !status.ok()) return status;
-    out << Escape(options.folder) << " stays as it is, and Redis has all of its rows\n";
-    return absl::OkStatus();
-  }
+  if (!options.redis.empty() &&
+      std::ranges::all_of(jobs, [](const Job& job) { return job.table->store().redis().empty(); }))
+    return Invalid("--redis is given, but the config places these tables on SSD");
+  if (options.refill) return Refill(options.folder, jobs, out);
   const auto write = [&](const std::string& folder) {
     absl::Status status = FillSsd(jobs, folder);
     if (status.ok()) status = FillRedis(jobs);

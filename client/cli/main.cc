@@ -182,7 +182,10 @@ void AddImport(CLI::App& parent, absl::Status& status) {
       ->allow_extra_args(false);
   app.add_option("--redis", options.redis,
                  "Some of the cluster's nodes; without it, --table means SSD")
+      ->check([](const std::string& nodes) { return nodes.empty() ? "it names no node" : ""; })
       ->type_name("HOST:PORT,...");
+  app.add_flag("--refill", options.refill, "DIR exists; only put back the rows that Redis has lost")
+      ->needs("--redis");
 }
 
 void AddRows(CLI::App& parent, absl::Status& status) {
@@ -197,6 +200,25 @@ void AddRows(CLI::App& parent, absl::Status& status) {
       ->check(CLI::IsMember({"weights", "state"}))
       ->capture_default_str();
   app.add_flag("--hex", options.hex, "Print the stored bytes instead of values");
+}
+
+void AddUpdate(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "update", "Check an update, and publish it as a model's next", Publish, status);
+  app.footer("Example: sparch update models/ranker/1 delta.safetensors");
+  app.add_option("DIR", options.folder, "A model folder")->required();
+  app.add_option("FILE", options.file, "Safetensors, with <table>.ids and <table>.rows")
+      ->required();
+}
+
+void AddSnapshot(CLI::App& parent, absl::Status& status) {
+  auto [app, options] = AddCommand(
+      parent, "snapshot", "Fold a model and its updates into a new version", Snapshot, status);
+  app.footer("Example: sparch snapshot models/ranker/1 models/ranker/2");
+  app.add_option("SOURCE", options.source, "A model folder")->required();
+  app.add_option("DIR", options.folder, "The folder to create")->required();
+  app.add_option("--up-to", options.last, "The last update to fold in; by default all")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
 }
 
 void AddBench(CLI::App& parent, absl::Status& status) {
@@ -256,6 +278,8 @@ int Main(int argc, char** argv) {
   AddPlan(app, status);
   AddImport(app, status);
   AddRows(app, status);
+  AddUpdate(app, status);
+  AddSnapshot(app, status);
   AddBench(app, status);
   AddSynth(app, status);
   CLI11_PARSE(app, argc, argv);

@@ -10,6 +10,7 @@
 #include "sparse_arch/files/tensor_finder.h"
 #include "sparse_arch/golden/golden.h"
 #include "sparse_arch/golden/renew.h"
+#include "sparse_arch/updates/update_log.h"
 
 namespace sparch::cli {
 namespace {
@@ -202,18 +203,27 @@ absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
   if (status.ok()) status = WriteConfig(folder, *written);
   if (status.ok()) status = ModelFolder::Open(folder).status();
   if (!status.ok()) return status;
-  if (!has_golden) return source.golden;
+  if (!has_golden) return golden;
 
-  absl::StatusOr<v1::GoldenRequests> golden =
-      renew_golden ? RenewGolden(folder, source.golden) : source.golden;
-  if (!golden.ok()) return golden;
+  absl::StatusOr<v1::GoldenRequests> answers = renew_golden ? RenewGolden(folder, golden) : golden;
+  if (!answers.ok()) return answers;
   written->set_golden("golden.binpb");
   std::error_code ignored;  // the write below would then fail
   fs::remove(Cat(folder, "/", kConfigFile), ignored);
-  status = WriteText(Cat(folder, "/", written->golden()), golden->SerializeAsString());
+  status = WriteText(Cat(folder, "/", written->golden()), answers->SerializeAsString());
   if (status.ok()) status = WriteConfig(folder, *written);
   if (!status.ok()) return status;
-  return golden;
+  return answers;
+}
+
+absl::StatusOr<ModelFolder> OpenWithoutUpdates(const std::string& path) {
+  absl::StatusOr<ModelFolder> folder = ModelFolder::Open(path);
+  const absl::StatusOr<int64_t> last = folder.ok() ? LastUpdate(path) : folder.status();
+  if (!last.ok()) return last.status();
+  if (*last == 0) return folder;
+  return absl::FailedPreconditionError(
+      Cat(Escape(path),
+          " has updates, which a copy would lose; fold them in with `sparch snapshot` first"));
 }
 
 }  // namespace sparch::cli

@@ -38,6 +38,10 @@ struct ModelCopy {
   std::map<size_t, Rewrite> rewrites;
   std::map<size_t, IdMapContents> id_maps;
   std::optional<std::string> head;
+  v1::GoldenRequests golden = source.golden;
 };
+
+// For a copy that would leave updates behind: it refuses a folder that has any.
+absl::StatusOr<ModelFolder> OpenWithoutUpdates(const std::string& path);
 
 }  // namespace sparch::cli

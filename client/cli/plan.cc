@@ -6,6 +6,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/plan_report.h"
 #include "client/cli/text_table.h"
+#include "sparse_arch/executors/cuda/cuda_executor.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/model_folder.h"
 
@@ -17,11 +18,20 @@ using Json = nlohmann::ordered_json;
 std::vector<std::string> Notes(const PlanOptions& options, const ModelFolder& folder,
                                const MemoryPlan& plan) {
   std::vector<std::string> notes;
+  for (const size_t bytes : options.gpu_memory) {
+    if (bytes < GpuOptions().device_bytes())
+      notes.push_back(
+          Cat("a GPU of ", FormatBytes(bytes),
+              " is too small even for the server's buffers; sizes take units, as in 80GiB"));
+  }
   for (size_t t = 0; t < plan.tables.size(); ++t) {
     const v1::TableConfig& table = folder.config.tables(static_cast<int>(t));
-    const auto in_store = [](const ShardPlan& shard) { return shard.home.is_store(); };
+    const auto waiting = [&](const ShardPlan& shard) {
+      return shard.home.kind == Home::kSsd ? table.store().folder().empty()
+                                           : shard.home.is_store() && table.store().redis().empty();
+    };
     const auto on_gpu = [](const auto& part) { return part.placement() == v1::GPU; };
-    if (!table.has_store() && std::ranges::any_of(plan.tables[t].shards, in_store))
+    if (std::ranges::any_of(plan.tables[t].shards, waiting))
       notes.push_back(
           Cat("table ", Quote(table.name()), " needs `sparch import` before it can be served"));
     if (options.gpu_memory.empty() &&

@@ -64,8 +64,9 @@ absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
   Device& host = devices[{Home::kRam}] = {.head_bytes = folder.head_bytes, .capacity = ram};
   host.bytes.buffers = UsualOutputBytes(folder) + gpus.size() * slots.pinned_bytes();
   for (uint32_t gpu = 0; gpu < gpus.size(); ++gpu)
-    devices[{Home::kGpu, gpu}] = {.bytes = {.buffers = slots.device_bytes()},
-                                  .capacity = gpus[gpu]};
+    devices[{Home::kGpu, gpu}] = {
+        .bytes = {.buffers = gpus[gpu] < slots.device_bytes() ? 0 : slots.device_bytes()},
+        .capacity = gpus[gpu]};
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     const TableInfo& info = folder.schema.tables[t];
     const TablePlan& table = report.plan.tables[t];

@@ -61,7 +61,7 @@ absl::Status ChooseTables(const QuantizeOptions& options, ModelCopy& copy) {
 }  // namespace
 
 absl::Status Quantize(const QuantizeOptions& options, std::ostream& out) {
-  const absl::StatusOr<ModelFolder> source = ModelFolder::Open(options.source);
+  const absl::StatusOr<ModelFolder> source = OpenWithoutUpdates(options.source);
   if (!source.ok()) return source.status();
   ModelCopy copy{*source};
   if (auto status = ChooseTables(options, copy); !status.ok()) return status;

@@ -74,6 +74,7 @@ std::string FirstValues(const v1::Tensor& tensor) {
 
 void PrintJsonReply(const v1::PredictResponse& reply, std::ostream& out) {
   out << R"({"model": )" << JsonString(reply.model()) << R"(, "version": )" << reply.version()
+      << (reply.has_sequence() ? Cat(R"(, "sequence": )", reply.sequence()) : "")
       << R"(, "outputs": {)";
   const char* separator = "";
   for (const v1::Tensor& tensor : reply.outputs()) {
@@ -85,7 +86,8 @@ void PrintJsonReply(const v1::PredictResponse& reply, std::ostream& out) {
 }
 
 void PrintReplySummary(const v1::PredictResponse& reply, std::ostream& out) {
-  out << "model " << Escape(reply.model()) << ", version " << reply.version() << "\n\n";
+  out << "model " << Escape(reply.model()) << ", version " << reply.version()
+      << (reply.has_sequence() ? Cat(", update ", reply.sequence()) : "") << "\n\n";
   TextTable table({"OUTPUT", "TYPE", "SHAPE", "SIZE", "FIRST VALUES"});
   for (const v1::Tensor& tensor : reply.outputs()) {
     const std::string type = v1::DataType_Name(tensor.type()).substr(std::strlen("TYPE_"));

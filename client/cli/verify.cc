@@ -5,12 +5,27 @@
 #include "client/cli/text_table.h"
 #include "sparse_arch/executors/cpu_executor.h"
 #include "sparse_arch/golden/golden.h"
+#include "sparse_arch/stores/ssd_store.h"
+#include "sparse_arch/updates/update_log.h"
 
 namespace sparch::cli {
 
 absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
-  const auto engine = Engine::Load(options.folder, {.executor = MakeCpuExecutor(UsableCores())});
+  const absl::StatusOr<ModelFolder> folder =
+      ModelFolder::Open(options.folder, ModelFolder::kServing);
+  if (!folder.ok()) return folder.status();
+  const auto updates = ReplayUpdates(
+      *folder, [](const Update& /*update*/, int64_t /*sequence*/) { return absl::OkStatus(); });
+  if (!updates.ok()) return updates.status();
+  if (*updates > 0) out << *updates << " updates, all whole and made for this base\n";
+  const auto engine = Engine::Load(*folder, {.executor = MakeCpuExecutor(UsableCores())});
   if (!engine.ok()) return engine.status();
+  for (const v1::TableConfig& table : folder->config.tables()) {
+    const std::string& database = table.store().folder();
+    if (database.empty()) continue;
+    if (auto status = VerifySsdStore(Cat(folder->path, "/", database)); !status.ok())
+      return At(status, "table ", Quote(table.name()));
+  }
   const v1::GoldenRequests& golden = (*engine)->golden();
   if (golden.requests().empty()) {
     return absl::FailedPreconditionError(

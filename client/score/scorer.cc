@@ -8,6 +8,7 @@
 #include "sparse_arch/golden/golden.h"
 #include "sparse_arch/memory/buffer_pool.h"
 #include "sparse_arch/plan/describe.h"
+#include "sparse_arch/updates/update_log.h"
 
 namespace sparch::score {
 namespace {
@@ -108,11 +109,15 @@ class RemoteScorer final : public Scorer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Scorer>> OpenLocalScorer(const std::string& folder) {
-  auto engine = Engine::Load(folder, {.executor = MakeCpuExecutor(UsableCores())});
+  const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder, ModelFolder::kServing);
+  if (!opened.ok()) return opened.status();
+  auto engine = Engine::Load(*opened, {.executor = MakeCpuExecutor(UsableCores())});
   if (!engine.ok()) return engine.status();
   const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
   if (auto status = errors.ok() ? CheckKeyErrors(*errors) : errors.status(); !status.ok())
     return At(status, Escape(folder));
+  const auto sequence = ReplayUpdates(*opened, std::bind_front(&Engine::Apply, engine->get()));
+  if (!sequence.ok()) return sequence.status();
   return std::make_unique<LocalScorer>(*std::move(engine), folder);
 }
 

@@ -1,7 +1,9 @@
 #include "server/admin/service.h"
 
 #include "base/text.h"
+#include "server/admin/learn.h"
 #include "server/log.h"
+#include "server/rpc/deadline.h"
 #include "server/rpc/status.h"
 #include "sparch/v1/admin.grpc.pb.h"
 
@@ -10,8 +12,9 @@ namespace {
 
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(const Registry& registry, Manager* manager, Gate gate)
-      : registry_(registry), manager_(manager), gate_(std::move(gate)) {}
+  AdminService(const Registry& registry, Manager* manager, const std::optional<Limits>& learning,
+               Gate gate)
+      : registry_(registry), manager_(manager), learning_(learning), gate_(std::move(gate)) {}
 
   grpc::Status GetStatus(grpc::ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
                          v1::ServerStatus* status) override {
@@ -27,6 +30,18 @@ class AdminService final : public v1::Admin::Service {
   grpc::Status Unload(grpc::ServerContext* context, const v1::VersionRequest* request,
                       v1::ServerStatus* status) override {
     return ToGrpc(Change("unload", &Manager::Unload, *context, *request, *status));
+  }
+
+  grpc::Status Learn(grpc::ServerContext* context, const v1::LearnRequest* request,
+                     v1::LearnResponse* response) override {
+    absl::Status status =
+        learning_
+            ? gate_.Check(*context)
+            : absl::PermissionDeniedError("gradient steps are off; the server needs --learner");
+    if (status.ok())
+      status = server::Learn(registry_, *request,
+                             {.deadline = DeadlineOf(*context), .limits = learning_}, *response);
+    return ToGrpc(status);
   }
 
  private:
@@ -54,14 +69,16 @@ class AdminService final : public v1::Admin::Service {
 
   const Registry& registry_;
   Manager* manager_;
+  const std::optional<Limits> learning_;
   const Gate gate_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeAdminService(const Registry& registry, Manager* manager,
+                                                const std::optional<Limits>& learning,
                                                 const Gate& gate) {
-  return std::make_unique<AdminService>(registry, manager, gate);
+  return std::make_unique<AdminService>(registry, manager, learning, gate);
 }
 
 }  // namespace sparch::server

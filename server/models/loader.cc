@@ -9,6 +9,7 @@
 #include "base/resources.h"
 #include "base/status.h"
 #include "server/log.h"
+#include "server/models/follower.h"
 #include "server/models/holdings.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
@@ -80,17 +81,22 @@ class Loader::Attempt {
     const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
     status = errors.ok() ? CheckKeyErrors(*errors) : errors.status();
     if (!status.ok()) return status;
+    absl::StatusOr<std::unique_ptr<Follower>> follower = Follow(**engine);
+    if (!follower.ok()) return follower.status();
     WarmUp(**engine, loader_.outputs_);
 
     const std::chrono::duration<double> time = Clock::now() - start_;
-    Log(Level::kInfo, Cat("loaded model ", Quote(order_.name), " version ", order_.version, " in ",
-                          std::round(time.count() * 100) / 100, " s: ", folder_.tables.size(),
-                          " tables (", shared_.size(), " shared), ", DescribeHomes(), ", ",
-                          folder_.golden.requests_size(), " golden requests passed"));
+    Log(Level::kInfo,
+        Cat("loaded model ", Quote(order_.name), " version ", order_.version, " in ",
+            std::round(time.count() * 100) / 100, " s: ", folder_.tables.size(), " tables (",
+            shared_.size(), " shared), ", DescribeHomes(), ", ", folder_.golden.requests_size(),
+            " golden requests passed",
+            *follower != nullptr ? Cat(", ", (*follower)->status().sequence(), " updates applied")
+                                 : ""));
     return std::make_unique<ServedModel>(
         ServedModel{order_.name, order_.version, OwnBytes(),
                     loader_.metrics_.AddModel(order_.name, folder_.schema), *std::move(engine),
-                    std::move(plan_.tables)});
+                    std::move(plan_.tables), *std::move(follower)});
   }
 
  private:
@@ -211,6 +217,16 @@ class Loader::Attempt {
     return Engine::Load(folder_, options);
   }
 
+  // Null if it has no mutable table.
+  absl::StatusOr<std::unique_ptr<Follower>> Follow(Engine& engine) const {
+    if (!folder_.schema.is_mutable()) return nullptr;
+    auto follower = Follower::Create(Cat("model ", Quote(order_.name), " version ", order_.version),
+                                     folder_, engine);
+    const absl::Status status = follower.ok() ? (*follower)->Poll(stop_) : follower.status();
+    if (!status.ok()) return status;
+    return follower;
+  }
+
   std::string DescribeHomes() const {
     std::map<Home, size_t> bytes;
     for (const TablePlan& table : plan_.tables) {
@@ -271,7 +287,7 @@ Loader::~Loader() {
 }
 
 absl::StatusOr<ModelHandle> Loader::Load(const Order& order, const std::stop_token& stop) {
-  absl::StatusOr<ModelFolder> folder = ModelFolder::Open(order.folder);
+  absl::StatusOr<ModelFolder> folder = ModelFolder::Open(order.folder, ModelFolder::kServing);
   if (!folder.ok()) return folder.status();
   auto model = Attempt(*this, order, *std::move(folder), stop).Run();
   if (!model.ok()) return model.status();

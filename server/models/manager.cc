@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "base/status.h"
+#include "server/models/follower.h"
 #include "server/models/version_keeper.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/plan/plan.h"
@@ -24,11 +25,24 @@ void YieldToRequests() {
   setpriority(PRIO_PROCESS, thread, getpriority(PRIO_PROCESS, thread) + 10);
 }
 
+// On a thread of its own, so that a long load delays no update; and at the usual priority, because
+// requests wait while one is applied.
+void FollowUpdates(const Registry& registry, const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    for (const ModelHandle& model : registry.List()) {
+      // The status has the error, and the next poll tries again.
+      if (model->follower != nullptr) model->follower->Poll(stop).IgnoreError();
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
 class ManagerThread final : public Manager {
  public:
   ManagerThread(Options options, Registry& registry, Metrics& metrics, OutputAllocator& outputs)
       : options_(std::move(options)),
         keeper_(options_, registry, metrics, outputs),
+        follow_thread_([&registry](const std::stop_token& stop) { FollowUpdates(registry, stop); }),
         thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
   std::shared_future<absl::Status> started() const override { return started_; }
@@ -103,7 +117,9 @@ class ManagerThread final : public Manager {
   Mutex mutex_;
   std::condition_variable wake_;
   std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
-  std::jthread thread_;  // last, so that it ends first
+  // Last, so that they end first.
+  std::jthread follow_thread_;
+  std::jthread thread_;
 };
 
 }  // namespace

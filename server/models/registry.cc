@@ -1,6 +1,7 @@
 #include "server/models/registry.h"
 
 #include "base/status.h"
+#include "server/models/follower.h"
 #include "sparse_arch/plan/schema.h"
 #include "sparse_arch/tables/table.h"
 
@@ -18,6 +19,7 @@ void Describe(const ServedModel& model, v1::VersionStatus& out) {
   const Engine& engine = *model.engine;
   out.set_fingerprint(engine.schema().fingerprint);
   out.set_table_bytes(engine.table_bytes());
+  if (model.follower != nullptr) *out.mutable_updates() = model.follower->status();
   for (size_t t = 0; t < model.tables.size(); ++t) {
     for (size_t s = 0; s < model.tables[t].shards.size(); ++s) {
       const ShardPlan& plan = model.tables[t].shards[s];

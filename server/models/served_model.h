@@ -10,6 +10,8 @@
 
 namespace sparch::server {
 
+class Follower;
+
 // One loaded version of a model.
 struct ServedModel {
   std::string name;
@@ -18,7 +20,8 @@ struct ServedModel {
       0;  // of host memory, besides its tables: id maps, caches, indexes and the head
   std::unique_ptr<ModelMetrics> metrics;
   std::unique_ptr<Engine> engine;
-  std::vector<TablePlan> tables;  // with a shard for each of the engine's
+  std::vector<TablePlan> tables;       // with a shard for each of the engine's
+  std::shared_ptr<Follower> follower;  // if it has a mutable table
 };
 
 // Keeps a version loaded while a request uses it. Dropping the last one frees nothing on that

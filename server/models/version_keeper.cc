@@ -13,7 +13,9 @@ using v1::VersionStatus;
 
 // A failure may be the disk's and pass, or files may be mended without a change that shows. The
 // interval doubles, up to about an hour.
-constexpr std::chrono::minutes kRetryInterval(1);
+constexpr std::chrono::seconds kRetryInterval(60);
+// Stores are opened before any table is read, so trying one again costs little.
+constexpr std::chrono::seconds kStoreRetryInterval(3);
 
 std::string Label(const std::string& name, int64_t version) {
   return Cat("model ", Quote(name), " version ", version);
@@ -186,7 +188,9 @@ void VersionKeeper::RecordFailure(const std::string& name, int64_t number, bool 
     Log(fault ? Level::kError : Level::kInfo,
         Cat(Label(name, number), " is not loaded: ", failure.message()));
   version.failure = std::move(failure);
-  version.retry_at = Clock::now() + kRetryInterval * (1 << std::min(version.failures++, 6));
+  version.retry_at = Clock::now() + (absl::IsUnavailable(version.failure)
+                                         ? kStoreRetryInterval
+                                         : kRetryInterval * (1 << std::min(version.failures++, 6)));
   if (fault) metrics_.CountLoad(name, /*succeeded=*/false);
 }
 

@@ -22,6 +22,7 @@ class NativeCodec final : public Codec {
     response.set_model(model.name);
     response.set_version(model.version);
     response.set_fingerprint(model.engine->schema().fingerprint);
+    if (result.sequence) response.set_sequence(*result.sequence);
     response.AppendToString(&reply.head());
 
     v1::Tensor description;

@@ -51,6 +51,8 @@ class OipCodec final : public Codec {
     response.set_model_name(model.name);
     response.set_model_version(Cat(model.version));
     response.set_id(std::string(message_.id));
+    if (result.sequence)
+      (*response.mutable_parameters())["sequence"].set_int64_param(*result.sequence);
     for (size_t i = 0; i < chosen_.size(); ++i) {
       inference::Tensor& out = *response.add_outputs();
       out.set_name(std::string(chosen_[i]->name));

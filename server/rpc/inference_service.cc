@@ -9,6 +9,7 @@
 #include "base/object_pool.h"
 #include "base/text.h"
 #include "server/log.h"
+#include "server/rpc/deadline.h"
 #include "server/rpc/event.h"
 #include "server/rpc/status.h"
 
@@ -16,11 +17,6 @@ namespace sparch::server {
 namespace {
 
 using Clock = Context::Clock;
-
-Clock::time_point DeadlineOf(const grpc::ServerContext& context) {
-  const auto left = context.deadline() - std::chrono::system_clock::now();
-  return left > std::chrono::hours(24) ? Clock::time_point::max() : Clock::now() + left;
-}
 
 // The slices of tensors hold `lease` until gRPC has sent them.
 grpc::ByteBuffer ToSlices(const Reply& reply, const Lease& lease) {

@@ -65,11 +65,7 @@ absl::Status Batch::ResolveSteps() {
   for (size_t i = 0; i < bags_.size(); ++i) {
     const Plan::Step& step = plan_->steps()[i];
     const Lookup& lookup = schema.lookups[step.lookup];
-    const auto has_rows = [&](const Plan::Place& place) {
-      return inputs_.candidates() > 0 || plan_->outputs()[place.output].request_only;
-    };
-    if (!inputs_.WasSent(lookup.feature) && std::ranges::none_of(step.places, has_rows)) continue;
-
+    if (!inputs_.IsNeeded(schema, *plan_, step)) continue;
     if (auto status = inputs_.BagsFor(schema, lookup, bags_[i]); !status.ok()) return status;
     ResolveCounts counts;
     absl::Status status = Resolve(model_, step.lookup, arena_, bags_[i], counts);
@@ -94,10 +90,13 @@ absl::Status Batch::PrepareGathers() {
     return Invalid("the request's distinct rows on SSD and in Redis take ", FormatBytes(bytes),
                    ", over the limit of ", FormatBytes(limits_.max_gathered_bytes));
   }
-  // From the allocator, so that its cap holds for all requests that are waiting together.
-  absl::StatusOr<Lease> lease = bytes > 0 ? allocator_->Allocate(bytes) : Lease();
-  if (lease.ok()) gathered_rows_ = *std::move(lease);
-  return lease.status();
+  // From an allocator, so that its cap holds for all requests that are waiting together.
+  OutputAllocator& allocator =
+      model_.gather_memory != nullptr ? *model_.gather_memory : *allocator_;
+  absl::StatusOr<Lease> lease = bytes > 0 ? allocator.Allocate(bytes) : Lease();
+  if (!lease.ok()) return At(lease.status(), "gathering rows from SSD or Redis");
+  gathered_rows_ = *std::move(lease);
+  return absl::OkStatus();
 }
 
 void Batch::GatherRows() {

@@ -233,6 +233,14 @@ absl::Status Inputs::ReadTensor(const Schema& schema, const KeyedJagged& tensor,
   return reader.CheckNothingIsLeft();
 }
 
+bool Inputs::IsNeeded(const Schema& schema, const Plan& plan, const Plan::Step& step) const {
+  const auto request_only = [&](const Plan::Place& place) {
+    return plan.outputs()[place.output].request_only;
+  };
+  return candidates() > 0 || features_[schema.lookups[step.lookup].feature].copies > 0 ||
+         std::ranges::any_of(step.places, request_only);
+}
+
 absl::Status Inputs::BagsFor(const Schema& schema, const Lookup& lookup, Bags& bags) const {
   const Feature& feature = schema.features[lookup.feature];
   const Sent& sent = features_[lookup.feature];

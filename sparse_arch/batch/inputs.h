@@ -9,7 +9,7 @@
 #include "kernels/pool_task.h"
 #include "sparse_arch/limits.h"
 #include "sparse_arch/memory/arena.h"
-#include "sparse_arch/plan/schema.h"
+#include "sparse_arch/plan/plan.h"
 #include "sparse_arch/request.h"
 #include "sparse_arch/result.h"
 
@@ -22,7 +22,8 @@ class Inputs {
   absl::Status Read(const Schema& schema, const Request& request, const Limits& limits,
                     Arena& arena, Stats& stats);
 
-  bool WasSent(uint32_t feature) const { return features_[feature].copies > 0; }
+  // False if its feature was not sent, and no output has a row for it.
+  bool IsNeeded(const Schema& schema, const Plan& plan, const Plan::Step& step) const;
 
   // The bags of a lookup that is to run. Fails unless its feature was sent once, on the right
   // side, and with the weights that the model expects.

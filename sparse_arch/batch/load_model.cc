@@ -80,6 +80,18 @@ absl::StatusOr<std::optional<int64_t>> FindOwnRow(int64_t id, const TableInfo& i
   return found ? std::optional(id) : std::nullopt;
 }
 
+// A store that is keyed by id has only the rows that the table's rule could name when it was
+// imported.
+absl::Status CheckStandIns(const TableInfo& info, const Model::PlacedTable& table) {
+  if (!info.keyed_by_id) return absl::OkStatus();
+  const int64_t row =
+      info.unknown_row.value_or(info.out_of_range == OutOfRange::kModulo ? info.rows - 1 : 0);
+  std::byte first{};
+  const absl::Status status =
+      table.shards[0].store->FetchAndWait({{&row, 1}, RowPart::Bytes(0, 1), &first});
+  return status.ok() ? status : At(status, "the row that stands in for unknown ids");
+}
+
 absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& model) {
   Model::LookupData& data = model.lookups.emplace_back();
   if (!lookup.position_weights.empty()) {
@@ -107,6 +119,7 @@ absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, 
   model.limits = options.limits;
   model.head = folder.head;
   model.defer = options.defer;
+  model.gather_memory = options.gather_memory;
   if (auto status = model.default_plan.Compile(model.schema, {}, {}); !status.ok()) return status;
   const absl::StatusOr<Placements> placements =
       options.placements.empty() ? PlanAndPlace(folder, options.gpus) : options.placements;
@@ -114,7 +127,9 @@ absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, 
   if (auto status = PlaceTables(*placements, options.executor, model); !status.ok()) return status;
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     absl::StatusOr<std::unique_ptr<IdMap>> map = folder.LoadIdMap(t);
-    if (!map.ok()) return At(map.status(), "table ", Quote(model.schema.tables[t].name));
+    const absl::Status status =
+        map.ok() ? CheckStandIns(model.schema.tables[t], model.tables[t]) : map.status();
+    if (!status.ok()) return At(status, "table ", Quote(model.schema.tables[t].name));
     model.tables[t].id_map = *std::move(map);
   }
   for (const Lookup& lookup : model.schema.lookups) {

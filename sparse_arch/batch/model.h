@@ -6,6 +6,7 @@
 
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/limits.h"
+#include "sparse_arch/memory/lease.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/id_map.h"
 
@@ -32,6 +33,7 @@ struct Model {
   Limits limits;
   std::shared_ptr<const Head> head;                  // or null
   std::function<void(std::function<void()>)> defer;  // as in EngineOptions
+  std::shared_ptr<OutputAllocator> gather_memory;    // likewise
   bool has_stores = false;
   std::vector<std::shared_ptr<Executor>> executors;  // those that work apart come first
   std::vector<PlacedTable> tables;                   // in the order of schema.tables

@@ -23,6 +23,7 @@ class OutputLayout {
   absl::Status Compute(const Schema& schema, const Plan& plan, const Inputs& inputs,
                        std::span<const Bags> bags, DataType type, const Limits& limits);
 
+  size_t rows(uint32_t output) const { return slots_[output].rows; }
   size_t pooled_bytes() const { return pooled_bytes_; }
   size_t total_bytes() const { return total_bytes_; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/pool.h"
+#include "kernels/cpu/prefetch.h"
 #include "sparse_arch/executors/thread_team.h"
 
 namespace sparch {
@@ -45,6 +46,21 @@ class CpuExecutor final : public Executor {
     }
     if (auto status = reader.Finish(); !status.ok()) return status;
     return Table{info.ViewAt(memory->get()), *memory, info.bytes(), reader.checksum()};
+  }
+
+  absl::StatusOr<Write> StageRows(const Table& table, std::span<const int64_t> rows,
+                                  const TableView& values) override {
+    return [&table, rows, values] {
+      const size_t size = RowBytes(values.format, values.dim);
+      const size_t ahead = cpu::PrefetchDepth(table.view);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        if (i + ahead < rows.size())
+          cpu::Prefetch({cpu::RowAddress(table.view, rows[i + ahead]), size});
+        std::memcpy(table.memory.get() + static_cast<size_t>(rows[i]) * table.view.stride,
+                    values.rows + i * values.stride, size);
+      }
+      return absl::OkStatus();
+    };
   }
 
   void Pool(const Work& work, const Context& context, Done done) override {

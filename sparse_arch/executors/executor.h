@@ -23,6 +23,8 @@ struct Work {
 // A device that holds tables and pools from them. Thread-safe; models may share one.
 class Executor {
  public:
+  using Write = std::function<absl::Status()>;
+
   virtual ~Executor() = default;
 
   // Asked before a model's first Load, so that one that cannot fit fails at once, with its whole
@@ -37,6 +39,14 @@ class Executor {
 
   // Reads the rows into this device's memory. The table may outlive the executor.
   virtual absl::StatusOr<Table> Load(const TableFile& file) = 0;
+
+  // Gets ready to replace some distinct `rows` of one of its tables with `values`, which are in
+  // host memory. The result does that, and is called while no work reads the table. The arguments
+  // and the executor outlive it.
+  virtual absl::StatusOr<Write> StageRows(const Table& /*table*/, std::span<const int64_t> /*rows*/,
+                                          const TableView& /*values*/) {
+    return absl::UnimplementedError("this executor's tables cannot be updated");
+  }
 
   // Calls `done` once the outputs are written, or will never be touched again. `work` and
   // `context` stay valid until then.

@@ -1,7 +1,5 @@
 #include "sparse_arch/files/model_folder.h"
 
-#include <sys/stat.h>
-
 #include <filesystem>
 #include <set>
 
@@ -70,10 +68,9 @@ absl::Status FindTensors(const std::string& path, ModelFolder& folder) {
 }
 
 absl::Status ReadHead(const std::string& path, ModelFolder& folder) {
-  const v1::HeadConfig& config = folder.config.head();
   const absl::StatusOr<std::string> bytes = ReadHeadFile(folder);
   if (!bytes.ok()) return bytes.status();
-  auto graph = Graph::Load(std::as_bytes(std::span(*bytes)), path, config.provider());
+  auto graph = Graph::Load(std::as_bytes(std::span(*bytes)), path, folder.head_provider);
   if (!graph.ok()) return graph.status();
   const auto head = Head::Bind(*std::move(graph), folder.schema);
   if (head.ok()) folder.head = *head;
@@ -121,7 +118,7 @@ std::set<std::string> ListModelFiles(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
+absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path, Use use) {
   std::error_code error;
   if (!fs::is_directory(path, error)) {
     return absl::NotFoundError(Cat(Quote(path), " is not a model folder",
@@ -145,6 +142,7 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path) {
   folder.schema = *std::move(schema);
   folder.schema.fingerprint = HashOf(std::as_bytes(std::span(*text)));
   if (config->has_head()) {
+    if (use == kServing) folder.head_provider = config->head().provider();
     if (auto status = ReadHead(path, folder); !status.ok())
       return At(status, place, ": head ", Quote(config->head().file()));
   }
@@ -184,13 +182,8 @@ absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
 
 std::string FolderSignature(const std::string& folder) {
   std::string signature;
-  for (const std::string& name : ListModelFiles(folder)) {
-    struct stat info{};
-    stat(Cat(folder, "/", name).c_str(), &info);
-    // Not the time of the last change of status, which a new hard link to the file moves.
-    signature += Cat(name, " ", info.st_size, " ", info.st_mode, " ", info.st_uid, " ",
-                     info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec, " ", info.st_ino, "\n");
-  }
+  for (const std::string& name : ListModelFiles(folder))
+    signature += Cat(name, " ", FileSignature(Cat(folder, "/", name)), "\n");
   return signature;
 }
 

@@ -18,7 +18,9 @@ struct Head;
 
 // A model folder, with everything checked that can be without reading a row.
 struct ModelFolder {
-  static absl::StatusOr<ModelFolder> Open(const std::string& path);
+  // For tools that only work on its files, a head is put on the CPU whatever its provider.
+  enum Use : uint8_t { kFiles, kServing };
+  static absl::StatusOr<ModelFolder> Open(const std::string& path, Use use = kFiles);
 
   // Null if the table has none, or its store takes the place of it.
   absl::StatusOr<std::unique_ptr<IdMap>> LoadIdMap(size_t table) const;
@@ -38,6 +40,7 @@ struct ModelFolder {
   v1::GoldenRequests golden;                          // perhaps none
   std::shared_ptr<const Head> head;                   // or null
   size_t head_bytes = 0;
+  std::string head_provider;
 };
 
 // The bytes of its head, checked against any checksum.

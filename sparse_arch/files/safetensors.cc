@@ -73,7 +73,20 @@ absl::StatusOr<StoredTensor> ParseEntry(simdjson::dom::element entry) {
   return StoredTensor{std::string(dtype), *shape, range->front(), bytes};
 }
 
-absl::StatusOr<TensorIndex> ParseHeader(const simdjson::padded_string& header) {
+// The format allows only strings.
+TensorMetadata ParseMetadata(simdjson::dom::element entry) {
+  TensorMetadata metadata;
+  simdjson::dom::object fields;
+  if (entry.get(fields) != simdjson::SUCCESS) return metadata;
+  for (const auto [key, value] : fields) {
+    std::string_view text;
+    if (value.get(text) == simdjson::SUCCESS) metadata.emplace(key, text);
+  }
+  return metadata;
+}
+
+absl::StatusOr<TensorIndex> ParseHeader(const simdjson::padded_string& header,
+                                        TensorMetadata* metadata) {
   simdjson::dom::parser parser;
   simdjson::dom::object entries;
   if (const auto error = parser.parse(header).get(entries); error != simdjson::SUCCESS) {
@@ -81,7 +94,10 @@ absl::StatusOr<TensorIndex> ParseHeader(const simdjson::padded_string& header) {
   }
   TensorIndex index;
   for (const auto [name, entry] : entries) {
-    if (name == "__metadata__") continue;
+    if (name == "__metadata__") {
+      if (metadata != nullptr) *metadata = ParseMetadata(entry);
+      continue;
+    }
     absl::StatusOr<StoredTensor> tensor = ParseEntry(entry);
     if (!tensor.ok()) return At(tensor.status(), "tensor ", Quote(name));
     if (!index.emplace(name, *std::move(tensor)).second) {
@@ -136,7 +152,7 @@ absl::StatusOr<uint64_t> ReadHeaderSize(const File& file) {
 
 }  // namespace
 
-absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file) {
+absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file, TensorMetadata* metadata) {
   const absl::StatusOr<uint64_t> size = ReadHeaderSize(file);
   if (!size.ok()) return size.status();
   simdjson::padded_string header(*size);
@@ -144,7 +160,7 @@ absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file) {
       !status.ok()) {
     return status;
   }
-  absl::StatusOr<TensorIndex> index = ParseHeader(header);
+  absl::StatusOr<TensorIndex> index = ParseHeader(header, metadata);
   if (!index.ok()) return At(index.status(), file.path());
   const uint64_t data_start = 8 + *size;
   if (auto status = CheckTiling(*index, file.size() - data_start); !status.ok()) {
@@ -165,9 +181,15 @@ TensorToWrite WholeTensor(std::string name, std::string dtype, std::vector<uint6
 }
 
 absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& path,
-                                                          std::span<const TensorToWrite> tensors) {
+                                                          std::span<const TensorToWrite> tensors,
+                                                          const TensorMetadata& metadata) {
   std::vector<uint64_t> row_bytes;
   std::string header = "{";
+  const auto field = [](std::string* out, const auto& entry) {
+    *out += Cat(JsonString(entry.first), ":", JsonString(entry.second));
+  };
+  if (!metadata.empty())
+    header += Cat(R"("__metadata__":{)", absl::StrJoin(metadata, ",", field), "}");
   uint64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
     const std::optional<uint64_t> element = ElementBytes(tensor.dtype);

@@ -24,8 +24,10 @@ struct StoredTensor {
 
 using TensorIndex = std::map<std::string, StoredTensor>;
 
+using TensorMetadata = std::map<std::string, std::string>;
+
 // Reads the header, and checks that its tensors tile the rest of the file exactly.
-absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file);
+absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file, TensorMetadata* metadata = nullptr);
 
 struct TensorToWrite {
   std::string name;
@@ -41,7 +43,8 @@ TensorToWrite WholeTensor(std::string name, std::string dtype, std::vector<uint6
 
 // Writes a new file, holding only a few rows in memory at a time. Returns each tensor's checksum.
 absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& path,
-                                                          std::span<const TensorToWrite> tensors);
+                                                          std::span<const TensorToWrite> tensors,
+                                                          const TensorMetadata& metadata = {});
 
 // The dtype that holds rows of `format`: its own, or "U8" for the packed formats.
 std::string_view DtypeOf(RowFormat format);

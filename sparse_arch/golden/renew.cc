@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/status.h"
 #include "kernels/reference.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/golden/golden.h"
@@ -49,6 +48,18 @@ class ReferenceExecutor final : public Executor {
   }
 };
 
+// A head's tolerances come from the exporter. They keep their size beside its largest answer.
+void ScaleTolerances(const v1::GoldenRequest::Key& old, v1::GoldenRequest::Key& key) {
+  const auto largest = [](const auto& values) {
+    float most = 0;
+    for (const float value : values) most = std::max(most, std::abs(value));
+    return most;
+  };
+  const float growth = largest(key.values()) / largest(old.values());
+  if (!std::isfinite(growth) || growth <= 1) return;
+  for (float& tolerance : *key.mutable_tolerances()) tolerance *= growth;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
@@ -56,13 +67,9 @@ absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
   const auto executor = std::make_shared<ReferenceExecutor>();
   const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder);
   if (!opened.ok()) return opened.status();
-  EngineOptions options{.executor = executor};
-  for (size_t t = 0; t < opened->tables.size(); ++t) {
-    const absl::StatusOr<std::shared_ptr<RowStore>> rows = OpenRows(*opened, t);
-    if (!rows.ok()) return At(rows.status(), "table ", Quote(opened->schema.tables[t].name));
-    options.placements.push_back({{.store = *rows}});
-  }
-  const auto engine = Engine::Load(*opened, options);
+  const auto placements = PlaceInFiles(*opened);
+  if (!placements.ok()) return placements.status();
+  const auto engine = Engine::Load(*opened, {.executor = executor, .placements = *placements});
   if (!engine.ok()) return engine.status();
   v1::GoldenRequests golden = old;
   golden.set_source("sparch's float64 reference");
@@ -74,6 +81,12 @@ absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
     }
     executor->tolerances = false;
     if (auto status = RunGolden(**engine, request); !status.ok()) return status;
+  }
+  for (int r = 0; r < golden.requests_size(); ++r) {
+    for (int k = 0; k < golden.requests(r).keys_size(); ++k) {
+      const v1::GoldenRequest::Key& key = old.requests(r).keys(k);
+      if (key.from_head()) ScaleTolerances(key, *golden.mutable_requests(r)->mutable_keys(k));
+    }
   }
   return golden;
 }

@@ -1,6 +1,7 @@
 // A model's config with every name resolved and every rule applied. It holds no addresses.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -55,6 +56,8 @@ struct DenseFeature {
 };
 
 struct HeadOutput {
+  bool operator==(const HeadOutput&) const = default;
+
   int64_t columns() const {
     int64_t product = 1;
     for (const int64_t size : row_shape) product *= size;
@@ -74,6 +77,8 @@ struct HeadOutput {
 
 // Numbers in the structs above are positions in these lists.
 struct Schema {
+  bool is_mutable() const { return std::ranges::any_of(tables, &TableInfo::is_mutable); }
+
   std::vector<TableInfo> tables;
   std::vector<Feature> features;
   std::vector<Lookup> lookups;

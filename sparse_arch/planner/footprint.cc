@@ -43,9 +43,7 @@ size_t QuantisedBytes(const TableInfo& table, Columns columns, Home::Kind home, 
 }
 
 std::optional<size_t> OptimizerBytes(const TableInfo& table) {
-  const std::optional<size_t> values = table.state_offset > 0
-                                           ? table.stored_state_values()
-                                           : StateValues(table.optimizer, table.dim);
+  const std::optional<size_t> values = table.state_values();
   if (!values) return std::nullopt;
   return static_cast<size_t>(table.rows) * *values * sizeof(float);
 }

@@ -75,8 +75,17 @@ class Planner {
     return {columns, home, WeightBytes(tables_[table], columns, home.kind)};
   }
   size_t Cost(size_t table, const ShardPlan& shard) const {
-    if (shard.home.is_store()) return shard.index_bytes;
+    if (shard.home.is_store()) return shard.index_bytes + shard.cache_bytes;
     return capacity_.is_loaded && capacity_.is_loaded(table, shard) ? 0 : shard.weight_bytes;
+  }
+
+  // A table's shards in stores share its cache_bytes by their columns.
+  size_t StatedCacheBytes(size_t table, Columns columns) const {
+    size_t stored = 0;
+    for (const WantedShard& shard : WantedShards(Config(table), tables_[table].dim))
+      stored += shard.home.is_store() ? shard.columns.size() : 0;
+    return RowCache::Bytes(Config(table).cache_bytes() / stored * columns.size(),
+                           RowBytes(tables_[table].format, columns.size()));
   }
 
   void Add(size_t table, ShardPlan shard) {
@@ -84,6 +93,7 @@ class Planner {
     if (shard.home.kind == Home::kSsd &&
         std::ranges::count(shards, shard.home, &ShardPlan::home) == 0)
       shard.index_bytes = IndexBytes(folder_, table);
+    if (shard.home.is_store()) shard.cache_bytes = StatedCacheBytes(table, shard.columns);
     Used(shard.home) += Cost(table, shard);
     shards.push_back(shard);
   }
@@ -155,17 +165,9 @@ class Planner {
     };
     std::vector<Cache> open;
     for (size_t t = 0; t < tables_.size(); ++t) {
-      uint32_t stored_columns = 0;
-      for (const ShardPlan& shard : plan_.tables[t].shards)
-        stored_columns += shard.home.is_store() ? shard.columns.size() : 0;
       for (ShardPlan& shard : plan_.tables[t].shards) {
-        if (!shard.home.is_store()) continue;
+        if (!shard.home.is_store() || Config(t).has_cache_bytes()) continue;
         const size_t row_bytes = RowBytes(tables_[t].format, shard.columns.size());
-        if (Config(t).has_cache_bytes()) {
-          const size_t share = Config(t).cache_bytes() / stored_columns * shard.columns.size();
-          plan_.ram_bytes += shard.cache_bytes = RowCache::Bytes(share, row_bytes);
-          continue;
-        }
         // A tenth of the rows, but of a small table all, with room for their uneven spread.
         const auto rows = static_cast<size_t>(tables_[t].rows);
         const size_t few = std::min<size_t>(2 * rows, (1 << 20) / row_bytes);
@@ -173,8 +175,12 @@ class Planner {
             {&shard, row_bytes, RowCache::BytesFor(std::max(rows / 10, few), row_bytes)});
       }
     }
-    // Half of the room stays for the next version. What a small table leaves goes to the larger.
-    size_t left = std::min(capacity_.caches, Room({Home::kRam}) / 2);
+    // If a next version like this one could fit, it still does. What a small table leaves goes to
+    // the larger.
+    const size_t room = Room({Home::kRam});
+
+    size_t left =
+        std::min(capacity_.caches, (room >= plan_.ram_bytes ? room - plan_.ram_bytes : room) / 2);
     std::ranges::stable_sort(open, {}, &Cache::wanted);
     for (size_t i = 0; i < open.size(); ++i) {
       const auto& [shard, row_bytes, wanted] = open[i];

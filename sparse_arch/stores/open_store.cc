@@ -30,4 +30,14 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, si
   return OpenStore(folder, table, on_ssd ? Home::kSsd : Home::kRedis);
 }
 
+absl::StatusOr<std::vector<std::vector<Placement>>> PlaceInFiles(const ModelFolder& folder) {
+  std::vector<std::vector<Placement>> placements;
+  for (size_t t = 0; t < folder.tables.size(); ++t) {
+    const absl::StatusOr<std::shared_ptr<RowStore>> rows = OpenRows(folder, t);
+    if (!rows.ok()) return At(rows.status(), "table ", Quote(folder.schema.tables[t].name));
+    placements.push_back({{.store = *rows}});
+  }
+  return placements;
+}
+
 }  // namespace sparch

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "sparse_arch/engine.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/tables/row_store.h"
 
@@ -14,5 +15,8 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, s
 
 // For a tool that needs a few rows: from its file if it has one, else from its store.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, size_t table);
+
+// Every table so.
+absl::StatusOr<std::vector<std::vector<Placement>>> PlaceInFiles(const ModelFolder& folder);
 
 }  // namespace sparch

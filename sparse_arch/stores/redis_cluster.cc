@@ -26,6 +26,8 @@ constexpr int kMostHops = 16;
 // For this long after a node has failed, commands for it fail at once.
 constexpr std::chrono::milliseconds kRest(200);
 
+constexpr std::chrono::milliseconds kMostBehind(200);
+
 // The CRC-16/XMODEM of the key, or of its part in braces.
 uint16_t SlotOf(std::string_view key) {
   const size_t open = key.find('{');
@@ -52,6 +54,7 @@ struct Call {
   Done done;  // null once it has ended; replies that come later are dropped
   Clock::time_point give_up;
   size_t left = commands.size();
+  Clock::time_point ended;
 };
 
 struct Command {
@@ -264,9 +267,16 @@ class Loop {
 
   void Expire() {
     for (Node& node : nodes_) {
-      if (node.waiting.empty() || now_ < node.progress + options_.timeout) continue;
-      Drop(node, absl::DeadlineExceededError(Cat("no reply in ", options_.timeout.count(), " ms")),
-           /*failed=*/true);
+      if (node.waiting.empty()) continue;
+      const Call* first = node.waiting.front().call.get();
+      if (now_ >= node.progress + options_.timeout) {
+        Drop(node,
+             absl::DeadlineExceededError(Cat("no reply in ", options_.timeout.count(), " ms")),
+             /*failed=*/true);
+      } else if (first != nullptr && !first->done && now_ >= first->ended + kMostBehind) {
+        // It is still answering calls that have given up. A new connection gets only the others.
+        Drop(node, absl::OkStatus(), /*failed=*/false);
+      }
     }
     std::erase_if(calls_, [this](const std::shared_ptr<Call>& call) {
       if (call->done && now_ >= call->give_up)
@@ -285,8 +295,9 @@ class Loop {
     return absl::UnavailableError(Cat("Redis node ", Escape(node.address), ": ", why));
   }
 
-  static void End(Call& call, absl::Status status) {
+  void End(Call& call, absl::Status status) const {
     call.take = nullptr;
+    call.ended = now_;
     if (call.done) std::exchange(call.done, nullptr)(std::move(status));
   }
 

@@ -11,6 +11,9 @@
 namespace sparch {
 namespace {
 
+constexpr size_t kKeysAtOnce = 2048;
+constexpr size_t kBytesAtOnce = size_t{1} << 20;
+
 // Rows are spread over buckets, and a bucket's keys are on one node. Each has a seal, which is
 // written last. That tells an id that the table lacks from one that a node has lost.
 class Keys {
@@ -53,7 +56,7 @@ absl::StatusOr<std::shared_ptr<RedisCluster>> Connect(const v1::StoreConfig& con
 
 absl::Status Lost() {
   return absl::UnavailableError(
-      "Redis lacks some of the table's rows; run its `sparch import` again to put them back");
+      "Redis lacks some of the table's rows; run its `sparch import` again with --refill");
 }
 
 class RedisStore final : public RowStore {
@@ -61,7 +64,19 @@ class RedisStore final : public RowStore {
   RedisStore(std::shared_ptr<RedisCluster> cluster, const v1::StoreConfig& config)
       : cluster_(std::move(cluster)), keys_(config) {}
 
+  // A piece at a time, so that a large fetch takes little memory and lets others in between.
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
+    const size_t count = std::clamp<size_t>(kBytesAtOnce / fetch.part.size(), 1, kKeysAtOnce);
+    if (fetch.keys.size() <= count) return FetchPiece(fetch, context, std::move(done));
+    const RowFetch rest = fetch.Part(count, fetch.keys.size());
+    FetchPiece(fetch.Part(0, count), context,
+               [this, rest, &context, done = std::move(done)](absl::Status status) {
+                 status.Update(context.Check());
+                 status.ok() ? Fetch(rest, context, done) : done(std::move(status));
+               });
+  }
+
+  void FetchPiece(const RowFetch& fetch, const Context& context, Done done) {
     const auto [header, body] = fetch.part.ranges;
     const size_t first_range = header.size > 0 ? 0 : 1;
     const size_t ranges = 2 - first_range;

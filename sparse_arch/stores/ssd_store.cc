@@ -19,6 +19,7 @@ constexpr std::string_view kVersionKey = "version";
 // Reads that a disk gets at once, and the fewest keys that are worth waking a thread for.
 constexpr size_t kReaders = 16;
 constexpr size_t kKeysPerReader = 4;
+constexpr size_t kKeysPerTurn = 128;
 // That the caller's own thread reads, if they are in the page cache.
 constexpr size_t kMostKeysAtOnce = 1024;
 
@@ -89,11 +90,6 @@ class SsdStore final : public RowStore {
       : db_(std::move(db)), row_bytes_(row_bytes) {}
 
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
-    struct Reading {
-      std::atomic<size_t> left;
-      std::vector<absl::Status> outcomes;
-      Done done;
-    };
     // Waking another thread costs as much as twenty reads from the page cache.
     size_t first = 0;
     if (fetch.keys.size() <= kMostKeysAtOnce) {
@@ -105,26 +101,31 @@ class SsdStore final : public RowStore {
     const size_t shares = std::clamp<size_t>(count / kKeysPerReader, 1, kReaders);
     const auto reading =
         std::make_shared<Reading>(shares, std::vector<absl::Status>(shares), std::move(done));
-    for (size_t share = 0; share < shares; ++share) {
-      readers_.Add([=, this, &context] {
-        reading->outcomes[share] = Read(fetch, first + count * share / shares,
-                                        first + count * (share + 1) / shares, context);
-        if (--reading->left > 0) return;
-        absl::Status status;
-        for (const absl::Status& outcome : reading->outcomes) status.Update(outcome);
-        reading->done(std::move(status));
-      });
-    }
+    for (size_t share = 0; share < shares; ++share)
+      ReadLater(fetch.Part(first + count * share / shares, first + count * (share + 1) / shares),
+                context, reading, share);
   }
 
  private:
-  absl::Status Read(const RowFetch& fetch, size_t begin, size_t end, const Context& context) const {
-    absl::Status status;
-    for (size_t i = begin; i < end && status.ok(); ++i) {
-      status = context.Check();
-      if (status.ok()) status = ReadOne(fetch, i);
-    }
-    return status;
+  struct Reading {
+    std::atomic<size_t> left;
+    std::vector<absl::Status> outcomes;  // of each share
+    Done done;
+  };
+
+  // After each turn it goes to the back of the queue, so that a large fetch holds up no other.
+  void ReadLater(const RowFetch& fetch, const Context& context,
+                 const std::shared_ptr<Reading>& reading, size_t share) {
+    readers_.Add([=, this, &context] {
+      absl::Status& status = reading->outcomes[share] = context.Check();
+      const size_t count = std::min(fetch.keys.size(), kKeysPerTurn);
+      for (size_t i = 0; i < count && status.ok(); ++i) status = ReadOne(fetch, i);
+      if (status.ok() && count < fetch.keys.size())
+        return ReadLater(fetch.Part(count, fetch.keys.size()), context, reading, share);
+      if (--reading->left > 0) return;
+      for (const absl::Status& outcome : reading->outcomes) status.Update(outcome);
+      reading->done(status);
+    });
   }
 
   absl::Status ReadOne(const RowFetch& fetch, size_t i) const {
@@ -225,6 +226,11 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                      : " is not whole; its import did not finish"));
   }
   return std::make_shared<SsdStore>(*std::move(db), config.row_bytes());
+}
+
+absl::Status VerifySsdStore(const std::string& path) {
+  const absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenToRead(path);
+  return db.ok() ? Check((*db)->VerifyChecksum(), path) : db.status();
 }
 
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path) {

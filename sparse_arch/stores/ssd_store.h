@@ -16,6 +16,9 @@ namespace sparch {
 absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                        const v1::StoreConfig& config);
 
+// Reads and checks every block.
+absl::Status VerifySsdStore(const std::string& path);
+
 // The RAM that the open database takes.
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path);
 

@@ -1,5 +1,6 @@
 #include "sparse_arch/tables/id_map.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/status.h"
@@ -36,6 +37,24 @@ absl::StatusOr<IdMap> IdMap::Build(std::span<const int64_t> ids, std::span<const
     }
   }
   return map;
+}
+
+// Past 25/32 full, abseil grows a table rather than reuse the slots of evicted ids.
+bool IdMap::HasRoomFor(size_t more) const {
+  return more == 0 || (rows_.size() + more) * 32 <= rows_.capacity() * 25;
+}
+
+IdMap IdMap::WithRoomFor(size_t more) const {
+  IdMap map;
+  map.rows_.reserve((rows_.size() + more) * 5 / 4);
+  map.rows_.insert(rows_.begin(), rows_.end());
+  return map;
+}
+
+std::vector<std::pair<int64_t, int64_t>> IdMap::Sorted() const {
+  std::vector<std::pair<int64_t, int64_t>> entries(rows_.begin(), rows_.end());
+  std::ranges::sort(entries);
+  return entries;
 }
 
 }  // namespace sparch

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -30,6 +32,15 @@ class IdMap {
   }
 
   void Prefetch(int64_t id) const { rows_.prefetch(id); }
+
+  void Admit(int64_t id, int64_t row) { rows_[id] = row; }
+  void Evict(int64_t id) { rows_.erase(id); }
+  // Whether so many more ids fit without growing it; and a copy in which they do.
+  bool HasRoomFor(size_t more) const;
+  IdMap WithRoomFor(size_t more) const;
+
+  // Ids, and their rows.
+  std::vector<std::pair<int64_t, int64_t>> Sorted() const;
 
  private:
   absl::flat_hash_map<int64_t, int64_t> rows_;

@@ -14,6 +14,13 @@ struct RowFetch {
   size_t Slot(size_t index) const { return slots != nullptr ? slots[index] : index; }
   std::byte* Out(size_t index) const { return out + Slot(index) * part.size(); }
 
+  // For keys [begin, end) alone.
+  RowFetch Part(size_t begin, size_t end) const {
+    const std::span<const int64_t> some = keys.subspan(begin, end - begin);
+    if (slots != nullptr) return {some, part, out, found, slots + begin};
+    return {some, part, Out(begin), found != nullptr ? found + begin : nullptr};
+  }
+
   std::span<const int64_t> keys;  // distinct, and at least one
   RowPart part;
   std::byte* out = nullptr;

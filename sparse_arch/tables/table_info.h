@@ -69,10 +69,10 @@ struct TableInfo {
     return slice;
   }
 
-  // Of the optimizer state that each stored row has.
-  size_t stored_state_values() const {
-    if (state_offset == 0) return 0;
-    return StateValues(optimizer, dim).value_or((stride - state_offset) / sizeof(float));
+  // Of optimizer state for each row, if the optimizer or the stored rows say.
+  std::optional<size_t> state_values() const {
+    if (optimizer != Optimizer::kUnknown || state_offset == 0) return StateValues(optimizer, dim);
+    return (stride - state_offset) / sizeof(float);
   }
 
   std::string name;

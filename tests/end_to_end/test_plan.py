@@ -80,6 +80,19 @@ def test_the_config_is_honoured_and_a_table_is_split_if_it_must_be(tmp_path):
     assert places(plan(folder, "--ram", "4GiB"))["cold"] == ["cpu"]
 
 
+def test_a_stated_cache_comes_first_and_the_usual_one_leaves_room_for_a_next_version(tmp_path):
+    stated = write_hollow_model(
+        tmp_path / "a", {"near": "", "far": f"placement: SSD cache_bytes: {GIB // 2}"}
+    )
+    assert places(plan(stated, "--gpu-memory", "900MiB", "--ram", "1100MiB"))["near"] == [
+        "cuda:0",
+        "cpu",
+    ]
+    usual = write_hollow_model(tmp_path / "b", {"near": "", "far": "placement: SSD"})
+    cpu = plan(usual, "--ram", "2100MiB")["devices"]["cpu"]
+    assert 2 * 1030 < 2 * (cpu["weight_bytes"] + cpu["cache_bytes"]) / 2**20 <= 2100
+
+
 def test_a_model_that_cannot_fit_gets_the_shortfall_and_the_ways_out(tmp_path):
     folder = write_hollow_model(tmp_path / "m", {"a": "", "b": ""})
     result = run("sparch", "plan", folder, "--ram", "1536MiB", "--json")

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 import redis_cluster
-from programs import run, serve, sparch, wait_until
+from programs import health, run, serve, sparch, wait_until
 from stored_models import rows, weights_of, write_model
 
 from sparch import Client, Error, Unavailable
@@ -21,12 +21,12 @@ def cluster():
         yield running
 
 
-def put(tmp_path, nodes, settings="", name="m"):
+def put(tmp_path, nodes, *flags, name="m"):
     """Without a cache, and with a rule that would turn a lost row into zeros."""
     source = tmp_path / f"{name}-source"
     if not source.exists():
-        write_model(source, f"cache_bytes: 0 out_of_range: SKIP {settings}", ids=IDS)
-    sparch("import", source, tmp_path / name, "--table", "t", "--redis", nodes)
+        write_model(source, "cache_bytes: 0 out_of_range: SKIP", ids=IDS)
+    sparch("import", source, tmp_path / name, "--table", "t", "--redis", nodes, *flags)
     return tmp_path / name
 
 
@@ -62,6 +62,26 @@ def test_replicas_share_a_table_that_is_spread_and_only_its_weights_travel(tmp_p
         assert 600 * 39 <= sent_bytes(cluster) - before < 600 * 55
 
 
+def test_a_fetch_of_many_pieces_and_a_version_that_waits_for_its_node(tmp_path, cluster):
+    source, folder = write_model(tmp_path / "source", rows=9000), tmp_path / "models/m/1"
+    command = "import", source, folder, "--table", "t", "--redis", cluster.addresses
+    sparch(*command)
+    assert "exists" in run("sparch", *command).stderr
+    cluster.nodes[0].call("save")
+    cluster.nodes[0].kill()
+    with (
+        serve("--model-repository", tmp_path / "models") as server,
+        Client(server.target) as client,
+    ):
+        assert health(server.target, "") == ["NOT_SERVING"]
+        cluster.nodes[0].start()
+        wait_until(lambda: health(server.target, "") == ["SERVING"])
+        for ids in (range(0, 9000, 3), range(9000)):
+            assert np.array_equal(
+                client.predict("m", {}, {"f": list(ids)}, outputs=["f"])["f"], weights_of(ids)
+            )
+
+
 def test_versions_have_their_own_keys(tmp_path, cluster):
     write_model(tmp_path / "n-source", ids=IDS[::-1])
     folders = [put(tmp_path, cluster.addresses, name=name) for name in ("m", "n")]
@@ -86,7 +106,7 @@ def test_a_dead_node_is_unavailable_and_so_is_one_that_comes_back_empty(tmp_path
             if not saved:
                 with pytest.raises(Unavailable, match="lacks some of the table's rows"):
                     read()
-                put(tmp_path, cluster.addresses)
+                put(tmp_path, cluster.addresses, "--refill")
             wait_until(lambda: works(read))
 
 
@@ -94,7 +114,18 @@ def test_a_silent_node_fails_within_the_deadline_and_stalls_no_other_model(tmp_p
     folder, near = put(tmp_path, cluster.addresses), write_model(tmp_path / "near", ids=IDS)
     config = folder / "model.pbtxt"
     config.write_text(config.read_text().replace("store {", "store { redis_timeout_ms: 60000"))
-    flags = "--model", folder, "--model", near, "--threads", 1, "--max-queued-requests", 4
+    flags = (
+        "--model",
+        folder,
+        "--model",
+        near,
+        "--max-reply-memory",
+        "340KiB",
+        "--threads",
+        1,
+        "--max-queued-requests",
+        4,
+    )
     with reader(*flags, timeout=4) as read, concurrent.futures.ThreadPoolExecutor(8) as pool:
         cluster.nodes[2].process.send_signal(signal.SIGSTOP)
         calls = [pool.submit(read) for _ in range(8)]

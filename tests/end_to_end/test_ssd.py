@@ -75,6 +75,19 @@ def test_sparse_ids_need_no_map_and_follow_the_rule_as_in_ram(tmp_path, rule):
         )
 
 
+def test_a_rule_that_needs_rows_which_were_not_imported_fails_at_load(tmp_path):
+    sparch(
+        "import",
+        write_model(tmp_path / "source", "out_of_range: SKIP", ids=SPARSE),
+        tmp_path / "m",
+        "--table",
+        "t",
+    )
+    config = tmp_path / "m/model.pbtxt"
+    config.write_text(config.read_text().replace("SKIP", "MODULO"))
+    assert "import the table again" in refusal(tmp_path / "m")
+
+
 def test_rows_prints_either_part_from_a_file_and_from_ssd(tmp_path):
     source = write_model(tmp_path / "source", ids=SPARSE)
     sparch("import", source, tmp_path / "m", "--table", "t")
@@ -111,6 +124,7 @@ def test_damage_is_an_error_and_never_a_wrong_row(tmp_path):
     data = file.read_bytes()
     file.write_bytes(data[:100] + bytes([data[100] ^ 1]) + data[101:])
     assert "checksum mismatch" in run("sparch", "rows", tmp_path / "m", "--table", "t", 0).stderr
+    assert "checksum mismatch" in run("sparch", "verify", tmp_path / "m").stderr
     file.write_bytes(data[:-100])
     assert file.name in refusal(tmp_path / "m")
 
@@ -127,6 +141,7 @@ def test_what_cannot_be_imported_or_served_says_why(tmp_path):
     assert 'unknown table "x"' in error("b", "--table", "x")
     assert "id 5 is listed twice" in error("c", "--table", "t", ids=[5, 6, 5])
     assert "--redis must name" in error("d", settings="placement: REDIS")
+    assert "on SSD" in error("g", "--redis", "127.0.0.1:1", settings="placement: SSD")
     assert "is mutable" in error("e", "--table", "t", settings="mutable: true")
     assert "`sparch import` makes" in refusal(tmp_path / "d")
     assert "can be mutable" in refusal(write_model(tmp_path / "f", "placement: SSD mutable: true"))

@@ -29,6 +29,7 @@ v1::ModelConfig Placed(const TestModel& model, const std::vector<v1::Placement>&
       shard.set_columns(std::min(units * (s + 1) / shards * step, table.dim) -
                         units * s / shards * step);
       shard.set_placement(homes[turn % homes.size()]);
+      if (entry.mutable_() && shard.placement() >= v1::SSD) shard.set_placement(v1::RAM);
       if (shard.placement() == v1::GPU) shard.set_gpu(turn % 2);
     }
     // None, one that is always full, or the planner's.
@@ -37,12 +38,12 @@ v1::ModelConfig Placed(const TestModel& model, const std::vector<v1::Placement>&
   return config;
 }
 
-void Import(const std::string& source, const std::string& folder) {
+void Import(const std::string& source, const std::string& folder, bool in_redis) {
   const char* redis = std::getenv("SPARCH_TEST_REDIS");
   if (redis == nullptr) throw std::runtime_error("run this through tests/support/redis_cluster.py");
   std::ostringstream quiet;
   std::streambuf* errors = std::cerr.rdbuf(quiet.rdbuf());
-  const absl::Status status = cli::Import({source, folder, {}, redis}, quiet);
+  const absl::Status status = cli::Import({source, folder, {}, in_redis ? redis : ""}, quiet);
   std::cerr.rdbuf(errors);
   if (!status.ok()) throw std::runtime_error(status.ToString());
 }
@@ -56,10 +57,11 @@ Backend On(const char* name, const std::vector<v1::Placement>& homes) {
     fs::create_hard_link(model.path() + "/tables.safetensors", folder + "/tables.safetensors");
     const v1::ModelConfig config = Placed(model, homes, turn);
     if (!WriteConfig(folder, config).ok()) throw std::runtime_error("cannot write the config");
-    if (const std::string text = config.DebugString();
-        text.find("placement: SSD") != std::string::npos ||
-        text.find("placement: REDIS") != std::string::npos) {
-      Import(folder, folder + "-imported");
+    const auto has = [text = config.DebugString()](const char* words) {
+      return text.find(words) != std::string::npos;
+    };
+    if (has("placement: SSD") || has("placement: REDIS")) {
+      Import(folder, folder + "-imported", has("placement: REDIS"));
       folder += "-imported";
     }
     return Engine::Load(folder, options).value();

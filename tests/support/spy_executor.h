@@ -22,6 +22,11 @@ class SpyExecutor final : public Executor {
 
   absl::StatusOr<Table> Load(const TableFile& file) override { return real_->Load(file); }
 
+  absl::StatusOr<Write> StageRows(const Table& table, std::span<const int64_t> rows,
+                                  const TableView& values) override {
+    return real_->StageRows(table, rows, values);
+  }
+
   void Pool(const Work& work, const Context& context, Done done) override {
     spy_(work);
     real_->Pool(work, context, std::move(done));

@@ -1,7 +1,7 @@
 # The sources of the backend, which tests also compile for a simulated machine.
 add_library(sparch_gpu_sources INTERFACE)
 target_sources(sparch_gpu_sources INTERFACE
-  cuda_executor.cc launch_queue.cc packer.cc runtime.cc slot.cc uploader.cc)
+  cuda_executor.cc launch_queue.cc packer.cc row_writer.cc runtime.cc slot.cc uploader.cc)
 
 # Defines OpenGpu. It is an object library, which each program links itself, so that the server's
 # libraries need not be built twice.

@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "sparse_arch/executors/cuda/launch_queue.h"
+#include "sparse_arch/executors/cuda/row_writer.h"
 #include "sparse_arch/executors/cuda/uploader.h"
 
 namespace sparch {
@@ -31,6 +32,11 @@ class CudaExecutor final : public Executor {
     return uploader_.Upload(file);
   }
 
+  absl::StatusOr<Write> StageRows(const Table& table, std::span<const int64_t> rows,
+                                  const TableView& values) override {
+    return writer_.Stage(table, rows, values);
+  }
+
   void Pool(const Work& work, const Context& context, Done done) override {
     queue_->Submit(work, context, std::move(done));
   }
@@ -39,6 +45,7 @@ class CudaExecutor final : public Executor {
   const int device_;
   Mutex mutex_;
   Uploader uploader_ ABSL_GUARDED_BY(mutex_);
+  RowWriter writer_{device_};
   const std::shared_ptr<LaunchQueue> queue_;
 };
 

@@ -1,3 +1,4 @@
+#include "sparse_arch/updates/update.h"
 #include "tests/sparse_arch/cuda/fixture.h"
 
 namespace sparch::test {
@@ -25,6 +26,36 @@ TEST_F(SimulatedGpu, ModelThatCannotFitFailsWithTheBytesNeededAndFree) {
                     StatusCode::kResourceExhausted,
                     {"GPU 1", "320 bytes", "200 (200 B) are free"}));
   EXPECT_EQ(simulator::GetCounts().copies_in, 0U);
+}
+
+TEST_F(SimulatedGpu, UpdateThatFailsAtAnyCallIsNeverSeenInPartAndCanBeTriedAgain) {
+  const TestModel model(R"(tables { name: "a" mutable: true } tables { name: "b" mutable: true }
+      collections { name: "c" lookups { feature: "f" table: "a" } lookups { feature: "f" table: "b" } }
+      groups { name: "g" keys: ["f@a", "f@b"] })",
+                        {{"a", CountingTable()}, {"b", CountingTable()}});
+  const std::vector<std::byte> zeros(4 * sizeof(float));
+  const Update update{{{0, {0}, zeros}, {1, {0}, zeros}}};
+  const EncodedRequest request({.candidates = {1}, .candidate_features = {{"f", {{0}}}}});
+  PoisonedOutputs outputs;
+  Result result;
+  int half_applied = 0;
+  for (uint64_t call = 1; call <= 20; ++call) {
+    simulator::Reset();
+    engine_ = model.Load({.executor = OpenGpu(options_)->executor});
+    simulator::Reset({.failing_call = call});
+    const bool applied = engine_->Apply(update, 1).ok();
+    simulator::Reset();
+    if (const absl::Status status = engine_->Run(request.get(), outputs, result); status.ok()) {
+      EXPECT_EQ(Values(result, "g"), Matrix{std::vector(8, applied ? 0.0 : 1.0)});
+    } else {
+      EXPECT_TRUE(Fails(status, StatusCode::kUnavailable, {"half applied"}));
+      ++half_applied;
+    }
+    ASSERT_TRUE(IsOk(engine_->Apply(update, 1)));
+    ASSERT_TRUE(IsOk(engine_->Run(request.get(), outputs, result)));
+    EXPECT_EQ(Values(result, "g"), Matrix{std::vector(8, 0.0)});
+  }
+  EXPECT_GT(half_applied, 0);
 }
 
 TEST_F(SimulatedGpu, RequestThatCannotFitFailsAlone) {

@@ -1,0 +1,120 @@
+"""Lookups while 100,000 rows a second are applied, beside the same without updates."""
+
+import argparse
+import contextlib
+import json
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from processes import start_sparch
+from safetensors.numpy import save_file
+from synthetic import sparch
+
+ROWS_PER_SECOND = 100_000
+
+
+def variant(source: Path, folder: Path, mutable: bool) -> Path:
+    folder.mkdir(parents=True)
+    (folder / "tables.safetensors").hardlink_to(source / "tables.safetensors")
+    config = (source / "model.pbtxt").read_text()
+    (folder / "model.pbtxt").write_text(
+        config.replace("tables {", f"tables {{ mutable: {str(mutable).lower()}")
+    )
+    return folder
+
+
+def prepare(folder: Path, count: int, rows: int) -> list[Path]:
+    """Publishes updates of random rows of every table, and takes them out of the log again."""
+    tables = json.loads(sparch("inspect", "--json", folder))["tables"]
+    random, each = np.random.default_rng(1), -(-rows // len(tables))
+    for _ in range(count):
+        tensors = {}
+        for table in tables:
+            tensors[f"{table['name']}.ids"] = random.choice(int(table["rows"]), each, replace=False)
+            tensors[f"{table['name']}.rows"] = random.random((each, int(table["dim"])), np.float32)
+        save_file(tensors, folder / "delta")
+        sparch("update", folder, folder / "delta")
+    (folder / "updates").rename(folder / "held")
+    (folder / "updates").mkdir()
+    return [folder / f"held/{number}.safetensors" for number in range(1, count + 1)]
+
+
+def release(files: list[Path], interval: float) -> None:
+    start = time.monotonic()
+    for i, path in enumerate(files):
+        time.sleep(max(start + (i + 0.5) * interval - time.monotonic(), 0))
+        path.rename(path.parents[1] / "updates" / path.name)
+
+
+def summarize(runs: dict[str, list[Any]]) -> dict[str, float]:
+    """Medians over the turns; of ratios, between neighbouring turns."""
+    if any(run["runs"][0]["errors"] for each in runs.values() for run in each):
+        raise SystemExit(f"some calls failed: {runs}")
+
+    def times(case: str, figure: str) -> Any:
+        return np.array([run["runs"][0]["milliseconds"][figure] for run in runs[case]])
+
+    figures = {f"{case}_{f}_ms": times(case, f) for case in runs for f in ("p50", "p99", "max")}
+    figures["p99_over_usual"] = times("updated", "p99") / times("mutable", "p99")
+    figures["p50_mutable_over_immutable"] = times("mutable", "p50") / times("immutable", "p50")
+    return {name: float(np.median(values)) for name, values in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run updates", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="smaller tables, and one short turn")
+    parser.add_argument("--per-second", type=int, default=1, help="updates that the rows come in")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    scale, turns, seconds = (0.02, 1, 1) if arguments.quick else (1, 9, 3)
+    per_turn = seconds * arguments.per_second
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        scratch = Path(name)
+        sparch("synth", "ranking", scratch / "source", "--scale", scale)
+        cases = "immutable", "mutable", "updated"
+        folders = [
+            variant(scratch / "source", scratch / case / "m", case != "immutable") for case in cases
+        ]
+        files = prepare(folders[2], turns * per_turn, ROWS_PER_SECOND // arguments.per_second)
+        servers = [
+            stack.enter_context(start_sparch(f.parent / "log", "--model", f, "--threads", 1))
+            for f in folders
+        ]
+        runs: dict[str, list[Any]] = {case: [] for case in cases}
+        for turn in range(turns):
+            for case, server in zip(cases, servers, strict=True):
+                due = files[turn * per_turn :][:per_turn] if case == "updated" else []
+                releaser = threading.Thread(target=release, args=(due, 1 / arguments.per_second))
+                releaser.start()
+                runs[case].append(
+                    json.loads(
+                        sparch(
+                            "bench",
+                            "--target",
+                            server.target,
+                            "--model",
+                            "m",
+                            "--seconds",
+                            seconds,
+                            "--json",
+                        )
+                    )
+                )
+                releaser.join()
+        time.sleep(1)
+        status = json.loads(sparch("status", "--target", servers[2].target, "--json"))
+        if int(status["versions"][0]["updates"]["sequence"]) != len(files):
+            raise SystemExit(f"the server did not keep up: {status}")
+    figures = summarize(runs)
+    if arguments.json:
+        print(json.dumps(figures))
+    else:
+        print(*(f"{name:28}{value:8.3f}" for name, value in figures.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+#include "server/models/follower.h"
+
+#include <filesystem>
+
+#include "base/status.h"
+#include "server/log.h"
+#include "sparse_arch/files/config.h"
+
+namespace sparch::server {
+namespace {
+
+constexpr std::string_view kOwnError = "error";
+
+// As in admin.proto.
+std::string_view KindOf(const absl::Status& status) {
+  if (absl::IsNotFound(status)) return "gap";
+  if (absl::IsFailedPrecondition(status)) return "wrong_base";
+  if (absl::IsOutOfRange(status)) return "too_large";
+  if (absl::IsInvalidArgument(status)) return "invalid";
+  if (absl::IsDataLoss(status)) return "damaged";
+  return absl::IsAborted(status) ? "rewritten" : kOwnError;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Follower>> Follower::Create(std::string label, ModelFolder folder,
+                                                           Engine& engine) {
+  std::map<size_t, std::string> checksums;
+  for (size_t t = 0; t < folder.tables.size(); ++t) {
+    folder.tables[t].set_reading({});
+    for (const Shard& shard : engine.shards(t)) {
+      if (shard.store == nullptr) checksums[t] = shard.resident.checksum;
+    }
+  }
+  const absl::StatusOr<std::string> base = BaseFingerprint(folder, checksums);
+  if (!base.ok()) return base.status();
+  return std::unique_ptr<Follower>(
+      new Follower(std::move(label), std::move(folder), *base, engine));
+}
+
+Follower::Follower(std::string label, ModelFolder folder, const std::string& base, Engine& engine)
+    : label_(std::move(label)),
+      folder_(std::move(folder)),
+      base_(base),
+      engine_(engine),
+      log_(folder_, base) {
+  std::error_code error;
+  const auto written = std::filesystem::last_write_time(Cat(folder_.path, "/", kConfigFile), error);
+  published_ = error ? Clock::now() : std::chrono::file_clock::to_sys(written);
+}
+
+absl::Status Follower::Poll(const std::stop_token& stop) {
+  const MutexLock following(log_mutex_);
+  const auto apply = [this](const Update& update, int64_t sequence) {
+    return engine_.Apply(update, sequence);
+  };
+  absl::Status outcome;
+  // One at a time, so that the status moves during a long replay.
+  for (int64_t before = -1; log_.sequence() > before && outcome.ok();) {
+    if (stop.stop_requested()) return absl::CancelledError("the server is stopping");
+    before = log_.sequence();
+    outcome = log_.CatchUp(apply, before + 1);
+    const MutexLock lock(status_mutex_);
+    if (!outcome.ok() && (outcome.code() != blocked_.code() || log_.sequence() != sequence_))
+      Log(Level::kWarning,
+          Cat(label_, " stays at update ", log_.sequence(), ": ", outcome.message()));
+    blocked_ = outcome;
+    sequence_ = log_.sequence();
+    if (sequence_ > 0)
+      published_ = Clock::time_point(std::chrono::milliseconds(log_.stamp().published_ms));
+  }
+  return KindOf(outcome) == kOwnError ? outcome : absl::OkStatus();
+}
+
+v1::UpdateStatus Follower::status() const {
+  const MutexLock lock(status_mutex_);
+  v1::UpdateStatus status;
+  status.set_sequence(sequence_);
+  status.set_age_seconds(
+      std::max(std::chrono::duration<double>(Clock::now() - published_).count(), 0.0));
+  if (blocked_.ok()) return status;
+  status.set_blocked(std::string(KindOf(blocked_)));
+  status.set_reason(Escape(std::string(blocked_.message())));
+  return status;
+}
+
+absl::StatusOr<Learner::Step> Follower::Learn(const Request& request,
+                                              std::span<const float> gradients,
+                                              const Learner::Rates& rates, const Context& context) {
+  const MutexLock lock(learner_mutex_);
+  if (learner_ == nullptr) {
+    auto opened = Learner::Open(folder_, base_, context.limits.value_or(Limits()));
+    if (!opened.ok()) return opened.status();
+    learner_ = *std::move(opened);
+  }
+  absl::StatusOr<Learner::Step> step = learner_->Learn(request, gradients, rates, context);
+  // The step is durable whether or not this server can apply it now.
+  if (step.ok()) Poll().IgnoreError();
+  return step;
+}
+
+}  // namespace sparch::server

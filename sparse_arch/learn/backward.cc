@@ -1,0 +1,181 @@
+#include "sparse_arch/learn/backward.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "base/status.h"
+#include "sparse_arch/batch/inputs.h"
+#include "sparse_arch/batch/output_layout.h"
+#include "sparse_arch/batch/resolve.h"
+
+namespace sparch {
+namespace {
+
+// One reading of a row. Its key numbers the rows of all tables together.
+struct Use {
+  uint64_t key;
+  const float* gradient;  // of its bag
+  float weight;
+};
+
+// Stable, so that a row's gradients are added in the request's order.
+void RadixSort(std::vector<Use>& uses, int bits) {
+  constexpr int kDigitBits = 11;
+  std::vector<Use> sorted(uses.size());
+  for (int shift = 0; shift < bits; shift += kDigitBits) {
+    const auto digit = [shift](const Use& use) { return (use.key >> shift) % (1 << kDigitBits); };
+    std::vector<size_t> starts(1 << kDigitBits);
+    for (const Use& use : uses) ++starts[digit(use)];
+    std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), size_t{0});
+    for (const Use& use : uses) sorted[starts[digit(use)]++] = use;
+    uses.swap(sorted);
+  }
+}
+
+class Pass {
+ public:
+  explicit Pass(const Model& model) : model_(model), schema_(model.schema), first_keys_{0} {
+    for (const TableInfo& table : schema_.tables)
+      first_keys_.push_back(first_keys_.back() + static_cast<uint64_t>(table.rows));
+  }
+
+  absl::StatusOr<std::vector<RowGradients>> Run(const Request& request,
+                                                std::span<const float> gradients) {
+    absl::Status status = Forward(request);
+    if (status.ok()) status = SplitByOutput(gradients);
+    if (!status.ok()) return status;
+    for (size_t step = 0; step < bags_.size(); ++step) AddUses(plan_.steps()[step], bags_[step]);
+    RadixSort(uses_, static_cast<int>(std::bit_width(first_keys_.back())));
+    return SumByRow();
+  }
+
+ private:
+  // The same checks, and the same rows, as serving the request.
+  absl::Status Forward(const Request& request) {
+    if (request.top_k.k != 0) return Invalid("a gradient step cannot go through a top k");
+    const auto from_head = [&](std::string_view name) {
+      return schema_.head_output_index.Find(name).has_value();
+    };
+    if (std::ranges::any_of(request.outputs, from_head) ||
+        (!schema_.head_outputs.empty() && request.outputs.empty() && request.groups.empty())) {
+      return Invalid(
+          "a gradient step cannot go through the head; name groups or keys as the outputs");
+    }
+    Stats stats{.features = std::vector<FeatureStats>(schema_.features.size())};
+    absl::Status status = plan_.Compile(schema_, request.outputs, request.groups);
+    if (status.ok()) status = inputs_.Read(schema_, request, model_.limits, arena_, stats);
+    bags_.resize(plan_.steps().size());
+    for (size_t i = 0; i < bags_.size() && status.ok(); ++i) {
+      const Plan::Step& step = plan_.steps()[i];
+      if (!inputs_.IsNeeded(schema_, plan_, step)) continue;
+      ResolveCounts counts;
+      status = inputs_.BagsFor(schema_, schema_.lookups[step.lookup], bags_[i]);
+      if (status.ok()) status = Resolve(model_, step.lookup, arena_, bags_[i], counts);
+    }
+    return status.ok()
+               ? layout_.Compute(schema_, plan_, inputs_, bags_, DataType::kFp32, model_.limits)
+               : status;
+  }
+
+  absl::Status SplitByOutput(std::span<const float> gradients) {
+    size_t total = 0;
+    std::string shapes;
+    for (uint32_t i = 0; i < plan_.outputs().size(); ++i) {
+      const Plan::Output& output = plan_.outputs()[i];
+      by_output_.push_back(gradients.data() + std::min(total, gradients.size()));
+      total += layout_.rows(i) * output.columns;
+      if (i < 8)
+        shapes += Cat(i > 0 ? ", " : "", Quote(output.name), " [", layout_.rows(i), ", ",
+                      output.columns, "]");
+    }
+    if (total == gradients.size()) return absl::OkStatus();
+    return Invalid("there are ", gradients.size(), " gradients, but the outputs have ", total,
+                   " values: ", shapes);
+  }
+
+  // Of each bag: the sum over the places that it went to, and over the candidates that it was
+  // repeated for.
+  std::span<const float> BagGradients(const Plan::Step& step, uint32_t bags) {
+    const Lookup& lookup = schema_.lookups[step.lookup];
+    const size_t dim = schema_.tables[lookup.table].dim;
+    const std::span<float> sums = arena_.Allocate<float>(bags * dim);
+    std::ranges::fill(sums, 0);
+    for (const Plan::Place& place : step.places) {
+      const Plan::Output& output = plan_.outputs()[place.output];
+      const bool repeated = schema_.features[lookup.feature].request_only && !output.request_only;
+      const auto first_row = [&](uint32_t bag) {
+        return repeated ? inputs_.first_candidates()[bag] : bag;
+      };
+      for (uint32_t bag = 0; bag < bags; ++bag) {
+        for (size_t row = first_row(bag); row < first_row(bag + 1); ++row) {
+          const float* gradient = by_output_[place.output] + row * output.columns + place.column;
+          for (size_t c = 0; c < dim; ++c) sums[bag * dim + c] += gradient[c];
+        }
+      }
+    }
+    return sums;
+  }
+
+  void AddUses(const Plan::Step& step, Bags bags) {
+    const Lookup& lookup = schema_.lookups[step.lookup];
+    const TableInfo& table = schema_.tables[lookup.table];
+    if (!table.is_mutable) return;
+    if (lookup.pooling == Pooling::kNone) bags = SequenceAsBags(bags, lookup.padded_length, arena_);
+    const std::span<const float> gradients = BagGradients(step, bags.num_bags);
+    for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
+      const auto share =
+          static_cast<float>(lookup.pooling == Pooling::kMean ? BagLength(bags, bag) : 1);
+      for (uint32_t i = BagStart(bags, bag); i < BagStart(bags, bag + 1); ++i) {
+        const int64_t row = IdAt(bags, i);
+        if (row == kSkippedId) continue;
+        uses_.push_back({first_keys_[lookup.table] + static_cast<uint64_t>(row),
+                         &gradients[size_t{bag} * table.dim],
+                         (bags.weights != nullptr ? bags.weights[i] : 1) / share});
+      }
+    }
+  }
+
+  absl::StatusOr<std::vector<RowGradients>> SumByRow() const {
+    std::vector<RowGradients> tables;
+    size_t table = 0;
+    size_t values = 0;
+    for (size_t i = 0; i < uses_.size(); ++i) {
+      const Use& use = uses_[i];
+      while (use.key >= first_keys_[table + 1]) ++table;
+      if (tables.empty() || tables.back().table != table) tables.push_back({table});
+      RowGradients& out = tables.back();
+      const size_t dim = schema_.tables[table].dim;
+      if (i == 0 || use.key != uses_[i - 1].key) {
+        if ((values += dim) * sizeof(float) > kMaxUpdateBytes)
+          return Invalid("the step's rows are over an update's limit of ",
+                         FormatBytes(kMaxUpdateBytes));
+        out.rows.push_back(static_cast<int64_t>(use.key - first_keys_[table]));
+        out.values.resize(out.values.size() + dim);
+      }
+      float* sum = &out.values[out.values.size() - dim];
+      for (size_t c = 0; c < dim; ++c) sum[c] += use.weight * use.gradient[c];
+    }
+    return tables;
+  }
+
+  const Model& model_;
+  const Schema& schema_;
+  std::vector<uint64_t> first_keys_;  // of each table, and their end
+  Arena arena_;
+  Plan plan_;
+  Inputs inputs_;
+  OutputLayout layout_;
+  std::vector<Bags> bags_;  // per step
+  std::vector<const float*> by_output_;
+  std::vector<Use> uses_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<RowGradients>> Backward(const Model& model, const Request& request,
+                                                   std::span<const float> gradients) {
+  return Pass(model).Run(request, gradients);
+}
+
+}  // namespace sparch

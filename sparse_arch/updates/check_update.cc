@@ -1,0 +1,240 @@
+#include "sparse_arch/updates/check_update.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "kernels/quantize.h"
+#include "sparse_arch/files/config.h"
+#include "sparse_arch/files/safetensors.h"
+#include "sparse_arch/head/head.h"
+
+namespace sparch {
+namespace {
+
+constexpr std::array<std::string_view, 6> kParts = {"ids",       "rows",      "state",
+                                                    "evict_ids", "admit_ids", "admit_rows"};
+
+// One table's tensors, by the end of their names.
+using Parts = std::map<std::string_view, const UpdateTensor*>;
+
+std::string Describe(const UpdateTensor& tensor) {
+  return Cat(Escape(tensor.dtype), " [", absl::StrJoin(tensor.shape, ", "), "]");
+}
+
+template <typename T>
+std::vector<T> Values(const UpdateTensor& tensor) {
+  std::vector<T> values(tensor.bytes.size() / sizeof(T));
+  std::ranges::copy(tensor.bytes, reinterpret_cast<std::byte*>(values.data()));
+  return values;
+}
+
+class TableChecker {
+ public:
+  TableChecker(const Schema& schema, size_t table, const Parts& parts)
+      : schema_(schema), info_(schema.tables[table]), parts_(parts), update_{table} {}
+
+  absl::StatusOr<TableUpdate> Run() && {
+    if (!info_.is_mutable) return Invalid("it is not marked `mutable: true`");
+    absl::Status status = ReadRows();
+    if (status.ok()) status = ReadIdMap();
+    if (!status.ok()) return status;
+    return std::move(update_);
+  }
+
+ private:
+  absl::Status ReadIntegers(std::string_view part, std::vector<int64_t>& out) const {
+    if (!parts_.contains(part)) return absl::OkStatus();
+    const UpdateTensor& tensor = *parts_.at(part);
+    if (tensor.shape.size() != 1 || (tensor.dtype != "I64" && tensor.dtype != "I32"))
+      return Invalid("its ", part, " are ", Describe(tensor), ", not one dimension of I64 or I32");
+    if (tensor.dtype == "I64") {
+      out = Values<int64_t>(tensor);
+    } else {
+      std::ranges::copy(Values<int32_t>(tensor), std::back_inserter(out));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadRows() {
+    if (parts_.contains("ids") != parts_.contains("rows") ||
+        (parts_.contains("state") && !parts_.contains("ids")))
+      return Invalid("it needs both ids and rows");
+    if (!parts_.contains("ids")) return absl::OkStatus();
+    std::vector<int64_t> ids;
+    absl::Status status = ReadIntegers("ids", ids);
+    if (status.ok()) status = CheckShapes(ids.size());
+    if (!status.ok()) return status;
+    std::vector<uint32_t> order(ids.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (!std::ranges::is_sorted(ids))
+      std::ranges::sort(order, {}, [&](uint32_t i) { return ids[i]; });
+    update_.weights.reserve(ids.size() * row_bytes_);
+    for (size_t i = 0; i < order.size() && status.ok(); ++i) {
+      const int64_t id = ids[order[i]];
+      if (i == 0 || id != ids[order[i - 1]]) {
+        status = AddRow(id, order[i]);
+      } else if (!AreSame(order[i], order[i - 1])) {
+        status = Invalid("id ", id, " is listed twice, with different values");
+      }
+    }
+    return status;
+  }
+
+  absl::Status CheckShapes(size_t count) {
+    rows_ = parts_.at("rows");
+    for (const RowFormat format : {RowFormat::kFp32, RowFormat::kFp16, RowFormat::kBf16}) {
+      if (rows_->dtype == DtypeOf(format)) given_format_ = format;
+    }
+    const auto has_width = [&](const UpdateTensor& tensor, uint64_t width) {
+      return tensor.shape == std::vector<uint64_t>{count, width};
+    };
+    const bool packed = rows_->dtype == "U8" && !IsFloat(info_.format) &&
+                        (has_width(*rows_, row_bytes_) ||
+                         (info_.state_offset == 0 && has_width(*rows_, info_.stride)));
+    if (!packed && !(IsFloat(given_format_) && has_width(*rows_, info_.dim))) {
+      return Invalid("its rows are ", Describe(*rows_), ", but ", count, " ids of dim ", info_.dim,
+                     " need floats [", count, ", ", info_.dim, "]",
+                     IsFloat(info_.format) ? "" : Cat(" or U8 [", count, ", ", row_bytes_, "]"));
+    }
+    if (packed) given_format_ = info_.format;
+    if (!parts_.contains("state")) return absl::OkStatus();
+    state_ = parts_.at("state");
+    const size_t values = info_.state_values().value_or(0);
+    if (values == 0) return Invalid("it has state, but the table's optimizer is SGD or unknown");
+    if (state_->dtype == "F32" && has_width(*state_, values)) return absl::OkStatus();
+    return Invalid("its state is ", Describe(*state_), ", not F32 [", count, ", ", values, "]");
+  }
+
+  static std::span<const std::byte> RowOf(const UpdateTensor& tensor, size_t index) {
+    const size_t size = tensor.bytes.size() / tensor.shape[0];
+    return tensor.bytes.subspan(index * size, size);
+  }
+
+  bool AreSame(size_t a, size_t b) const {
+    return std::ranges::equal(RowOf(*rows_, a), RowOf(*rows_, b)) &&
+           (state_ == nullptr || std::ranges::equal(RowOf(*state_, a), RowOf(*state_, b)));
+  }
+
+  absl::Status AddRow(int64_t id, size_t index) {
+    if (id < 0 || id >= info_.rows) {
+      return Invalid("id ", id, " is outside its ", info_.rows, " rows",
+                     info_.has_id_map ? "; in an update, ids are row numbers" : "");
+    }
+    update_.rows.push_back(id);
+    update_.weights.resize(update_.weights.size() + row_bytes_);
+    std::byte* to = &update_.weights[update_.weights.size() - row_bytes_];
+    const std::byte* from = RowOf(*rows_, index).data();
+    bool finite = true;
+    if (IsFloat(given_format_)) {
+      DecodeFloatRow(given_format_, from, values_);
+      finite = EncodeRow(values_, info_.format, to);
+    } else {
+      std::copy_n(from, row_bytes_, to);
+      // The exponents of the fp16 scale and bias.
+      for (size_t at = 1; at < HeaderBytes(info_.format); at += 2)
+        finite &= (to[at] & std::byte{0x7C}) != std::byte{0x7C};
+    }
+    if (!finite) {
+      return Invalid("the row of id ", id, " has a value that is not finite, or too large for ",
+                     v1::RowFormat_Name(ToProto(info_.format)));
+    }
+    if (state_ == nullptr) return absl::OkStatus();
+    update_.state.resize(update_.state.size() + state_->shape[1]);
+    const std::span state = std::span(update_.state).last(state_->shape[1]);
+    DecodeFloatRow(RowFormat::kFp32, RowOf(*state_, index).data(), state);
+    if (std::ranges::all_of(state, [](float value) { return std::isfinite(value); }))
+      return absl::OkStatus();
+    return Invalid("the state of id ", id, " has a value that is not finite");
+  }
+
+  absl::Status ReadIdMap() {
+    absl::Status status = ReadIntegers("evict_ids", update_.evict_ids);
+    status.Update(ReadIntegers("admit_ids", update_.admit_ids));
+    status.Update(ReadIntegers("admit_rows", update_.admit_rows));
+    if (!status.ok()) return status;
+    if (!info_.has_id_map && update_.evict_ids.size() + update_.admit_ids.size() > 0)
+      return Invalid("it has no id map to change");
+    if (auto built = IdMap::Build(update_.admit_ids, update_.admit_rows, info_.rows); !built.ok())
+      return At(built.status(), "admit_ids");
+    if (info_.unknown_row || info_.out_of_range == OutOfRange::kModulo) return absl::OkStatus();
+    for (const Lookup& lookup : schema_.lookups) {
+      if (lookup.table != update_.table || !lookup.default_id) continue;
+      if (std::ranges::count(update_.evict_ids, *lookup.default_id) > 0 &&
+          std::ranges::count(update_.admit_ids, *lookup.default_id) == 0)
+        return Invalid("it evicts id ", *lookup.default_id, ", which is a lookup's default_id");
+    }
+    return absl::OkStatus();
+  }
+
+  const Schema& schema_;
+  const TableInfo& info_;
+  const Parts& parts_;
+  TableUpdate update_;
+  const size_t row_bytes_ = RowBytes(info_.format, info_.dim);
+  const UpdateTensor* rows_ = nullptr;
+  const UpdateTensor* state_ = nullptr;
+  RowFormat given_format_ = RowFormat::kFp8;  // not a float one until it is known to be
+  std::vector<float> values_ = std::vector<float>(info_.dim);
+};
+
+// Callers have the model's metadata, so a new head must keep to it.
+absl::Status CheckHead(const UpdateTensor& tensor, const ModelFolder& folder, Update& update) {
+  if (folder.head == nullptr) return Invalid("the model has none to replace");
+  if (tensor.dtype != "U8" || tensor.shape.size() != 1)
+    return Invalid("it is ", Describe(tensor), ", not the U8 bytes of an ONNX file");
+  auto graph = Graph::Load(tensor.bytes, folder.path, folder.head_provider);
+  if (!graph.ok()) return graph.status();
+  const Schema& old = folder.schema;
+  Schema schema = old;
+  schema.head_outputs.clear();
+  schema.head_output_index = {};
+  const absl::StatusOr<std::shared_ptr<const Head>> head = Head::Bind(*std::move(graph), schema);
+  if (!head.ok()) return head.status();
+  if (schema.head_outputs != old.head_outputs)
+    return Invalid("its outputs differ from the model's in name, order or shape");
+  if (!std::ranges::includes(old.head_features, schema.head_features) ||
+      !std::ranges::equal(old.dense, schema.dense, {}, &DenseFeature::used, &DenseFeature::used)) {
+    return Invalid("it needs a feature that the model's head does not");
+  }
+  update.head = *head;
+  update.head_bytes.assign(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Update> CheckUpdate(const UpdateTensors& tensors, const ModelFolder& folder) {
+  const Schema& schema = folder.schema;
+  NameIndex index;
+  for (const TableInfo& table : schema.tables) index.Add(table.name);
+  std::map<size_t, Parts> by_table;
+  for (const auto& [name, tensor] : tensors) {
+    if (name == "head") continue;
+    const size_t dot = name.rfind('.');
+    const std::string_view part = std::string_view(name).substr(dot + 1);
+    if (dot == std::string::npos || std::ranges::count(kParts, part) == 0) {
+      return Invalid("tensor ", Quote(name),
+                     " is not \"head\", or a table's name and then .ids, .rows, .state, "
+                     ".evict_ids, .admit_ids or .admit_rows");
+    }
+    const std::optional<uint32_t> table = index.Find(std::string_view(name).substr(0, dot));
+    if (!table) return Invalid("the model has no table ", Quote(name.substr(0, dot)));
+    by_table[*table][part] = &tensor;
+  }
+  Update update;
+  for (const auto& [table, parts] : by_table) {
+    absl::StatusOr<TableUpdate> checked = TableChecker(schema, table, parts).Run();
+    if (!checked.ok()) return At(checked.status(), "table ", Quote(schema.tables[table].name));
+    update.tables.push_back(*std::move(checked));
+  }
+  if (tensors.contains("head")) {
+    if (auto status = CheckHead(tensors.at("head"), folder, update); !status.ok())
+      return At(status, "head");
+  }
+  return update;
+}
+
+}  // namespace sparch
