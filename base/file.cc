@@ -11,6 +11,7 @@
 #include <memory>
 
 #include "absl/strings/ascii.h"
+#include "base/move_all.h"
 #include "base/status.h"
 
 namespace sparch {
@@ -56,15 +57,11 @@ File::~File() {
 }
 
 absl::Status File::ReadAt(uint64_t offset, std::span<std::byte> out) const {
-  while (!out.empty()) {
-    const ssize_t count = pread(fd_, out.data(), out.size(), static_cast<off_t>(offset));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return ErrnoError(path_);
-    if (count == 0) return absl::DataLossError(Cat(path_, ": truncated at byte ", offset));
-    out = out.subspan(static_cast<size_t>(count));
-    offset += static_cast<uint64_t>(count);
-  }
-  return absl::OkStatus();
+  const ssize_t count = MoveAll(pread, fd_, offset, out);
+  if (count < 0) return ErrnoError(path_);
+  if (count == std::ssize(out)) return absl::OkStatus();
+  return absl::DataLossError(
+      Cat(path_, ": truncated at byte ", offset + static_cast<uint64_t>(count)));
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it changes the file

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from processes import start_sparch
@@ -25,7 +26,11 @@ def write_mapped(folder: Path, rows: int) -> Path:
     """Narrow rows with an id map, and optimizer state that serving leaves out."""
     folder.mkdir()
     numbers = np.arange(rows)
-    tensors = {"t": np.ones((rows, 32), np.float32), "ids": numbers * 7919, "rows": numbers}
+    tensors: dict[str, Any] = {
+        "t": np.ones((rows, 32), np.float32),
+        "ids": numbers * 7919,
+        "rows": numbers,
+    }
     save_file(tensors, folder / "tables.safetensors")
     (folder / "model.pbtxt").write_text(
         "format_version: 1 collections { name: 'c' lookups { feature: 'f' table: 't' } }"

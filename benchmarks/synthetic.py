@@ -11,12 +11,14 @@ import torch
 BUILD = Path(os.environ.get("SPARCH_BUILD", Path(__file__).resolve().parents[1] / "build/release"))
 
 
-def sparch(*arguments: object) -> bytes:
+def sparch(*arguments: object, quiet: bool = False) -> bytes:
     environment = dict(os.environ)
     if libraries := environment.get("SPARCH_LIBRARY_PATH"):
         environment["LD_LIBRARY_PATH"] = libraries
     command = [str(BUILD / "bin/sparch"), *map(str, arguments)]
-    return subprocess.check_output(command, env=environment)
+    return subprocess.check_output(
+        command, env=environment, stderr=subprocess.PIPE if quiet else None
+    )
 
 
 @dataclass

@@ -32,7 +32,7 @@ def prepare(folder: Path, count: int, rows: int) -> list[Path]:
     tables = json.loads(sparch("inspect", "--json", folder))["tables"]
     random, each = np.random.default_rng(1), -(-rows // len(tables))
     for _ in range(count):
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for table in tables:
             tensors[f"{table['name']}.ids"] = random.choice(int(table["rows"]), each, replace=False)
             tensors[f"{table['name']}.rows"] = random.random((each, int(table["dim"])), np.float32)

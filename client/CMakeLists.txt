@@ -3,5 +3,7 @@ sparch_library(sparch_client
   PUBLIC sparch_base sparch_admin_proto sparch_inference_proto
   PRIVATE sparch_admin_grpc sparch_inference_grpc)
 
-add_subdirectory(score)
-add_subdirectory(cli)
+if(SPARCH_PROGRAMS)
+  add_subdirectory(score)
+  add_subdirectory(cli)
+endif()

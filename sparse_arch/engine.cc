@@ -1,5 +1,7 @@
 #include "sparse_arch/engine.h"
 
+#include <thread>
+
 #include "base/status.h"
 #include "sparse_arch/batch/batch.h"
 #include "sparse_arch/batch/load_model.h"
@@ -126,18 +128,23 @@ absl::Status Engine::Apply(const Update& update, int64_t sequence) {
   if (!state_->is_mutable) return Invalid("the model has no mutable table");
   absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, state_->model);
   if (!staged.ok()) return staged.status();
-  absl::Status status;
-  const std::vector<ReadGate::Resume> parked = state_->gate.Write([&] {
-    status = staged->Apply();
-    if (status.ok()) state_->sequence = sequence;
-    state_->half_applied = status.ok()
-                               ? status
-                               : absl::UnavailableError(Cat(
-                                     "update ", sequence, " is half applied: ", status.message()));
-  });
-  for (const ReadGate::Resume& resume : parked)
-    state_->model.defer ? state_->model.defer(resume) : resume();
-  return status;
+  std::optional<absl::Status> outcome;
+  const auto change = [&] {
+    outcome = staged->Apply();
+    if (outcome->ok()) state_->sequence = sequence;
+    state_->half_applied =
+        outcome->ok() ? *outcome
+                      : absl::UnavailableError(
+                            Cat("update ", sequence, " is half applied: ", outcome->message()));
+  };
+  // A run that waits for a store may stay long. The others are then held up a fifth of the time at
+  // most.
+  for (std::chrono::milliseconds patience(25);; patience *= 2) {
+    for (const ReadGate::Resume& resume : state_->gate.Write(patience, change))
+      state_->model.defer ? state_->model.defer(resume) : resume();
+    if (outcome) return *outcome;
+    std::this_thread::sleep_for(4 * patience);
+  }
 }
 
 }  // namespace sparch

@@ -13,6 +13,12 @@
 namespace sparch {
 
 struct Tensor {
+  // T must suit `type`.
+  template <typename T>
+  std::span<const T> As() const {
+    return {reinterpret_cast<const T*>(data.data()), data.size() / sizeof(T)};
+  }
+
   std::string_view name;
   DataType type = DataType::kFp32;
   // The shape is [rows] for the lengths of a sequence, [rows, steps, columns] for a padded

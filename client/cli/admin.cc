@@ -51,6 +51,8 @@ absl::Status CallEach(const AdminOptions& options, const Call& call, int64_t onl
                     : absl::Status(outcome.code(), Cat(outcome.message(), "; ", failure.message()));
       continue;
     }
+    if (options.ready && !status->ready())
+      outcome.Update(absl::UnavailableError(Cat(Escape(target), " is not ready")));
     auto& versions = *status->mutable_versions();
     const auto other = [&](const v1::VersionStatus& version) {
       return (!options.remote.model.empty() && version.model() != options.remote.model) ||

@@ -30,6 +30,7 @@ struct Remote {
 struct AdminOptions {
   Remote remote;
   std::string token_file;
+  bool ready = false;  // a server that is not is an error
   bool json = false;
 };
 absl::Status ShowStatus(const AdminOptions& options, std::ostream& out);
@@ -111,6 +112,7 @@ absl::Status Rows(const RowsOptions& options, std::ostream& out);
 struct PublishOptions {
   std::string folder;
   std::string file;
+  bool rebase = false;
 };
 absl::Status Publish(const PublishOptions& options, std::ostream& out);
 

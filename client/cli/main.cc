@@ -51,7 +51,11 @@ void AddAdmin(CLI::App& parent, absl::Status& status) {
     app.get_option("--target")
         ->description("HOST:PORT or unix:PATH; several, with commas, all get the call");
     app.add_flag("--json", options.json, "Print one line of JSON per server");
-    if (command == &ShowStatus) continue;
+    app.footer(Cat("Example: sparch ", name, " --target 127.0.0.1:8001 --model ranker"));
+    if (command == &ShowStatus) {
+      app.add_flag("--ready", options.ready, "Fail unless every server is ready");
+      continue;
+    }
     app.get_option("--model")->required();
     app.get_option("--model-version")->description("By default the whole model");
     app.add_option("--token-file", options.token_file, "Holds the server's admin token")
@@ -62,6 +66,7 @@ void AddAdmin(CLI::App& parent, absl::Status& status) {
 void AddPredict(CLI::App& parent, absl::Status& status) {
   auto [app, options] =
       AddCommand(parent, "predict", "Send one JSON request and print the reply", Predict, status);
+  app.footer("Example: sparch predict --target 127.0.0.1:8001 --model ranker request.json");
   app.add_option("FILE", options.file, "The request; - is standard input")->required();
   AddRemoteFlags(app, options.remote);
   app.get_option("--model")->required();
@@ -127,6 +132,7 @@ void AddScore(CLI::App& parent, absl::Status& status) {
 void AddInspect(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "inspect", "Show a model's tables, features, outputs and columns", Inspect, status);
+  app.footer("Example: sparch inspect models/ranker/1");
   AddRemoteFlags(app, options.remote);
   app.add_option("DIR", options.folder, "A model folder; without one, the server is asked")
       ->excludes("--target", "--model", "--model-version");
@@ -136,12 +142,14 @@ void AddInspect(CLI::App& parent, absl::Status& status) {
 void AddVerify(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "verify", "Check a model's checksums and replay its golden requests", Verify, status);
+  app.footer("Example: sparch verify models/ranker/1");
   app.add_option("DIR", options.folder, "A model folder")->required();
 }
 
 void AddQuantize(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "quantize", "Copy a model with its float tables in another format", Quantize, status);
+  app.footer("Example: sparch quantize ranker ranker-int8 --format int8");
   app.add_option("SOURCE", options.source, "A model folder")->required();
   app.add_option("DIR", options.folder, "The folder to create")->required();
   app.add_option("--format", options.format, "The new format")
@@ -209,6 +217,8 @@ void AddUpdate(CLI::App& parent, absl::Status& status) {
   app.add_option("DIR", options.folder, "A model folder")->required();
   app.add_option("FILE", options.file, "Safetensors, with <table>.ids and <table>.rows")
       ->required();
+  app.add_flag("--rebase", options.rebase,
+               "Take it even if it was made for another base, as after a snapshot");
 }
 
 void AddSnapshot(CLI::App& parent, absl::Status& status) {
@@ -224,6 +234,7 @@ void AddSnapshot(CLI::App& parent, absl::Status& status) {
 void AddBench(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "bench", "Put load on a server, and report latency and errors", Bench, status);
+  app.footer("Example: sparch bench --target 127.0.0.1:8001 --model ranker --p99 10");
   AddRemoteFlags(app, options.remote);
   app.get_option("--model")->required();
   CLI::Option* file =
@@ -254,6 +265,7 @@ void AddBench(CLI::App& parent, absl::Status& status) {
 void AddSynth(CLI::App& parent, absl::Status& status) {
   auto [app, options] = AddCommand(
       parent, "synth", "Write a model with random rows, and a request for it", Synth, status);
+  app.footer("Example: sparch synth ranking demo --scale 0.02");
   app.add_option("WORKLOAD", options.workload, "Its shape")
       ->required()
       ->check(CLI::IsMember(WorkloadNames()));
@@ -267,6 +279,7 @@ void AddSynth(CLI::App& parent, absl::Status& status) {
 int Main(int argc, char** argv) {
   CLI::App app("Calls sparch servers, and works with model folders.", "sparch");
   app.set_version_flag("--version", Version(score::ArrowLibrary()));
+  app.footer("Example: sparch predict --help");
   app.require_subcommand(1);
   absl::Status status;
   AddPredict(app, status);

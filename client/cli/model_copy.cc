@@ -111,6 +111,8 @@ class Tensors {
     Conversion& conversion = conversions_.emplace_back(file, rewrite);
     table.set_format(ToProto(conversion.format()));
     table.set_dim(file.info().dim);
+    if (table.source().empty())
+      table.set_source(table.tensor().empty() ? table.name() : table.tensor());
     table.clear_file();
     table.clear_tensor();
     table.clear_checksum();
@@ -136,6 +138,7 @@ class Tensors {
 
   template <typename Reference>
   void Add(Reference& reference, TensorToWrite tensor) {
+    if (reference.source().empty()) reference.set_source(reference.tensor());
     reference.clear_file();
     reference.set_tensor(tensor.name);
     checksums_.push_back(reference.mutable_checksum());

@@ -22,9 +22,11 @@ absl::Status Publish(const PublishOptions& options, std::ostream& out) {
 
   const absl::StatusOr<std::string> base = BaseFingerprint(*folder);
   if (!base.ok()) return base.status();
-  if (!stamp->base.empty() && stamp->base != *base && stamp->base != folder->schema.fingerprint) {
+  if (!options.rebase && !stamp->base.empty() && stamp->base != *base &&
+      stamp->base != folder->schema.fingerprint) {
     return absl::FailedPreconditionError(Cat(file->path(), ": it was made for the base model ",
-                                             Quote(stamp->base), ", but this one is ", *base));
+                                             Quote(stamp->base), ", but this one is ", *base,
+                                             "; if this is a snapshot of that, use --rebase"));
   }
   const absl::StatusOr<int64_t> sequence = PublishUpdate(*folder, *base, *update);
   if (!sequence.ok()) return sequence.status();

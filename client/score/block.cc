@@ -8,11 +8,6 @@
 namespace sparch::score {
 namespace {
 
-template <typename T>
-std::span<const T> View(const Tensor& tensor) {
-  return {reinterpret_cast<const T*>(tensor.data.data()), tensor.data.size() / sizeof(T)};
-}
-
 void Append(const Layout& layout, std::span<const int32_t> counts, const Result& result,
             Block& block) {
   auto tensor = result.outputs.begin();
@@ -20,8 +15,8 @@ void Append(const Layout& layout, std::span<const int32_t> counts, const Result&
     const Layout::Output& output = layout.outputs[o];
     const Tensor& data = *tensor++;
     const std::span<const int32_t> lengths =
-        output.sequence ? View<int32_t>(*tensor++) : std::span<const int32_t>();
-    const std::span<const float> floats = View<float>(data);
+        output.sequence ? tensor++->As<int32_t>() : std::span<const int32_t>();
+    const std::span<const float> floats = data.As<float>();
     const bool jagged = output.sequence && data.rank == 2;
     const size_t bags = jagged ? lengths.size() : static_cast<size_t>(data.rows);
     Block::Values& values = block.outputs[o];

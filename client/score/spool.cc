@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/file.h"
+#include "base/move_all.h"
 #include "base/status.h"
 
 namespace sparch::score {
@@ -19,14 +20,7 @@ namespace fs = std::filesystem;
 constexpr int kFormatVersion = 1;
 
 bool WriteAt(int fd, uint64_t offset, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = pwrite(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return false;
-    offset += count;
-    bytes.remove_prefix(count);
-  }
-  return true;
+  return MoveAll(pwrite, fd, offset, std::span(bytes)) == std::ssize(bytes);
 }
 
 absl::Status SyncAndRename(const std::string& from, const std::string& to) {

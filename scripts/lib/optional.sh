@@ -34,7 +34,7 @@ fetch_arrow() {
 optional_flags() {
   local onnxruntime=OFF arrow=OFF
   # The other presets are for code that needs neither, or for a bundle that must stay small.
-  if [[ $1 =~ ^(release|asan)$ && ${SPARCH_OPTIONAL:-on} != off ]]; then
+  if [[ $1 =~ ^(release|asan|deb)$ && ${SPARCH_OPTIONAL:-on} != off ]]; then
     onnxruntime=$(fetch_onnxruntime)
     arrow=$(fetch_arrow)
   fi

@@ -49,7 +49,7 @@ Follower::Follower(std::string label, ModelFolder folder, const std::string& bas
   published_ = error ? Clock::now() : std::chrono::file_clock::to_sys(written);
 }
 
-absl::Status Follower::Poll(const std::stop_token& stop) {
+absl::Status Follower::Poll(const std::stop_token& stop, Context::Clock::time_point until) {
   const MutexLock following(log_mutex_);
   const auto apply = [this](const Update& update, int64_t sequence) {
     return engine_.Apply(update, sequence);
@@ -58,6 +58,8 @@ absl::Status Follower::Poll(const std::stop_token& stop) {
   // One at a time, so that the status moves during a long replay.
   for (int64_t before = -1; log_.sequence() > before && outcome.ok();) {
     if (stop.stop_requested()) return absl::CancelledError("the server is stopping");
+    if (before >= 0 && Context::Clock::now() > until)
+      return absl::DeadlineExceededError("there may be more");
     before = log_.sequence();
     outcome = log_.CatchUp(apply, before + 1);
     const MutexLock lock(status_mutex_);

@@ -23,7 +23,9 @@ class Follower {
 
   // Applies what is new. If the log is at fault that only shows in the status, because every
   // replica stops at the same place; an error means that this one is behind the others.
-  absl::Status Poll(const std::stop_token& stop = {});
+  // It starts no update after `until`, and then gives DEADLINE_EXCEEDED.
+  absl::Status Poll(const std::stop_token& stop = {},
+                    Context::Clock::time_point until = Context::Clock::time_point::max());
 
   v1::UpdateStatus status() const;
 

@@ -219,12 +219,19 @@ class Loader::Attempt {
 
   // Null if it has no mutable table.
   absl::StatusOr<std::unique_ptr<Follower>> Follow(Engine& engine) const {
-    if (!folder_.schema.is_mutable()) return nullptr;
+    if (!folder_.schema.is_mutable()) {
+      if (LastUpdate(folder_.path).value_or(0) == 0) return nullptr;
+      return Invalid(
+          "its folder has updates, but no table is mutable; serving it would leave them out");
+    }
     auto follower = Follower::Create(Cat("model ", Quote(order_.name), " version ", order_.version),
                                      folder_, engine);
     const absl::Status status = follower.ok() ? (*follower)->Poll(stop_) : follower.status();
     if (!status.ok()) return status;
-    return follower;
+    const v1::UpdateStatus updates = (*follower)->status();
+    if (updates.blocked().empty() || updates.sequence() >= served_sequence_) return follower;
+    return absl::FailedPreconditionError(Cat("it would go back from update ", served_sequence_,
+                                             " to ", updates.sequence(), ": ", updates.reason()));
   }
 
   std::string DescribeHomes() const {
@@ -272,6 +279,11 @@ class Loader::Attempt {
   ModelFolder folder_;
   const std::stop_token stop_;
   const Clock::time_point start_ = Clock::now();
+  // Of what it replaces, which may be evicted meanwhile.
+  const int64_t served_sequence_ =
+      order_.replaces != nullptr && order_.replaces->follower != nullptr
+          ? order_.replaces->follower->status().sequence()
+          : 0;
   size_t file_bytes_ = 0;
   MemoryPlan plan_;
   std::map<const ShardPlan*, Table> shared_;

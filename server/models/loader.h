@@ -35,6 +35,8 @@ class Loader {
     // them.
     std::vector<const ServedModel*> evictable;
     std::function<void(const ServedModel&)> evict;
+    // The same version as it is loaded now, or null.
+    const ServedModel* replaces = nullptr;
   };
 
   // `outputs` is warmed along with each version.

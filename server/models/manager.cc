@@ -28,12 +28,16 @@ void YieldToRequests() {
 // On a thread of its own, so that a long load delays no update; and at the usual priority, because
 // requests wait while one is applied.
 void FollowUpdates(const Registry& registry, const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kTurn(100);
   while (!stop.stop_requested()) {
+    bool behind = false;
     for (const ModelHandle& model : registry.List()) {
-      // The status has the error, and the next poll tries again.
-      if (model->follower != nullptr) model->follower->Poll(stop).IgnoreError();
+      // The status has any other error, and the next turn tries again.
+      if (model->follower != nullptr)
+        behind |=
+            absl::IsDeadlineExceeded(model->follower->Poll(stop, Context::Clock::now() + kTurn));
     }
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    if (!behind) std::this_thread::sleep_for(kTurn);
   }
 }
 

@@ -14,7 +14,7 @@ using v1::VersionStatus;
 // A failure may be the disk's and pass, or files may be mended without a change that shows. The
 // interval doubles, up to about an hour.
 constexpr std::chrono::seconds kRetryInterval(60);
-// Stores are opened before any table is read, so trying one again costs little.
+// For a store that is down. It doubles up to about a minute.
 constexpr std::chrono::seconds kStoreRetryInterval(3);
 
 std::string Label(const std::string& name, int64_t version) {
@@ -153,6 +153,7 @@ void VersionKeeper::Load(const std::string& name, int64_t number, bool newest) {
       if (loaded.model != nullptr) order.held.push_back(loaded.model.get());
     }
   }
+  order.replaces = version.model.get();
   if (may_evict) ListEvictable(name, order);
   order.evict = [&](const ServedModel& evicted) {
     Unload(std::string(evicted.name), evicted.version,
@@ -188,9 +189,10 @@ void VersionKeeper::RecordFailure(const std::string& name, int64_t number, bool 
     Log(fault ? Level::kError : Level::kInfo,
         Cat(Label(name, number), " is not loaded: ", failure.message()));
   version.failure = std::move(failure);
+  const int doublings = version.failures++;
   version.retry_at = Clock::now() + (absl::IsUnavailable(version.failure)
-                                         ? kStoreRetryInterval
-                                         : kRetryInterval * (1 << std::min(version.failures++, 6)));
+                                         ? kStoreRetryInterval * (1 << std::min(doublings, 4))
+                                         : kRetryInterval * (1 << std::min(doublings, 6)));
   if (fault) metrics_.CountLoad(name, /*succeeded=*/false);
 }
 

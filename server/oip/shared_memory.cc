@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/move_all.h"
 #include "base/status.h"
 #include "sparse_arch/plan/plan.h"
 
@@ -17,16 +18,10 @@ absl::Status Shrunk() { return Invalid("its object has shrunk since it was regis
 
 // `move` is pread or pwrite.
 template <typename Byte, typename Move>
-absl::Status MoveAll(Move move, int fd, uint64_t offset, std::span<Byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = move(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return ErrnoError("its object");
-    if (count == 0) return Shrunk();
-    offset += static_cast<uint64_t>(count);
-    bytes = bytes.subspan(static_cast<size_t>(count));
-  }
-  return absl::OkStatus();
+absl::Status MoveWhole(Move move, int fd, uint64_t offset, std::span<Byte> bytes) {
+  const ssize_t count = MoveAll(move, fd, offset, bytes);
+  if (count < 0) return ErrnoError("its object");
+  return count == std::ssize(bytes) ? absl::OkStatus() : Shrunk();
 }
 
 }  // namespace
@@ -40,7 +35,7 @@ absl::Status SharedMemory::Region::CheckRange(uint64_t offset, uint64_t size) co
 }
 
 absl::Status SharedMemory::Region::Read(uint64_t offset, std::span<std::byte> out) const {
-  const absl::Status status = MoveAll(pread, fd_, description_.offset + offset, out);
+  const absl::Status status = MoveWhole(pread, fd_, description_.offset + offset, out);
   return status.ok() ? status : At(status, Label(description_.name));
 }
 
@@ -50,7 +45,7 @@ absl::Status SharedMemory::Region::Write(uint64_t offset, std::span<const std::b
   const bool shrunk = fstat(fd_, &info) == 0 &&
                       std::cmp_less(info.st_size, description_.offset + offset + bytes.size());
   const absl::Status status =
-      shrunk ? Shrunk() : MoveAll(pwrite, fd_, description_.offset + offset, bytes);
+      shrunk ? Shrunk() : MoveWhole(pwrite, fd_, description_.offset + offset, bytes);
   return status.ok() ? status : At(status, Label(description_.name));
 }
 

@@ -15,16 +15,11 @@ std::span<const T> View(const google::protobuf::RepeatedField<T>& field) {
   return {field.data(), static_cast<size_t>(field.size())};
 }
 
-template <typename T>
-std::span<const T> View(const Tensor& tensor) {
-  return {reinterpret_cast<const T*>(tensor.data.data()), tensor.data.size() / sizeof(T)};
-}
-
 absl::Status Record(const Result& result, v1::GoldenRequest::Key& key) {
   const Tensor& output = result.outputs[0];
-  const std::span<const float> values = View<float>(output);
+  const std::span<const float> values = output.As<float>();
   const auto lengths =
-      result.outputs.size() > 1 ? View<int32_t>(result.outputs[1]) : std::span<const int32_t>();
+      result.outputs.size() > 1 ? result.outputs[1].As<int32_t>() : std::span<const int32_t>();
   key.mutable_lengths()->Assign(lengths.begin(), lengths.end());
   if (!output.sequence || output.rank < 3) {
     key.mutable_values()->Assign(values.begin(), values.end());

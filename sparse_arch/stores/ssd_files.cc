@@ -8,6 +8,8 @@
 
 #include <system_error>
 
+#include "base/move_all.h"
+
 namespace sparch {
 namespace {
 
@@ -29,16 +31,13 @@ class SstFile final : public rocksdb::FSRandomAccessFile {
   IOStatus Read(uint64_t offset, size_t size, const rocksdb::IOOptions& /*options*/,
                 rocksdb::Slice* result, char* scratch,
                 rocksdb::IODebugContext* /*debug*/) const override {
-    size_t done = 0;
-    while (done < size) {
-      const iovec rest{scratch + done, size - done};
-      const ssize_t count = preadv2(descriptor_, &rest, 1, static_cast<off_t>(offset + done),
-                                    may_wait ? 0 : RWF_NOWAIT);
-      if (count < 0 && errno != EINTR) return Failure(path_);
-      if (count == 0) break;
-      if (count > 0) done += static_cast<size_t>(count);
-    }
-    *result = {scratch, done};
+    const auto read = [](int descriptor, void* to, size_t count, off_t at) {
+      const iovec part{to, count};
+      return preadv2(descriptor, &part, 1, at, may_wait ? 0 : RWF_NOWAIT);
+    };
+    const ssize_t count = MoveAll(read, descriptor_, offset, std::span(scratch, size));
+    if (count < 0) return Failure(path_);
+    *result = {scratch, static_cast<size_t>(count)};
     return IOStatus::OK();
   }
 

@@ -59,6 +59,7 @@ rocksdb::Options MakeOptions() {
   options.max_file_opening_threads = 2;
   options.stats_dump_period_sec = options.stats_persist_period_sec = 0;
   options.allow_fallocate = false;
+  options.db_host_id = "";
   options.info_log = std::make_shared<NoLog>();
   return options;
 }

@@ -96,7 +96,7 @@ class TableChecker {
                          (info_.state_offset == 0 && has_width(*rows_, info_.stride)));
     if (!packed && !(IsFloat(given_format_) && has_width(*rows_, info_.dim))) {
       return Invalid("its rows are ", Describe(*rows_), ", but ", count, " ids of dim ", info_.dim,
-                     " need floats [", count, ", ", info_.dim, "]",
+                     " need F32, F16 or BF16 [", count, ", ", info_.dim, "]",
                      IsFloat(info_.format) ? "" : Cat(" or U8 [", count, ", ", row_bytes_, "]"));
     }
     if (packed) given_format_ = info_.format;
@@ -145,9 +145,14 @@ class TableChecker {
     update_.state.resize(update_.state.size() + state_->shape[1]);
     const std::span state = std::span(update_.state).last(state_->shape[1]);
     DecodeFloatRow(RowFormat::kFp32, RowOf(*state_, index).data(), state);
-    if (std::ranges::all_of(state, [](float value) { return std::isfinite(value); }))
-      return absl::OkStatus();
-    return Invalid("the state of id ", id, " has a value that is not finite");
+    const bool squares =
+        info_.optimizer == Optimizer::kAdagrad || info_.optimizer == Optimizer::kRowwiseAdagrad;
+    const auto fits = [squares](float value) {
+      return std::isfinite(value) && (value >= 0 || !squares);
+    };
+    if (std::ranges::all_of(state, fits)) return absl::OkStatus();
+    return Invalid("the state of id ", id,
+                   " has a value that is not finite, or a negative sum of squares");
   }
 
   absl::Status ReadIdMap() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -30,15 +31,20 @@ class ReadGate {
     if (--readers_ == 0 && writing_) empty_.notify_one();
   }
 
-  // Runs `change` once no reader is in. One thread at a time calls it, and runs what it returns.
+  // Runs `change` once no reader is in, unless that takes longer than `patience`. One thread at a
+  // time calls it, and runs what it returns.
   template <typename Change>
-  [[nodiscard]] std::vector<Resume> Write(const Change& change) {
+  [[nodiscard]] std::vector<Resume> Write(std::chrono::milliseconds patience,
+                                          const Change& change) {
+    const auto end = std::chrono::steady_clock::now() + patience;
     MutexLock lock(mutex_);
     writing_ = true;
-    while (readers_ > 0) lock.Wait(empty_);
-    lock.Without(change);
+    for (auto now = end - patience; readers_ > 0 && now < end;
+         now = std::chrono::steady_clock::now())
+      lock.WaitFor(empty_, end - now);
+    if (readers_ == 0) lock.Without(change);
     writing_ = false;
-    readers_ = parked_.size();
+    readers_ += parked_.size();
     return std::exchange(parked_, {});
   }
 

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <random>
 
@@ -58,31 +59,52 @@ absl::Status CheckBase(const File& file, const UpdateStamp& stamp, const std::st
   if (stamp.checksum.empty())
     return absl::FailedPreconditionError(
         Cat(file.path(), ": it has no stamp of its base model; publish it with `sparch update`"));
-  return absl::FailedPreconditionError(Cat(file.path(), ": it is for the base model ",
-                                           Quote(stamp.base), ", but this one is ", base));
+  return absl::FailedPreconditionError(
+      Cat(file.path(), ": it is for the base model ", Quote(stamp.base), ", but this one is ", base,
+          "; if model.pbtxt was edited, restore it byte for byte"));
 }
 
-// What comes after a file that replicas refuse would be acknowledged, and never applied.
-absl::Status CheckCanFollow(const std::string& folder, int64_t last, const std::string& base) {
-  if (last == 0) return absl::OkStatus();
-  const absl::StatusOr<File> file = File::Open(Cat(folder, "/", NameOf(last)));
+// In order.
+absl::StatusOr<std::vector<int64_t>> ListNumbers(const std::string& folder) {
+  std::vector<int64_t> numbers;
+  const absl::Status status = List(folder, [&](const fs::path& path) {
+    int64_t number = 0;
+    if (absl::SimpleAtoi(path.stem().string(), &number) && number > 0 && number < INT64_MAX &&
+        path.filename() == Cat(number, ".safetensors"))
+      numbers.push_back(number);
+  });
+  if (!status.ok()) return status;
+  std::ranges::sort(numbers);
+  return numbers;
+}
+
+// What comes after a gap, or after a file that replicas refuse, would be acknowledged and never
+// applied.
+absl::StatusOr<int64_t> NextNumber(const ModelFolder& folder, const std::string& base) {
+  const absl::StatusOr<std::vector<int64_t>> numbers = ListNumbers(folder.path);
+  if (!numbers.ok()) return numbers.status();
+  if (numbers->empty()) return 1;
+  const auto path = [&](int64_t number) { return Cat(folder.path, "/", NameOf(number)); };
+  for (int64_t number = 1; number < numbers->back(); ++number) {
+    // A listing may miss a file that comes while it is made.
+    if (!std::ranges::binary_search(*numbers, number) && FileSignature(path(number)).empty())
+      return absl::FailedPreconditionError(
+          Cat("no new server would get past the missing ", Escape(path(number))));
+  }
+  const absl::StatusOr<File> file = File::Open(path(numbers->back()));
   const absl::StatusOr<UpdateStamp> stamp = file.ok() ? ReadUpdateStamp(*file) : file.status();
-  const absl::Status status = stamp.ok() ? CheckBase(*file, *stamp, base) : stamp.status();
-  return status.ok() ? status : At(status, "no server would get past the last update");
+  absl::Status status = stamp.ok() ? CheckBase(*file, *stamp, base) : stamp.status();
+  if (status.ok()) status = ReadUpdate(*file, folder).status();
+  if (!status.ok()) return At(status, "no server would get past the last update");
+  return numbers->back() + 1;
 }
 
 }  // namespace
 
 absl::StatusOr<int64_t> LastUpdate(const std::string& folder) {
-  int64_t last = 0;
-  const absl::Status status = List(folder, [&](const fs::path& path) {
-    int64_t number = 0;
-    if (absl::SimpleAtoi(path.stem().string(), &number) && number < INT64_MAX &&
-        path.filename() == Cat(number, ".safetensors"))
-      last = std::max(last, number);
-  });
-  if (!status.ok()) return status;
-  return last;
+  const absl::StatusOr<std::vector<int64_t>> numbers = ListNumbers(folder);
+  if (!numbers.ok()) return numbers.status();
+  return numbers->empty() ? 0 : numbers->back();
 }
 
 absl::StatusOr<int64_t> PublishUpdate(const ModelFolder& folder, const std::string& base,
@@ -99,10 +121,9 @@ absl::StatusOr<int64_t> PublishUpdate(const ModelFolder& folder, const std::stri
   int64_t sequence = only_as;
   do {
     if (only_as == 0) {
-      const absl::StatusOr<int64_t> last = LastUpdate(folder.path);
-      status = last.ok() ? CheckCanFollow(folder.path, *last, base) : last.status();
-      if (!status.ok()) return status;
-      sequence = *last + 1;
+      const absl::StatusOr<int64_t> next = NextNumber(folder, base);
+      if (!next.ok()) return next.status();
+      sequence = *next;
     }
     status = Claim(draft, Cat(folder.path, "/", NameOf(sequence)));
   } while (only_as == 0 && absl::IsAlreadyExists(status));
@@ -183,7 +204,7 @@ absl::Status UpdateLog::CheckForGap() {
 
 absl::StatusOr<int64_t> ReplayUpdates(const ModelFolder& folder, UpdateLog::Applier apply,
                                       int64_t last) {
-  absl::StatusOr<int64_t> listed = folder.schema.is_mutable() ? LastUpdate(folder.path) : 0;
+  absl::StatusOr<int64_t> listed = LastUpdate(folder.path);
   if (!listed.ok() || *listed == 0) return listed;
   const absl::StatusOr<std::string> base = BaseFingerprint(folder);
   if (!base.ok()) return base.status();

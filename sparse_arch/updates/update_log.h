@@ -64,7 +64,7 @@ class UpdateLog {
   Clock::time_point next_listing_;
 };
 
-// For a tool that runs once: gives `apply` the updates of `folder`, if it has mutable tables, and
+// For a tool that runs once: gives `apply` the updates of `folder`, and
 // returns the number of the last.
 absl::StatusOr<int64_t> ReplayUpdates(const ModelFolder& folder, UpdateLog::Applier apply,
                                       int64_t last = INT64_MAX);

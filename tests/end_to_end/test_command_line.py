@@ -1,9 +1,10 @@
 import json
+import re
 import socket
 
 import numpy as np
 import pytest
-from programs import documented_request, run, serve, sparch
+from programs import ROOT, documented_request, run, serve, sparch
 
 USER = [22.5] * 32
 PAIR = [[11, 11, item, item, *USER] for item in (8, 22, 0)]
@@ -125,3 +126,29 @@ def test_the_server_names_what_stops_it(server, model, tmp_path):
     assert 'two model folders are named "ranker"' in refusal(
         "--model", model, "--model", model, *free
     )
+
+
+def test_every_help_has_an_example_whose_flags_exist():
+    listing = run("sparch", "--help").stdout
+    commands = [("sparch", name) for name in re.findall(r"^  ([a-z]+) ", listing, re.M)]
+    assert len(commands) >= 15
+    for command in [*commands, ("sparch-server",)]:
+        options, example = run(*command, "--help").stdout.split("Example: ")
+        assert example.startswith(" ".join(command))
+        assert all(flag in options for flag in re.findall(r"--[a-z0-9-]+", example))
+
+
+def test_status_ready_fails_unless_the_server_is(server, tmp_path):
+    assert run("sparch", "status", "--ready", "--target", server.target).returncode == 0
+    (tmp_path / "broken/1").mkdir(parents=True)
+    with serve("--model-repository", tmp_path) as other:
+        assert run("sparch", "status", "--target", other.target).returncode == 0
+        assert "is not ready" in run("sparch", "status", "--ready", "--target", other.target).stderr
+
+
+def test_the_readme_shows_the_real_reply():
+    shown = re.search(
+        r"--model (\S+) &\n\$ echo '(.*)' \| sparch (.*)\n(.*\n)", (ROOT / "README.md").read_text()
+    )
+    with serve("--model", ROOT / shown[1]) as server:
+        assert sparch(*shown[3].split(), "--target", server.target, stdin=shown[2]) == shown[4]

@@ -137,6 +137,10 @@ def test_serving_stays_at_the_last_good_update_and_says_why(tmp_path, spoil, kin
         )
         assert why in run("sparch", "snapshot", folder, tmp_path / "new").stderr
         assert why in run("sparch", "verify", folder).stderr
+        if kind == "gap":
+            assert (
+                "missing" in run("sparch", "update", folder, draft(folder, filling([0], 4))).stderr
+            )
         os.rename(good, folder / "updates/2.safetensors")
         wait_until(lambda: running.updates()["sequence"] == "3")
         assert not running.updates()["blocked"]
@@ -158,12 +162,13 @@ def test_a_log_that_is_rewritten_is_not_followed(tmp_path):
         ({"a.ids": np.array([ROWS])}, "id 64 is outside its 64 rows"),
         ({"a.ids": np.array([1.0])}, "not one dimension of I64 or I32"),
         ({"a.ids": np.array([1, 1]), "a.rows": np.eye(2, 4, dtype=np.float32)}, "listed twice"),
-        ({"a.rows": np.ones((1, 4))}, "F64 [1, 4], but 1 ids of dim 4 need floats"),
+        ({"a.rows": np.ones((1, 4))}, "F64 [1, 4], but 1 ids of dim 4 need F32, F16 or BF16"),
         ({"a.rows": np.full((1, 4), np.inf, np.float16)}, "not finite"),
         ({"b.rows": np.full((1, 6), 1e9, np.float32)}, "too large for INT8"),
         ({"b.rows": np.full((1, 10), 0x7C, np.uint8)}, "not finite"),
         ({"b.rows": np.ones((1, 6), np.uint8)}, "or U8 [1, 10]"),
         ({"a.state": np.ones((1, 4), np.float32)}, "not F32 [1, 1]"),
+        ({"a.state": -np.ones((1, 1), np.float32)}, "negative"),
         ({"a.admit_ids": np.array([1]), "a.admit_rows": np.array([1])}, "no id map"),
         ({"fixed.ids": np.array([1])}, "not marked `mutable: true`"),
         ({"c.ids": np.array([1])}, 'no table "c"'),
@@ -233,6 +238,26 @@ def test_a_full_disk_fails_the_publish_and_harms_nothing(tmp_path):
     assert result.stdout.splitlines()[3:] == ["1.safetensors", "2.safetensors"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "why"),
+    [
+        ("tables", "# note\ntables", "go back from update 1"),
+        ("mutable: true", "", "no table is mutable"),
+    ],
+)
+def test_an_edit_of_the_config_does_not_take_a_server_back(tmp_path, old, new, why):
+    folder = write_model(tmp_path / "models/m/1")
+    publish(folder, filling([0], 5))
+    with (
+        serve("--model-repository", tmp_path / "models") as server,
+        Client(server.target) as client,
+    ):
+        (folder / "model.pbtxt").write_text((folder / "model.pbtxt").read_text().replace(old, new))
+        wait_until(lambda: why in server.log)
+        assert client.predict("m", {}, EVERY_ROW)["out"][0, 0] == 5
+    assert "restore it" in run("sparch", "snapshot", folder, tmp_path / "new").stderr
+
+
 def test_versions_never_share_a_mutable_table(tmp_path):
     folders = [write_model(tmp_path / f"models/m/{version}") for version in (1, 2)]
     with (
@@ -288,6 +313,9 @@ def test_ids_are_admitted_and_evicted_and_a_snapshot_has_it_all(tmp_path):
     )
     sparch("snapshot", folder, tmp_path / "first", "--up-to", 1)
     assert rows(tmp_path / "first", -5)[0]["weights"] == weights_of([1])[0].tolist()
+    assert 'source: "t"' in (tmp_path / "first/model.pbtxt").read_text()
+    sparch("update", "--rebase", tmp_path / "first", folder / "updates/2.safetensors")
+    assert rows(tmp_path / "first", -5)[0]["weights"] == [1] * 8
 
 
 @needs_onnx_runtime

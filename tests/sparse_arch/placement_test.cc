@@ -5,6 +5,7 @@
 
 #include "sparse_arch/executors/cpu_executor.h"
 #include "sparse_arch/files/model_folder.h"
+#include "sparse_arch/updates/update.h"
 #include "tests/support/backend.h"
 #include "tests/support/delayed_store.h"
 #include "tests/support/oracle.h"
@@ -33,6 +34,7 @@ class SplitModel : public testing::Test {
   Random random_{5};
   const TestModel model_{R"(
       tables { name: "far" out_of_range: SKIP }
+      tables { name: "near" mutable: true }
       collections { name: "user" request_only: true
         lookups { feature: "u" table: "far" pooling: MEAN }
         lookups { feature: "u" table: "near" } }
@@ -75,6 +77,23 @@ TEST_F(SplitModel, RequestThatWouldGatherTooMuchIsRefusedUnread) {
       {"distinct rows", "limit of 64 B"}));
   EXPECT_TRUE(store_->fetched.empty());
   store_->Open();
+}
+
+TEST_F(SplitModel, UpdateThatWaitsForAStoreLetsOtherRequestsThrough) {
+  std::future<absl::Status> applied =
+      std::async(std::launch::async, [this] { return engine_->Apply({}, 1); });
+  // They look up nothing.
+  const EncodedRequest other({.candidates = {0}, .outputs = {"i"}});
+  Result result;
+  for (int i = 0; i < 20; ++i) {
+    EXPECT_EQ(applied.wait_for(std::chrono::milliseconds(3)), std::future_status::timeout);
+    EXPECT_TRUE(IsOk(engine_->Run(other.get(), outputs_, result)));
+    EXPECT_EQ(result.sequence, 0);
+  }
+  store_->Open();
+  EXPECT_TRUE(IsOk(applied.get()));
+  EXPECT_TRUE(IsOk(outcome_.get()));
+  EXPECT_EQ(result_.sequence, 0);
 }
 
 TEST_F(SplitModel, StoreFailureFailsTheRequest) {

@@ -8,7 +8,7 @@ target_sources(sparch_gpu_sources INTERFACE
 add_library(sparch_gpu OBJECT)
 target_link_libraries(sparch_gpu PUBLIC sparse_arch)
 if(SPARCH_HAS_CUDA)
-  target_link_libraries(sparch_gpu PUBLIC sparch_cuda_kernel PRIVATE sparch_gpu_sources)
+  target_link_libraries(sparch_gpu PUBLIC sparch_cuda_kernel PRIVATE $<BUILD_INTERFACE:sparch_gpu_sources>)
   # Used by nothing here, but built so that every tree compiles and lints it.
   add_library(sparch_gpu_absent OBJECT absent.cc)
   target_link_libraries(sparch_gpu_absent PRIVATE sparse_arch)

@@ -7,7 +7,11 @@ from sparch.errors import ExportError
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="sparch-export", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="sparch-export",
+        description=__doc__,
+        epilog="Example: sparch-export step-9000 model.pbtxt ranker --quantize int8",
+    )
     parser.add_argument(
         "checkpoint", help="a distributed checkpoint, safetensors, or a torch.save file"
     )

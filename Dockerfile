@@ -1,0 +1,34 @@
+# syntax=docker/dockerfile:1
+# docker build --target cpu -t sparch:cpu .
+# docker build --target cuda -t sparch:cuda .
+
+FROM debian:12-slim AS source
+# With it, the build fetches ONNX Runtime.
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/micromamba
+COPY . /sparch
+
+FROM source AS cpu-build
+RUN --mount=type=cache,target=/root/.cache/sparch /sparch/scripts/package
+
+FROM source AS cuda-build
+COPY --from=nvidia/cuda:13.0.0-devel-ubuntu22.04 /usr/local/cuda-13.0 /usr/local/cuda
+RUN --mount=type=cache,target=/root/.cache/sparch /sparch/scripts/package
+
+FROM debian:12-slim AS base
+RUN groupadd --gid 10001 sparch && useradd --uid 10001 --gid 10001 --no-create-home sparch && mkdir /models
+EXPOSE 8001 8002
+HEALTHCHECK --interval=10s --start-period=10m CMD ["sparch", "status", "--ready", "--timeout", "5"]
+ENTRYPOINT ["sparch-server"]
+CMD ["--model-repository", "/models", "--listen", "0.0.0.0:8001", "--metrics-listen", "0.0.0.0:8002"]
+
+# The CUDA runtime is linked in, and NVIDIA's container toolkit brings the driver.
+FROM base AS cuda
+RUN --mount=from=cuda-build,source=/sparch/build/deb,target=/deb \
+    apt-get update && apt-get install -y --no-install-recommends ca-certificates /deb/*.deb && rm -rf /var/lib/apt/lists/*
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+
+FROM base AS cpu
+RUN --mount=from=cpu-build,source=/sparch/build/deb,target=/deb \
+    apt-get update && apt-get install -y --no-install-recommends ca-certificates /deb/*.deb && rm -rf /var/lib/apt/lists/*
+USER 10001:10001

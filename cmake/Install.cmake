@@ -1,0 +1,64 @@
+# `cmake --install` and CPack. The installed tree can be moved: nothing in it names its prefix.
+include(CMakePackageConfigHelpers)
+
+set(libraries sparch_admin_grpc sparch_admin_proto sparch_base sparch_client sparch_gpu
+  sparch_inference_grpc sparch_inference_proto sparch_kernels sparch_model_proto sparch_reference
+  sparse_arch)
+if(SPARCH_HAS_CUDA)
+  list(APPEND libraries sparch_cuda_kernel)
+endif()
+install(TARGETS ${libraries} EXPORT sparch
+  ARCHIVE DESTINATION lib/sparch OBJECTS DESTINATION lib/sparch INCLUDES DESTINATION include/sparch)
+install(EXPORT sparch NAMESPACE sparch:: FILE sparch-targets.cmake DESTINATION lib/cmake/sparch)
+install(DIRECTORY base client kernels sparse_arch "${PROJECT_BINARY_DIR}/proto/sparch"
+  DESTINATION include/sparch FILES_MATCHING PATTERN "*.h"
+  REGEX "/(client/(cli|python|score)|kernels/(cpu|cuda))$" EXCLUDE)
+install(DIRECTORY proto/sparch DESTINATION share/sparch/proto)
+install(DIRECTORY docs DESTINATION share/doc/sparch)
+install(FILES README.md LICENSE DESTINATION share/doc/sparch)
+
+set_target_properties(sparch sparch-server PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/sparch")
+install(TARGETS sparch sparch-server RUNTIME DESTINATION bin)
+
+# An optional library that is not the system's comes along, under the name that programs ask for. Sets
+# `installed` to what a program that links it is to link.
+function(sparch_install_optional name installed)
+  set(links "")
+  if(TARGET sparch::${name})
+    get_target_property(paths sparch::${name} INTERFACE_LINK_LIBRARIES)
+  endif()
+  foreach(path IN LISTS paths)
+    cmake_path(GET path PARENT_PATH folder)
+    if(folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+      list(APPEND links "${path}")
+      continue()
+    endif()
+    execute_process(COMMAND "${CMAKE_OBJDUMP}" -p "${path}" OUTPUT_VARIABLE headers)
+    string(REGEX MATCH "SONAME +([^\n]+)" soname "${headers}")
+    file(REAL_PATH "${path}" real)
+    install(FILES "${real}" DESTINATION lib/sparch RENAME "${CMAKE_MATCH_1}")
+    list(APPEND links "\${sparch_prefix}/lib/sparch/${CMAKE_MATCH_1}")
+  endforeach()
+  set(${installed} "${links}" PARENT_SCOPE)
+endfunction()
+sparch_install_optional(arrow unused)
+sparch_install_optional(onnxruntime SPARCH_INSTALLED_ONNXRUNTIME)
+file(GLOB arrow_notices "${SPARCH_ARROW_ROOT}/../pyarrow-*.dist-info/licenses/*.txt")
+install(FILES ${arrow_notices} DESTINATION share/doc/sparch/arrow)
+
+configure_file(cmake/sparch-config.cmake.in package/sparch-config.cmake @ONLY)
+write_basic_package_version_file(package/sparch-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION lib/cmake/sparch)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_CONTACT "The sparch project")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "${PROJECT_DESCRIPTION}")
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "The server, the command line, and the engine and client libraries.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+# To build against the libraries.
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "cmake, g++, pkg-config, libgrpc++-dev, libhiredis-dev, libhwy-dev, \
+libprotobuf-dev, librocksdb-dev, libsimdjson-dev, libssl-dev, libxxhash-dev, protobuf-compiler-grpc")
+set(CPACK_STRIP_FILES ON)
+include(CPack)
