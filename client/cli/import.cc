@@ -134,7 +134,7 @@ absl::Status Refill(const std::string& path, const std::vector<Job>& jobs, std::
       return Invalid("table ", Quote(job.table->name()), " is not the one that ", Escape(path),
                      " was imported with");
   }
-  const absl::Status status = FillRedis(jobs);
+  absl::Status status = FillRedis(jobs);
   if (status.ok())
     out << "the cluster has all rows; " << Escape(path)
         << " is unchanged, and so is its list of nodes\n";

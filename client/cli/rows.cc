@@ -69,7 +69,7 @@ absl::Status PrintRows(const RowsOptions& options, const ModelFolder& folder, si
     const int64_t key = (*keys)[i];
     std::ranges::fill(row, 0);
     if (!state || info.state_offset > 0) {
-      const absl::Status status =
+      absl::Status status =
           (*store)->FetchAndWait({{&key, 1}, part, bytes, info.keyed_by_id ? &found : nullptr});
       if (!status.ok()) return status;
     }

@@ -226,7 +226,7 @@ class Loader::Attempt {
     }
     auto follower = Follower::Create(Cat("model ", Quote(order_.name), " version ", order_.version),
                                      folder_, engine);
-    const absl::Status status = follower.ok() ? (*follower)->Poll(stop_) : follower.status();
+    absl::Status status = follower.ok() ? (*follower)->Poll(stop_) : follower.status();
     if (!status.ok()) return status;
     const v1::UpdateStatus updates = (*follower)->status();
     if (updates.blocked().empty() || updates.sequence() >= served_sequence_) return follower;

@@ -25,7 +25,7 @@ absl::Status PlaceTables(const Placements& placements, std::shared_ptr<Executor>
         model.executors.push_back(executor_of(placement));
     }
   }
-  std::ranges::stable_partition(model.executors, &Executor::works_apart);
+  std::ranges::partition(model.executors, &Executor::works_apart);
   for (size_t t = 0; t < placements.size(); ++t) {
     const TableInfo& info = model.schema.tables[t];
     Model::PlacedTable& table = model.tables.emplace_back();
@@ -74,7 +74,7 @@ absl::StatusOr<std::optional<int64_t>> FindOwnRow(int64_t id, const TableInfo& i
   if (!info.keyed_by_id) return FindRow(id, info, table.id_map.get());
   std::byte first{};
   bool found = false;
-  const absl::Status status =
+  absl::Status status =
       table.shards[0].store->FetchAndWait({{&id, 1}, RowPart::Bytes(0, 1), &first, &found});
   if (!status.ok()) return status;
   return found ? std::optional(id) : std::nullopt;

@@ -101,7 +101,7 @@ absl::Status ReadWhole(const TableFile& file, std::byte* out);
 template <typename T>
 absl::StatusOr<std::vector<T>> ReadVector(const TableFile& file) {
   std::vector<T> values(static_cast<size_t>(file.info().rows));
-  const absl::Status status = ReadWhole(file, reinterpret_cast<std::byte*>(values.data()));
+  absl::Status status = ReadWhole(file, reinterpret_cast<std::byte*>(values.data()));
   if (!status.ok()) return status;
   return values;
 }

@@ -42,7 +42,7 @@ absl::StatusOr<std::unique_ptr<Learner>> Learner::Open(const ModelFolder& folder
   auto placements = PlaceInFiles(folder);
   if (!placements.ok()) return placements.status();
   std::unique_ptr<Learner> learner(new Learner(folder, base));
-  const absl::Status status =
+  absl::Status status =
       LoadModel(folder, {.limits = limits, .placements = *std::move(placements)}, learner->model_);
   if (!status.ok()) return status;
   return learner;

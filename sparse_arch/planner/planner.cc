@@ -32,11 +32,11 @@ class Planner {
 
   absl::StatusOr<MemoryPlan> Run() && {
     // Those that leave no choice come first, and then the busiest bytes.
-    std::ranges::stable_sort(wishes_, {}, [this](const Wish& wish) {
+    std::ranges::sort(wishes_, {}, [this](const Wish& wish) {
       const bool any_gpu = wish.home.kind == Home::kGpu && !wish.home.gpu;
       const auto bytes = static_cast<double>(RamBytes(wish.table, {0, tables_[wish.table].dim}));
       return std::tuple(wish.home.kind == Home::kAuto, any_gpu,
-                        -plan_.tables[wish.table].lookups / bytes);
+                        -plan_.tables[wish.table].lookups / bytes, wish.table, wish.columns);
     });
     for (const Wish& wish : wishes_) {
       if (auto status = Grant(wish); !status.ok())
@@ -181,7 +181,7 @@ class Planner {
 
     size_t left =
         std::min(capacity_.caches, (room >= plan_.ram_bytes ? room - plan_.ram_bytes : room) / 2);
-    std::ranges::stable_sort(open, {}, &Cache::wanted);
+    std::ranges::sort(open, {}, &Cache::wanted);
     for (size_t i = 0; i < open.size(); ++i) {
       const auto& [shard, row_bytes, wanted] = open[i];
       shard->cache_bytes = RowCache::Bytes(std::min(wanted, left / (open.size() - i)), row_bytes);

@@ -171,7 +171,7 @@ class RedisWriter final : public StoreWriter {
   absl::StatusOr<size_t> Run(RedisCommands commands) const {
     size_t sum = 0;
     const auto take = [&sum](size_t /*index*/, const RedisReply& reply) { sum += reply.number; };
-    const absl::Status status =
+    absl::Status status =
         Await([&](Done done) { cluster_->Send(std::move(commands), {}, take, std::move(done)); });
     if (!status.ok()) return status;
     return sum;
@@ -188,7 +188,7 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenRedisStore(const v1::StoreConfig& 
   if (!cluster.ok()) return cluster.status();
   const auto store = std::make_shared<RedisStore>(*cluster, config);
   // This also teaches the client where every bucket is.
-  const absl::Status status =
+  absl::Status status =
       Await([&](Done done) { store->CheckSeals(Keys(config).AllBuckets(), {}, std::move(done)); });
   if (!status.ok()) return status;
   return store;

@@ -74,7 +74,7 @@ absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const std::string& path)
   rocksdb::Options options = MakeOptions();
   options.env = SsdEnv();
   rocksdb::DB* opened = nullptr;
-  const absl::Status status = Check(rocksdb::DB::OpenForReadOnly(options, path, &opened), path);
+  absl::Status status = Check(rocksdb::DB::OpenForReadOnly(options, path, &opened), path);
   if (!status.ok()) return status;
   return std::unique_ptr<rocksdb::DB>(opened);
 }

@@ -67,7 +67,7 @@ absl::Status CheckBase(const File& file, const UpdateStamp& stamp, const std::st
 // In order.
 absl::StatusOr<std::vector<int64_t>> ListNumbers(const std::string& folder) {
   std::vector<int64_t> numbers;
-  const absl::Status status = List(folder, [&](const fs::path& path) {
+  absl::Status status = List(folder, [&](const fs::path& path) {
     int64_t number = 0;
     if (absl::SimpleAtoi(path.stem().string(), &number) && number > 0 && number < INT64_MAX &&
         path.filename() == Cat(number, ".safetensors"))

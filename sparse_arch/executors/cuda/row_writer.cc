@@ -24,7 +24,7 @@ absl::StatusOr<Executor::Write> RowWriter::Stage(const Table& table, std::span<c
   const absl::StatusOr<Lease> lease = staging_.Allocate(host.size());
   if (!lease.ok()) return lease.status();
   std::byte* staged = lease->bytes().data();
-  const absl::Status status = OnStream([&](const Stream& stream) {
+  absl::Status status = OnStream([&](const Stream& stream) {
     return stream.Copy(staged, host.data(), host.size(), cudaMemcpyHostToDevice);
   });
   if (!status.ok()) return status;
