@@ -37,6 +37,7 @@ if(SPARCH_TESTS)
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
   # Its own project is built by scripts/check-install. This is so that every tree compiles and lints it.
-  add_library(sparch_examples OBJECT examples/embedding/call.cc examples/embedding/pool.cc)
+  add_library(sparch_examples OBJECT
+    examples/embedding/call.cc examples/embedding/gpus.cc examples/embedding/pool.cc)
   target_link_libraries(sparch_examples PRIVATE sparch::client sparch::engine)
 endif()

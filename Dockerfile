@@ -14,6 +14,7 @@ FROM source AS cuda-build
 COPY --from=nvidia/cuda:13.0.0-devel-ubuntu22.04 /usr/local/cuda-13.0 /usr/local/cuda
 RUN --mount=type=cache,target=/root/.cache/sparch /sparch/scripts/package
 
+# A build goes on without a library that it cannot fetch, so the two images check for theirs.
 FROM debian:12-slim AS base
 RUN groupadd --gid 10001 sparch && useradd --uid 10001 --gid 10001 --no-create-home sparch && mkdir /models
 EXPOSE 8001 8002
@@ -24,11 +25,13 @@ CMD ["--model-repository", "/models", "--listen", "0.0.0.0:8001", "--metrics-lis
 # The CUDA runtime is linked in, and NVIDIA's container toolkit brings the driver.
 FROM base AS cuda
 RUN --mount=from=cuda-build,source=/sparch/build/deb,target=/deb \
-    apt-get update && apt-get install -y --no-install-recommends ca-certificates /deb/*.deb && rm -rf /var/lib/apt/lists/*
+    apt-get update && apt-get install -y --no-install-recommends ca-certificates /deb/*.deb && rm -rf /var/lib/apt/lists/* \
+    && sparch --version | grep 'CUDA [0-9].*ONNX Runtime [0-9].*Arrow [0-9]'
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 
 FROM base AS cpu
 RUN --mount=from=cpu-build,source=/sparch/build/deb,target=/deb \
-    apt-get update && apt-get install -y --no-install-recommends ca-certificates /deb/*.deb && rm -rf /var/lib/apt/lists/*
+    apt-get update && apt-get install -y --no-install-recommends ca-certificates /deb/*.deb && rm -rf /var/lib/apt/lists/* \
+    && sparch --version | grep 'ONNX Runtime [0-9].*Arrow [0-9]'
 USER 10001:10001

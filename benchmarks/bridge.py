@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from synthetic import BUILD, Model
+from processes import BUILD
+from synthetic import Model
 
 # Up to 400 roundings of sums that stay below 64, which are 2**-19 each at most.
 FP32_TOLERANCE = 400 * 2**-19

@@ -1,4 +1,4 @@
-"""Servers that a benchmark starts, and ends."""
+"""The programs that a benchmark runs, and the servers that it starts and ends."""
 
 import contextlib
 import os
@@ -9,12 +9,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from synthetic import BUILD
+BUILD = Path(os.environ.get("SPARCH_BUILD", Path(__file__).resolve().parents[1] / "build/release"))
+
+
+def sparch(*arguments: object, quiet: bool = False) -> bytes:
+    environment = dict(os.environ)
+    if libraries := environment.get("SPARCH_LIBRARY_PATH"):
+        environment["LD_LIBRARY_PATH"] = libraries
+    command = [str(BUILD / "bin/sparch"), *map(str, arguments)]
+    return subprocess.check_output(
+        command, env=environment, stderr=subprocess.PIPE if quiet else None
+    )
 
 
 @dataclass
 class Running:
     pid: int
+
     target: str
 
     def resident_bytes(self) -> int:
@@ -39,8 +50,14 @@ def start(log: Path, *command: object) -> Iterator[Running]:
                     child.wait(0.05)
                     raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
             yield Running(child.pid, found[1])
+        except BaseException:
+            print(log.read_text()[-4000:], file=sys.stderr)
+            raise
         finally:
             child.terminate()
+    # sparch stops cleanly; the others just end.
+    if child.returncode != 0 and Path(arguments[0]).name == "sparch-server":
+        raise SystemExit(f"it exited with {child.returncode}:\n{log.read_text()[-4000:]}")
 
 
 def start_sparch(log: Path, *flags: object) -> contextlib.AbstractContextManager[Running]:

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from processes import start, start_sparch
-from synthetic import BUILD, Model
+from processes import BUILD, start, start_sparch
+from synthetic import Model
 from timing import print_times
 
 CANDIDATES = 256

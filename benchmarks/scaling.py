@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from processes import start_sparch
-from synthetic import BUILD, Model, sparch
+from processes import BUILD, sparch, start_sparch
+from synthetic import Model
 
 
 def resident_memory(model: Model, log: Path) -> dict[str, int]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from dlrm import DENSE, FEATURES, SIZES, make_dlrm, make_inputs
-from synthetic import BUILD
+from processes import BUILD
 
 import sparch
 

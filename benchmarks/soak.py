@@ -16,16 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from processes import sparch as tool
 from processes import start_sparch
 from safetensors.numpy import save_file
-from synthetic import sparch as tool
 
 import sparch
 
 ROWS = 200_000
 UPDATED_ROWS = 5_000
 CONFIG = """
-tables { name: "live" mutable: true } tables { name: "learnt" mutable: true optimizer: ADAGRAD }
+tables { name: "live" mutable: true } tables { name: "learnt" mutable: true optimizer: SGD }
 tables { name: "own" } tables { name: "far" placement: SSD }
 collections { name: "u" request_only: true lookups { feature: "user" table: "own" pooling: MEAN } }
 collections { name: "c" lookups { feature: "hot" table: "live" }
@@ -71,14 +71,18 @@ class Soak:
         rows = np.full((UPDATED_ROWS, 16), mark, np.float32)
         save_file({"live.ids": np.arange(UPDATED_ROWS), "live.rows": rows}, self.scratch / "delta")
         tool("update", self.folder(version), self.scratch / "delta")
-        features, gradients = (
-            {"seen": random.integers(ROWS, size=500)},
-            {"seen": np.ones((500, 16))},
-        )
+        ids = np.unique(random.integers(ROWS, size=500))
+
+        def read() -> sparch.Outputs:
+            return client.predict("m", {}, {"seen": ids}, outputs=["seen"], version=version)
+
+        before, gradients = read()["seen"], {"seen": np.ones((len(ids), 16))}
         step = client.learn(
-            "m", {}, features, gradients=gradients, learning_rate=0.1, version=version
+            "m", {}, {"seen": ids}, gradients=gradients, learning_rate=0.5, version=version
         )
-        assert step.sequence == sequence + 2
+        after = read()
+        assert after.sequence == step.sequence == sequence + 2
+        assert (after["seen"] == before - 0.5).all()
 
     def look_up(self, client: sparch.Client, random: Any) -> None:
         count = int(random.integers(1, 600))
@@ -174,6 +178,12 @@ def main() -> None:
         if arguments.json
         else "\n".join(f"{k:24}{v}" for k, v in figures.items())
     )
+    if len(soak.counts) < 4:
+        raise SystemExit("some of the traffic never ran")
+    # From the second sixth on, as many versions are loaded as ever. A quick run is too short.
+    for label in () if arguments.quick else ("resident_mib_by_sixth", "open_files_by_sixth"):
+        if figures[label][-1] > 1.1 * figures[label][1]:
+            raise SystemExit(f"{label} grew by more than a tenth")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from processes import start_sparch
+from processes import BUILD, sparch, start_sparch
 from safetensors.numpy import save_file
-from synthetic import BUILD, sparch
 
 EXPONENTS = 1.05, 1.2, 1.4
 

@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from processes import Running, start_sparch
-from synthetic import BUILD, sparch
+from processes import BUILD, Running, sparch, start_sparch
 
 from sparch import Client
 

@@ -1,24 +1,11 @@
 """A synthetic model folder, and its tables as the peers need them."""
 
 import json
-import os
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-
-BUILD = Path(os.environ.get("SPARCH_BUILD", Path(__file__).resolve().parents[1] / "build/release"))
-
-
-def sparch(*arguments: object, quiet: bool = False) -> bytes:
-    environment = dict(os.environ)
-    if libraries := environment.get("SPARCH_LIBRARY_PATH"):
-        environment["LD_LIBRARY_PATH"] = libraries
-    command = [str(BUILD / "bin/sparch"), *map(str, arguments)]
-    return subprocess.check_output(
-        command, env=environment, stderr=subprocess.PIPE if quiet else None
-    )
+from processes import sparch
 
 
 @dataclass

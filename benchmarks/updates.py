@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from processes import start_sparch
+from processes import sparch, start_sparch
 from safetensors.numpy import save_file
-from synthetic import sparch
 
 ROWS_PER_SECOND = 100_000
 

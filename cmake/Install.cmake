@@ -12,12 +12,17 @@ install(TARGETS ${libraries} EXPORT sparch
 install(EXPORT sparch NAMESPACE sparch:: FILE sparch-targets.cmake DESTINATION lib/cmake/sparch)
 install(DIRECTORY base client kernels sparse_arch "${PROJECT_BINARY_DIR}/proto/sparch"
   DESTINATION include/sparch FILES_MATCHING PATTERN "*.h"
-  REGEX "/(client/(cli|python|score)|kernels/(cpu|cuda))$" EXCLUDE)
+  REGEX "/(client/(cli|python|score)|kernels/(cpu|cuda))$" EXCLUDE
+  REGEX "/cuda/(launch_queue|packer|row_writer|runtime|slot|uploader).h$" EXCLUDE)
 install(DIRECTORY proto/sparch DESTINATION share/sparch/proto)
 install(DIRECTORY docs DESTINATION share/doc/sparch)
-install(FILES README.md LICENSE DESTINATION share/doc/sparch)
 
-set_target_properties(sparch sparch-server PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/sparch")
+
+# In the build tree too. CMake would otherwise pad the path with empty entries, which mean the current
+# folder; and the libraries may be in a cache that only the builder can read.
+set_target_properties(sparch sparch-server PROPERTIES
+  INSTALL_RPATH "$ORIGIN/../lib/sparch" BUILD_WITH_INSTALL_RPATH ON)
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/lib/sparch")
 install(TARGETS sparch sparch-server RUNTIME DESTINATION bin)
 
 # An optional library that is not the system's comes along, under the name that programs ask for. Sets
@@ -36,15 +41,27 @@ function(sparch_install_optional name installed)
     execute_process(COMMAND "${CMAKE_OBJDUMP}" -p "${path}" OUTPUT_VARIABLE headers)
     string(REGEX MATCH "SONAME +([^\n]+)" soname "${headers}")
     file(REAL_PATH "${path}" real)
-    install(FILES "${real}" DESTINATION lib/sparch RENAME "${CMAKE_MATCH_1}")
+    set(copy "${PROJECT_BINARY_DIR}/lib/sparch/${CMAKE_MATCH_1}")
+    file(COPY_FILE "${real}" "${copy}" ONLY_IF_DIFFERENT)
+    install(FILES "${copy}" DESTINATION lib/sparch)
     list(APPEND links "\${sparch_prefix}/lib/sparch/${CMAKE_MATCH_1}")
   endforeach()
   set(${installed} "${links}" PARENT_SCOPE)
 endfunction()
 sparch_install_optional(arrow unused)
 sparch_install_optional(onnxruntime SPARCH_INSTALLED_ONNXRUNTIME)
-file(GLOB arrow_notices "${SPARCH_ARROW_ROOT}/../pyarrow-*.dist-info/licenses/*.txt")
-install(FILES ${arrow_notices} DESTINATION share/doc/sparch/arrow)
+
+# Under the one name that slim images keep.
+file(GLOB notices "${SPARCH_ARROW_ROOT}/../pyarrow-*.dist-info/licenses/*.txt"
+  "${SPARCH_ONNXRUNTIME_ROOT}/licenses/*" "${SPARCH_ONNXRUNTIME_ROOT}/LICENSE")
+file(READ LICENSE copyright)
+foreach(notice IN LISTS notices)
+  file(READ "${notice}" text)
+  cmake_path(GET notice FILENAME name)
+  string(APPEND copyright "\n==== Of a library in lib/sparch: ${name}\n\n${text}")
+endforeach()
+file(WRITE "${PROJECT_BINARY_DIR}/copyright" "${copyright}")
+install(FILES README.md "${PROJECT_BINARY_DIR}/copyright" DESTINATION share/doc/sparch)
 
 configure_file(cmake/sparch-config.cmake.in package/sparch-config.cmake @ONLY)
 write_basic_package_version_file(package/sparch-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <functional>
 
 #include "absl/strings/str_split.h"
@@ -59,6 +60,13 @@ absl::Status CallEach(const AdminOptions& options, const Call& call, int64_t onl
              (only_version != 0 && version.version() != only_version);
     };
     versions.erase(std::remove_if(versions.begin(), versions.end(), other), versions.end());
+    const auto served = [](const v1::VersionStatus& version) {
+      return version.state() == v1::VersionStatus::READY;
+    };
+    if (options.ready && !options.remote.model.empty() && std::ranges::none_of(versions, served))
+      outcome.Update(absl::UnavailableError(
+          Cat(Escape(target), " is not serving model ", Quote(options.remote.model),
+              only_version != 0 ? Cat(" version ", only_version) : "")));
     if (options.json) {
       outcome.Update(PrintJson(*status, out));
     } else {

@@ -53,7 +53,9 @@ void AddAdmin(CLI::App& parent, absl::Status& status) {
     app.add_flag("--json", options.json, "Print one line of JSON per server");
     app.footer(Cat("Example: sparch ", name, " --target 127.0.0.1:8001 --model ranker"));
     if (command == &ShowStatus) {
-      app.add_flag("--ready", options.ready, "Fail unless every server is ready");
+      app.add_flag("--ready", options.ready,
+                   "Fail unless every server is ready, and serves any --model");
+      app.get_option("--model-version")->description("Show only this version");
       continue;
     }
     app.get_option("--model")->required();

@@ -4,7 +4,7 @@ project(embedding LANGUAGES C CXX)
 set(SPARCH_GIT "" CACHE STRING "Where to fetch sparch from; if empty, it must be installed")
 if(SPARCH_GIT)
   include(FetchContent)
-  FetchContent_Declare(sparch GIT_REPOSITORY "${SPARCH_GIT}" GIT_TAG main)
+  FetchContent_Declare(sparch GIT_REPOSITORY "${SPARCH_GIT}" GIT_TAG HEAD)
   FetchContent_MakeAvailable(sparch)
 else()
   find_package(sparch 0.1 REQUIRED)
@@ -15,3 +15,9 @@ target_link_libraries(pool PRIVATE sparch::engine)
 
 add_executable(call call.cc)
 target_link_libraries(call PRIVATE sparch::client)
+
+# Only where sparch is installed: a fetched one would have this project enable CUDA too.
+if(NOT SPARCH_GIT)
+  add_executable(gpus gpus.cc)
+  target_link_libraries(gpus PRIVATE sparch::gpu)
+endif()

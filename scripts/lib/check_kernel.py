@@ -15,7 +15,7 @@ WIDE_LOAD = re.compile(r"ld\.global\.nc\.(?:v4\.[ubf]32|v2\.[ubf]64)")
 
 def packaged_architectures() -> list[str]:
     presets = json.loads((ROOT / "CMakePresets.json").read_text())["configurePresets"]
-    package = next(preset for preset in presets if preset["name"] == "package")
+    package = next(preset for preset in presets if preset["name"] == "all-gpus")
     return re.findall(r"\d+", package["cacheVariables"]["CMAKE_CUDA_ARCHITECTURES"])
 
 

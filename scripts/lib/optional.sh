@@ -2,6 +2,17 @@
 # Fetches the libraries that sparch can do without, where it can. Each function prints where its
 # library is, or nothing. With SPARCH_OPTIONAL=off, both are left out.
 
+# keep_licenses PREFIX: packages ship with them, and conda leaves them in its own cache.
+keep_licenses() {
+  local record package
+  mkdir "$1/licenses"
+  for record in "$1"/conda-meta/{onnxruntime-cpp,libstdcxx}-[0-9]*.json; do
+    package=$(sed -n 's/.*"extracted_package_dir": "\([^"]*\)".*/\1/p' "$record")
+    [[ ! -d $package ]] || find "$package" -path '*/licenses/*' -type f -printf '\n---- %P\n\n' -exec cat {} ';' \
+      >"$1/licenses/$(basename "$record" .json)"
+  done
+}
+
 fetch_onnxruntime() {
   local home=$cache/onnxruntime-1.24.2 conda
   if [[ -n ${ONNXRUNTIME_ROOT:-} ]]; then
@@ -14,6 +25,7 @@ fetch_onnxruntime() {
       'onnxruntime-cpp=1.24.2=*cpu' && touch "$home/fetched"
   fi
   if [[ -f $home/fetched ]]; then
+    [[ -d $home/licenses ]] || keep_licenses "$home"
     echo "$home"
   else
     say "No ONNX Runtime was fetched, so unless the system has it, models with a dense head are refused.

@@ -2,8 +2,8 @@
 
 #include "absl/status/status.h"
 #include "sparse_arch/batch/model.h"
-#include "sparse_arch/engine.h"
 #include "sparse_arch/files/model_folder.h"
+#include "sparse_arch/options.h"
 
 namespace sparch {
 

@@ -147,7 +147,8 @@ class Pass {
       RowGradients& out = tables.back();
       const size_t dim = schema_.tables[table].dim;
       if (i == 0 || use.key != uses_[i - 1].key) {
-        if ((values += dim) * sizeof(float) > kMaxUpdateBytes)
+        values += dim;
+        if (values * sizeof(float) > kMaxUpdateBytes)
           return Invalid("the step's rows are over an update's limit of ",
                          FormatBytes(kMaxUpdateBytes));
         out.rows.push_back(static_cast<int64_t>(use.key - first_keys_[table]));

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "base/status.h"
-#include "sparse_arch/files/config.h"
 #include "sparse_arch/limits.h"
 #include "sparse_arch/plan/plan.h"
+#include "sparse_arch/tables/config_types.h"
 
 namespace sparch {
 namespace {

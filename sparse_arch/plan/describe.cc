@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "sparse_arch/files/config.h"
 #include "sparse_arch/plan/plan.h"
+#include "sparse_arch/tables/config_types.h"
 
 namespace sparch {
 namespace {

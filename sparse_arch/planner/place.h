@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "sparse_arch/engine.h"
+#include "sparse_arch/options.h"
 #include "sparse_arch/planner/planner.h"
 
 namespace sparch {

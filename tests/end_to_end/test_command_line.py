@@ -140,6 +140,13 @@ def test_every_help_has_an_example_whose_flags_exist():
 
 def test_status_ready_fails_unless_the_server_is(server, tmp_path):
     assert run("sparch", "status", "--ready", "--target", server.target).returncode == 0
+    for flags, code in ((["ranker"], 0), (["other"], 1), (["ranker", "--model-version", 9], 1)):
+        assert (
+            run(
+                "sparch", "status", "--ready", "--target", server.target, "--model", *flags
+            ).returncode
+            == code
+        )
     (tmp_path / "broken/1").mkdir(parents=True)
     with serve("--model-repository", tmp_path) as other:
         assert run("sparch", "status", "--target", other.target).returncode == 0
