@@ -355,7 +355,7 @@ absl::StatusOr<std::shared_ptr<RedisCluster>> RedisCluster::Get(const Options& o
   if (std::shared_ptr<RedisCluster> client = (*clients)[options].lock()) return client;
   const int wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (wake < 0) return ErrnoError("eventfd");
-  const auto client = std::make_shared<Client>(std::make_shared<Loop>(options, wake));
+  auto client = std::make_shared<Client>(std::make_shared<Loop>(options, wake));
   (*clients)[options] = client;
   return client;
 }

@@ -186,7 +186,7 @@ class RedisWriter final : public StoreWriter {
 absl::StatusOr<std::shared_ptr<RowStore>> OpenRedisStore(const v1::StoreConfig& config) {
   const absl::StatusOr<std::shared_ptr<RedisCluster>> cluster = Connect(config);
   if (!cluster.ok()) return cluster.status();
-  const auto store = std::make_shared<RedisStore>(*cluster, config);
+  auto store = std::make_shared<RedisStore>(*cluster, config);
   // This also teaches the client where every bucket is.
   absl::Status status =
       Await([&](Done done) { store->CheckSeals(Keys(config).AllBuckets(), {}, std::move(done)); });
