@@ -211,9 +211,19 @@ def test_request_only_inputs_arrive_unexpanded(tmp_path, graph, expected):
     ],
 )
 def test_a_head_that_does_not_fit_fails_at_load(tmp_path, graph, config, cause):
-    result = run("sparch", "inspect", write_head_model(tmp_path / "m", graph, config))
-    assert result.returncode == 1
-    assert (cause or 'output "t"') in result.stderr
+    folder = write_head_model(tmp_path / "m", graph, config)
+    local = "--listen", "127.0.0.1:0", "--metrics-listen", "off"
+    for result in run("sparch", "verify", folder), run("sparch-server", *local, "--model", folder):
+        assert result.returncode == 1
+        assert (cause or 'output "t"') in result.stderr
+
+
+@needs_onnx_runtime
+def test_a_folder_can_be_planned_on_a_host_that_lacks_its_provider(tmp_path):
+    config = CONFIG.replace('onnx"', 'onnx" provider: "CUDAExecutionProvider"')
+    folder = write_head_model(tmp_path / "m", SUMMING, config)
+    for command in "inspect", "plan":
+        assert run("sparch", command, folder).returncode == 0
 
 
 def test_only_a_build_with_onnx_runtime_takes_a_head(tmp_path):
