@@ -17,7 +17,6 @@ install(DIRECTORY base client kernels sparse_arch "${PROJECT_BINARY_DIR}/proto/s
 install(DIRECTORY proto/sparch DESTINATION share/sparch/proto)
 install(DIRECTORY docs DESTINATION share/doc/sparch)
 
-
 # In the build tree too. CMake would otherwise pad the path with empty entries, which mean the current
 # folder; and the libraries may be in a cache that only the builder can read.
 set_target_properties(sparch sparch-server PROPERTIES
@@ -66,6 +65,7 @@ install(FILES README.md "${PROJECT_BINARY_DIR}/copyright" DESTINATION share/doc/
 configure_file(cmake/sparch-config.cmake.in package/sparch-config.cmake @ONLY)
 write_basic_package_version_file(package/sparch-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION lib/cmake/sparch)
+install(FILES cmake/CudaToolkit.cmake DESTINATION lib/cmake/sparch)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The sparch project")
