@@ -51,9 +51,14 @@ class Prometheus:
         results = self.api("query", query=query)["result"]
         return any(math.isfinite(float(each["value"][1])) for each in results)
 
-    def has_scraped(self, times):
-        with contextlib.suppress(OSError):
-            return self.has_data(f"count_over_time(sparch_ready[1h]) >= {times}")
+    def wait_for_a_new_scrape(self):
+        query = f"timestamp(sparch_ready) > {time.time()}"
+
+        def has_come():
+            with contextlib.suppress(OSError):
+                return self.has_data(query)
+
+        wait_until(has_come)
 
 
 @contextlib.contextmanager
@@ -122,11 +127,10 @@ def prometheus(tmp_path_factory):
 
         wait_until(lambda: server.metrics()["sparch_ready"])
         wait_until(overloaded)
-        # A rate needs two scrapes, with traffic between them.
-        wait_until(lambda: prometheus.has_scraped(1))
+        # A rate needs two scrapes that have its series, with traffic between them.
+        prometheus.wait_for_a_new_scrape()
         send_traffic(client)
-        sent = time.time()
-        wait_until(lambda: prometheus.has_data(f"timestamp(sparch_ready) > {sent}"))
+        prometheus.wait_for_a_new_scrape()
         yield prometheus
 
 

@@ -60,7 +60,7 @@ if [ "$2" = 0 ]; then
   exit
 fi
 # A container's first process ignores signals that it does not trap, and traps run only in `wait`.
-trap 'kill $! 2>/dev/null; exit 0' TERM INT
+trap 'kill $! 2>/dev/null || true; exit 0' TERM INT
 while :; do
   sleep "$2" &
   wait $!
