@@ -74,6 +74,8 @@ class Server {
     arguments.SetMaxReceiveMessageSize(-1);
     // gRPC would send even these through $http_proxy.
     if (IsLoopback(target_)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    // Or a new client would inherit the wait of another that has found this address down.
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
     arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
     // Despite its name, how long a connection may take.

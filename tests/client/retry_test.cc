@@ -17,10 +17,11 @@ using namespace std::chrono_literals;
 // Answers its first `failures` calls with `code`. For DEADLINE_EXCEEDED it stays silent instead.
 class Scripted final : public v1::Inference::Service {
  public:
-  explicit Scripted(grpc::StatusCode code = grpc::OK, int failures = 1000)
+  explicit Scripted(grpc::StatusCode code = grpc::OK, int failures = 1000,
+                    const std::string& address = "127.0.0.1:0")
       : code_(code), failures_(failures) {
     grpc::ServerBuilder builder;
-    builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port_);
+    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port_);
     server_ = builder.RegisterService(this).BuildAndStart();
   }
 
@@ -76,6 +77,14 @@ TEST(Client, RetriesAreBounded) {
   // The next try would come after the deadline.
   EXPECT_TRUE(absl::IsUnavailable(Call(down.address(), {.backoff = 1h})));
   EXPECT_EQ(down.calls, 4);
+}
+
+TEST(Client, DoesNotWaitBecauseAnotherFoundTheServerDown) {
+  const std::string address = Scripted().address();
+  const client::Client old(address, {.retries = 0});
+  EXPECT_TRUE(absl::IsUnavailable(old.Predict({}).status()));
+  Scripted back(grpc::OK, 0, address);
+  EXPECT_TRUE(IsOk(Call(address, {.retries = 0})));
 }
 
 TEST(Client, DoesNotRetryWhatWouldFailAgain) {

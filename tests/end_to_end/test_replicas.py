@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from programs import BIN, Server, health, wait_until, write_stamped_model
+from programs import BIN, Server, health, serve, wait_until, write_stamped_model
 
 import sparch
 
@@ -101,3 +101,14 @@ def test_no_row_of_a_scoring_job_is_lost(replicas, tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "scores.jsonl").read_text().splitlines()]
     assert [int(each["row"]) for each in rows] == list(range(fed.result()))
     assert {each["f@a"][0] for each in rows} == {0, 1, 2}
+
+
+def test_a_new_client_does_not_wait_because_an_old_one_found_the_server_down(tmp_path):
+    folder = write_stamped_model(tmp_path / "m", 1)
+    with serve("--model", folder) as server:
+        target = server.target
+    with sparch.Client(target, retries=3) as old:
+        with pytest.raises(sparch.Unavailable):
+            old.metadata("m")
+        with serve("--model", folder, listen=target), sparch.Client(target, retries=0) as new:
+            assert new.metadata("m").version == 1

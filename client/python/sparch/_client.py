@@ -36,6 +36,8 @@ def channel_options(target: str) -> list[tuple[str, Any]]:
         ("grpc.max_receive_message_length", -1),
         ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:")))),
         ("grpc.lb_policy_name", "round_robin"),
+        # Or a new client would inherit the wait of another that has found this address down.
+        ("grpc.use_local_subchannel_pool", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         # Despite its name, how long a connection may take.
