@@ -213,7 +213,10 @@ def test_request_only_inputs_arrive_unexpanded(tmp_path, graph, expected):
 def test_a_head_that_does_not_fit_fails_at_load(tmp_path, graph, config, cause):
     folder = write_head_model(tmp_path / "m", graph, config)
     local = "--listen", "127.0.0.1:0", "--metrics-listen", "off"
-    for result in run("sparch", "verify", folder), run("sparch-server", *local, "--model", folder):
+    results = [run("sparch", "verify", folder), run("sparch-server", *local, "--model", folder)]
+    if "provider" not in config:
+        results.append(run("sparch", "inspect", folder))
+    for result in results:
         assert result.returncode == 1
         assert (cause or 'output "t"') in result.stderr
 
