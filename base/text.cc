@@ -87,4 +87,10 @@ std::string FormatBytes(uint64_t bytes) {
   return text.data();
 }
 
+std::string OverLimit(uint64_t bytes, uint64_t limit) {
+  const bool alike = FormatBytes(bytes) == FormatBytes(limit);
+  const auto show = [&](uint64_t value) { return alike ? Cat(value, " B") : FormatBytes(value); };
+  return Cat(show(bytes), ", over the limit of ", show(limit));
+}
+
 }  // namespace sparch

@@ -39,4 +39,7 @@ std::string Quote(std::string_view text);
 // "512 B", "1.5 MiB".
 std::string FormatBytes(uint64_t bytes);
 
+// "1.5 MiB, over the limit of 1.0 MiB". In bytes, where the two would read the same.
+std::string OverLimit(uint64_t bytes, uint64_t limit);
+
 }  // namespace sparch

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <iostream>
 
-#include "base/keep_freed_memory.h"
+#include "base/tune_malloc.h"
 #include "sparch/v1/inference.grpc.pb.h"
 #include "sparse_arch/memory/pages.h"
 

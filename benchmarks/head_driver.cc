@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "base/keep_freed_memory.h"
+#include "base/tune_malloc.h"
 #include "benchmarks/turns.h"
 #include "sparse_arch/engine.h"
 #include "sparse_arch/memory/buffer_pool.h"

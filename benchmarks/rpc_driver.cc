@@ -7,7 +7,7 @@
 #include <cmath>
 #include <iostream>
 
-#include "base/keep_freed_memory.h"
+#include "base/tune_malloc.h"
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"
 #include "client/cli/load_run.h"

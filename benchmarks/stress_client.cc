@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "absl/strings/str_join.h"
-#include "base/keep_freed_memory.h"
 #include "base/text.h"
+#include "base/tune_malloc.h"
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"
 #include "client/cli/load_run.h"

@@ -65,8 +65,7 @@ RequestBuilder& RequestBuilder::SetDense(std::string_view feature, std::span<con
 absl::StatusOr<v1::PredictRequest> RequestBuilder::Build(const std::string& model) const {
   if (!status_.ok()) return status_;
   if (const size_t bytes = request_side_.Bytes() + candidate_side_.Bytes(); bytes > kMaxBytes) {
-    return Invalid("the request would take ", FormatBytes(bytes), ", over the limit of ",
-                   FormatBytes(kMaxBytes));
+    return Invalid("the request would take ", OverLimit(bytes, kMaxBytes));
   }
   v1::PredictRequest request;
   request.set_model(model);

@@ -1,13 +1,12 @@
 // sparch-server: the log, signals, and the server's life.
-#include <malloc.h>
 #include <semaphore.h>
 #include <unistd.h>
 
 #include <csignal>
 
-#include "base/keep_freed_memory.h"
 #include "base/resources.h"
 #include "base/text.h"
+#include "base/tune_malloc.h"
 #include "server/flags.h"
 #include "server/rpc/listener.h"
 #include "server/server.h"
@@ -31,14 +30,6 @@ void HandleSignals() {
       sem_post(&StopSignal());
     });
   }
-}
-
-// Each of malloc's arenas keeps the most that it ever held. With the usual eight for each of the
-// host's cores, resident memory creeps up for as long as threads take turns at the large jobs.
-void LimitArenas() {
-#ifdef __GLIBC__
-  mallopt(M_ARENA_MAX, UsableCores() + 1);
-#endif
 }
 
 absl::Status Serve(const ServerOptions& options) {
@@ -69,7 +60,7 @@ int Main(int argc, char** argv) {
   Flags flags;
   if (const std::optional<int> exit_status = ParseFlags(argc, argv, flags)) return *exit_status;
   KeepFreedMemory();
-  LimitArenas();
+  LimitArenas(UsableCores() + 1);
   HandleSignals();
   const LogWriter writer(flags.log_level, flags.json_log);
   CaptureLibraryLogs();

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "base/keep_freed_memory.h"
 #include "base/status.h"
+#include "base/tune_malloc.h"
 #include "client/cli/bench_requests.h"
 #include "client/cli/commands.h"
 #include "client/cli/connect.h"

@@ -87,8 +87,8 @@ absl::Status Batch::PrepareGathers() {
     bytes += gathers_[table].bytes();
   }
   if (bytes > limits_.max_gathered_bytes) {
-    return Invalid("the request's distinct rows on SSD and in Redis take ", FormatBytes(bytes),
-                   ", over the limit of ", FormatBytes(limits_.max_gathered_bytes));
+    return Invalid("the request's distinct rows on SSD and in Redis take ",
+                   OverLimit(bytes, limits_.max_gathered_bytes));
   }
   // From an allocator, so that its cap holds for all requests that are waiting together.
   OutputAllocator& allocator =

@@ -42,10 +42,10 @@ absl::Status OutputLayout::Compute(const Schema& schema, const Plan& plan, const
   }
   total_bytes_ = end;
   if (wanted > static_cast<double>(limits.max_output_bytes)) {
-    return Invalid("the outputs would take ",
-                   FormatBytes(static_cast<uint64_t>(std::min(wanted, 1e19))),
-                   ", over the limit of ", FormatBytes(limits.max_output_bytes),
-                   "; send fewer candidates, or ask for fewer outputs or half precision");
+    return Invalid(
+        "the outputs would take ",
+        OverLimit(static_cast<uint64_t>(std::min(wanted, 1e19)), limits.max_output_bytes),
+        "; send fewer candidates, or ask for fewer outputs or half precision");
   }
   return absl::OkStatus();
 }

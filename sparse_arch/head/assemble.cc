@@ -96,8 +96,7 @@ absl::Status Assemble(const Request& request, std::span<const Tensor> tensors, c
     name_bytes += tensor.name.size();
   }
   if (bytes > limits.max_output_bytes)
-    return Invalid("the outputs would take ", FormatBytes(bytes), ", over the limit of ",
-                   FormatBytes(limits.max_output_bytes));
+    return Invalid("the outputs would take ", OverLimit(bytes, limits.max_output_bytes));
   absl::StatusOr<Lease> lease = allocator.Allocate(bytes);
   if (!lease.ok()) return lease.status();
   result.lease = *std::move(lease);

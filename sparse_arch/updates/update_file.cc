@@ -27,9 +27,8 @@ std::string ChecksumOf(const UpdateTensors& tensors) {
 
 absl::Status CheckSize(uint64_t bytes, std::string_view what) {
   if (bytes <= kMaxUpdateBytes) return absl::OkStatus();
-  return absl::OutOfRangeError(Cat(what, " has ", FormatBytes(bytes), ", over the limit of ",
-                                   FormatBytes(kMaxUpdateBytes),
-                                   "; split it, or make a new version"));
+  return absl::OutOfRangeError(
+      Cat(what, " has ", OverLimit(bytes, kMaxUpdateBytes), "; split it, or make a new version"));
 }
 
 absl::StatusOr<TensorIndex> ReadHeader(const File& file, UpdateStamp& stamp) {

@@ -23,5 +23,10 @@ TEST(FormatBytes, PicksTheUnit) {
   EXPECT_EQ(FormatBytes(UINT64_MAX), "16.0 EiB");
 }
 
+TEST(OverLimit, NeverShowsTwoEqualSizes) {
+  EXPECT_EQ(OverLimit(3 << 19, 1 << 20), "1.5 MiB, over the limit of 1.0 MiB");
+  EXPECT_EQ(OverLimit((1 << 20) + 1, 1 << 20), "1048577 B, over the limit of 1048576 B");
+}
+
 }  // namespace
 }  // namespace sparch

@@ -111,7 +111,7 @@ def flipped(path):
             "invalid",
             "not finite",
         ),
-        (lambda path: os.truncate(path, 2**30 + 1), "too_large", "over the limit of 1.0 GiB"),
+        (lambda path: os.truncate(path, 2**30 + 1), "too_large", "over the limit of 1073741824 B"),
         (lambda path: os.truncate(path, path.stat().st_size - 1), "damaged", "truncated"),
         (flipped, "damaged", "checksum"),
     ],

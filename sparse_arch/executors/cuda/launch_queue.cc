@@ -39,9 +39,8 @@ void LaunchQueue::Stop() {
 void LaunchQueue::Submit(const Work& work, const Context& context, Done done) {
   const Footprint footprint = Packer::Measure(work);
   if (footprint.input_bytes() > options_.max_input_bytes) {
-    return done(Invalid("the request's ids, counted once for each lookup, take ",
-                        FormatBytes(footprint.input_bytes()), " on the GPU, over the limit of ",
-                        FormatBytes(options_.max_input_bytes)));
+    return done(Invalid("on the GPU the request's ids, counted once for each lookup, take ",
+                        OverLimit(footprint.input_bytes(), options_.max_input_bytes)));
   }
   MutexLock lock(mutex_);
   while (waiting_.size() >= options_.max_waiting && !is_queue_thread) lock.Wait(has_room_);
