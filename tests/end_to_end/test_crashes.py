@@ -14,7 +14,7 @@ import time
 
 import numpy as np
 from mutable_models import draft, filling, sequence_in, write_model
-from programs import BIN, Server, wait_until
+from programs import BIN, LOCAL, Server, wait_until
 
 from sparch import Client, Unavailable
 
@@ -27,8 +27,7 @@ SAMPLE = np.arange(0, ROWS, 41)
 
 class Replica:
     def __init__(self, folder, *flags):
-        local = "--listen", "127.0.0.1:0", "--metrics-listen", "off", "--device", "cpu"
-        command = [BIN / "sparch-server", "--model", folder, *local, *flags]
+        command = [BIN / "sparch-server", "--model", folder, *LOCAL, "--device", "cpu", *flags]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         self.server = Server(self.process)
         self.client = Client(self.server.target, retries=0)

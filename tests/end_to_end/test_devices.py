@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-from programs import ROOT, documented_request, health, run, serve
+from programs import LOCAL, ROOT, documented_request, health, run, serve
 
 SIMULATED = "sparch-server-simulated"
 
@@ -13,8 +13,7 @@ def test_without_a_gpu_auto_takes_the_cpu_and_cuda_says_why(model, monkeypatch):
     with serve("--model", model) as server:
         assert "pooling on the CPU" in server.log
         assert reason in server.log
-    flags = ["--listen", "127.0.0.1:0", "--metrics-listen", "off", "--device", "cuda"]
-    result = run("sparch-server", "--model", model, *flags)
+    result = run("sparch-server", "--model", model, *LOCAL, "--device", "cuda")
     assert result.returncode == 1
     assert reason in result.stderr
 

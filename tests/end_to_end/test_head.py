@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import tritonclient.grpc as triton
 from heads import CONFIG, SUMMING, needs_onnx_runtime, write_head_model
-from programs import documented_request, run, serve
+from programs import LOCAL, documented_request, run, serve
 from tritonclient.utils import np_to_triton_dtype
 
 import sparch
@@ -212,8 +212,7 @@ def test_request_only_inputs_arrive_unexpanded(tmp_path, graph, expected):
 )
 def test_a_head_that_does_not_fit_fails_at_load(tmp_path, graph, config, cause):
     folder = write_head_model(tmp_path / "m", graph, config)
-    local = "--listen", "127.0.0.1:0", "--metrics-listen", "off"
-    results = [run("sparch", "verify", folder), run("sparch-server", *local, "--model", folder)]
+    results = [run("sparch", "verify", folder), run("sparch-server", *LOCAL, "--model", folder)]
     if "provider" not in config:
         results.append(run("sparch", "inspect", folder))
     for result in results:

@@ -2,7 +2,7 @@ import json
 import struct
 
 import pytest
-from programs import run, serve, sparch
+from programs import LOCAL, run, serve, sparch
 from stored_models import plan, request_for, weights_of, write_model
 
 GIB = 2**30
@@ -98,7 +98,7 @@ def test_a_model_that_cannot_fit_gets_the_shortfall_and_the_ways_out(tmp_path):
     result = run("sparch", "plan", folder, "--ram", "1536MiB", "--json")
     assert result.returncode == 1
     assert json.loads(result.stdout)["devices"][0]["shortfall_bytes"] == GIB // 2
-    flags = "--listen", "127.0.0.1:0", "--metrics-listen", "off", "--device", "cpu"
+    flags = *LOCAL, "--device", "cpu"
     server = run("sparch-server", "--model", folder, "--memory-budget", "1536MiB", *flags)
     for words in (
         "RAM is short of 512.0 MiB",

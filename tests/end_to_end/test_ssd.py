@@ -4,16 +4,14 @@ import shutil
 import subprocess
 
 import pytest
-from programs import BIN, run, serve, sparch, wait_until
+from programs import BIN, LOCAL, run, serve, sparch, wait_until
 from stored_models import plan, request_for, rows, weights_of, write_model
 
 SPARSE = [-(2**63), -1, 7, 2**32 + 7, 2**63 - 1]
 
 
 def refusal(folder):
-    result = run(
-        "sparch-server", "--model", folder, "--listen", "127.0.0.1:0", "--metrics-listen", "off"
-    )
+    result = run("sparch-server", "--model", folder, *LOCAL)
     assert result.returncode == 1
     return result.stderr
 

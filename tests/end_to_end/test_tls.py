@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from programs import documented_request, run, serve, wait_until
+from programs import LOCAL, documented_request, run, serve, wait_until
 
 import sparch
 
@@ -108,7 +108,6 @@ def test_a_renewed_certificate_is_taken_up(model, pem, tmp_path):
 )
 def test_wrong_files_are_named_at_the_start(model, pem, files, cause):
     flags = [each for flag, name in files.items() for each in (f"--tls-{flag}", pem / name)]
-    local = "--listen", "127.0.0.1:0", "--metrics-listen", "off"
-    result = run("sparch-server", "--model", model, *local, *flags)
+    result = run("sparch-server", "--model", model, *LOCAL, *flags)
     assert result.returncode == 1
     assert cause in result.stderr

@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
-from programs import run
+from programs import LOCAL, run
 from programs import sparch as tool
 from safetensors.torch import load_file
 from torchrec.modules import feature_processor_, mc_embedding_modules
@@ -144,7 +144,7 @@ def change_pooling(folder):
 def test_every_program_refuses_a_damaged_folder(damage, words, folder):
     sparch.export(bags(), folder)
     damage(folder)
-    serve = ["--model", folder, "--listen", "127.0.0.1:0", "--metrics-listen", "off"]
+    serve = ["--model", folder, *LOCAL]
     for command in (
         ["sparch", "verify", folder],
         ["sparch", "quantize", folder, folder.with_name("derived")],

@@ -17,6 +17,8 @@ from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("SPARCH_BIN", ROOT / "build/release/bin"))
+# For a server that a test starts by hand.
+LOCAL = "--listen", "127.0.0.1:0", "--metrics-listen", "off"
 
 
 def run(program, *arguments, stdin=None):
