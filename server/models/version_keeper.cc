@@ -292,7 +292,9 @@ void VersionKeeper::PublishTotals() {
   registry_.SetStarted();
   // One bad model must not take the others out of service.
   const auto serving = [](const auto& entry) { return entry.second.serving; };
-  const bool ready = models_.empty() || std::ranges::any_of(models_, serving);
+  // A repository whose models are all unreadable or misplaced is not an empty one.
+  const bool empty = models_.empty() && problems_.empty();
+  const bool ready = empty || std::ranges::any_of(models_, serving);
   if (std::exchange(ready_, ready) != ready && options_.on_serving) options_.on_serving("", ready);
 }
 

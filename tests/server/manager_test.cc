@@ -225,6 +225,31 @@ TEST_F(Versions, OneGoodModelMakesTheServerReady) {
   EXPECT_EQ(serving, (std::vector<std::string>{"+n", "+", "-n", "-"}));
 }
 
+TEST_F(Versions, OnlyARepositoryWithNothingAmissIsReadyWithoutAModel) {
+  bool ready = false;
+  options_.on_serving = [&](const std::string& name, bool on) {
+    if (name.empty()) ready = on;
+  };
+  const std::string model = root_.path() + "/m";
+  // Listing it fails, even for root.
+  fs::create_symlink("m", model);
+  Step();
+  EXPECT_FALSE(ready);
+  fs::remove(model);
+  Step();
+  EXPECT_TRUE(ready);
+  for (const std::string& misplaced : {model, model + "/latest"}) {
+    fs::create_directories(misplaced);
+    Overwrite(misplaced + "/model.pbtxt", "");
+    Step();
+    EXPECT_FALSE(ready) << misplaced;
+    fs::remove_all(model);
+  }
+  Publish(1);
+  Step();
+  EXPECT_TRUE(ready);
+}
+
 TEST_F(Versions, AModelThatCannotBeListedStays) {
   Publish(1);
   Step();
