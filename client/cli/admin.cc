@@ -30,8 +30,31 @@ void PrintText(const std::string& target, const v1::ServerStatus& status, std::o
   table.Print(out);
 }
 
+// An empty `model` keeps all models, and a `version` of 0 all versions.
+void KeepOnly(const std::string& model, int64_t version, v1::ServerStatus& status) {
+  auto& versions = *status.mutable_versions();
+  const auto other = [&](const v1::VersionStatus& each) {
+    return (!model.empty() && each.model() != model) || (version != 0 && each.version() != version);
+  };
+  versions.erase(std::remove_if(versions.begin(), versions.end(), other), versions.end());
+}
+
+absl::Status CheckShown(const AdminOptions& options, const std::string& target,
+                        const v1::ServerStatus& shown) {
+  if (options.ready && !shown.ready())
+    return absl::UnavailableError(Cat(Escape(target), " is not ready"));
+  const Remote& remote = options.remote;
+  const auto will_do = [&](const v1::VersionStatus& version) {
+    return !options.ready || version.state() == v1::VersionStatus::READY;
+  };
+  if (remote.model.empty() || std::ranges::any_of(shown.versions(), will_do))
+    return absl::OkStatus();
+  return absl::UnavailableError(Cat(Escape(target), " is not serving model ", Quote(remote.model),
+                                    remote.version != 0 ? Cat(" version ", remote.version) : ""));
+}
+
 // A server that fails does not keep the call from the others.
-absl::Status CallEach(const AdminOptions& options, const Call& call, int64_t only_version,
+absl::Status CallEach(const AdminOptions& options, const Call& call, bool showing,
                       std::ostream& out) {
   client::ClientOptions connection = OptionsFor(options.remote);
   connection.retries = 0;
@@ -52,21 +75,8 @@ absl::Status CallEach(const AdminOptions& options, const Call& call, int64_t onl
                     : absl::Status(outcome.code(), Cat(outcome.message(), "; ", failure.message()));
       continue;
     }
-    if (options.ready && !status->ready())
-      outcome.Update(absl::UnavailableError(Cat(Escape(target), " is not ready")));
-    auto& versions = *status->mutable_versions();
-    const auto other = [&](const v1::VersionStatus& version) {
-      return (!options.remote.model.empty() && version.model() != options.remote.model) ||
-             (only_version != 0 && version.version() != only_version);
-    };
-    versions.erase(std::remove_if(versions.begin(), versions.end(), other), versions.end());
-    const auto served = [](const v1::VersionStatus& version) {
-      return version.state() == v1::VersionStatus::READY;
-    };
-    if (options.ready && !options.remote.model.empty() && std::ranges::none_of(versions, served))
-      outcome.Update(absl::UnavailableError(
-          Cat(Escape(target), " is not serving model ", Quote(options.remote.model),
-              only_version != 0 ? Cat(" version ", only_version) : "")));
+    KeepOnly(options.remote.model, showing ? options.remote.version : 0, *status);
+    if (showing) outcome.Update(CheckShown(options, target, *status));
     if (options.json) {
       outcome.Update(PrintJson(*status, out));
     } else {
@@ -79,21 +89,21 @@ absl::Status CallEach(const AdminOptions& options, const Call& call, int64_t onl
 }  // namespace
 
 absl::Status ShowStatus(const AdminOptions& options, std::ostream& out) {
-  return CallEach(options, &client::Client::GetStatus, options.remote.version, out);
+  return CallEach(options, &client::Client::GetStatus, /*showing=*/true, out);
 }
 
 absl::Status Load(const AdminOptions& options, std::ostream& out) {
   const Remote& remote = options.remote;
   return CallEach(
-      options, [&](const auto& client) { return client.Load(remote.model, remote.version); }, 0,
-      out);
+      options, [&](const auto& client) { return client.Load(remote.model, remote.version); },
+      /*showing=*/false, out);
 }
 
 absl::Status Unload(const AdminOptions& options, std::ostream& out) {
   const Remote& remote = options.remote;
   return CallEach(
-      options, [&](const auto& client) { return client.Unload(remote.model, remote.version); }, 0,
-      out);
+      options, [&](const auto& client) { return client.Unload(remote.model, remote.version); },
+      /*showing=*/false, out);
 }
 
 }  // namespace sparch::cli

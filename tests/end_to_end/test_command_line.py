@@ -138,6 +138,13 @@ def test_every_help_has_an_example_whose_flags_exist():
         assert all(flag in options for flag in re.findall(r"--[a-z0-9-]+", example))
 
 
+def test_status_names_a_model_that_the_server_lacks(server):
+    assert "READY" in sparch("status", "--target", server.target, "--model", "ranker")
+    result = run("sparch", "status", "--target", server.target, "--model", "other")
+    assert result.returncode == 1
+    assert 'is not serving model "other"' in result.stderr
+
+
 def test_status_ready_fails_unless_the_server_is(server, tmp_path):
     assert run("sparch", "status", "--ready", "--target", server.target).returncode == 0
     for flags, code in ((["ranker"], 0), (["other"], 1), (["ranker", "--model-version", 9], 1)):
