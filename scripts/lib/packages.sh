@@ -8,4 +8,5 @@ build_packages=(
 )
 test_packages=(git libboost-context-dev libgtest-dev openssl python3 redis-tools)
 fuzz_packages=(clang-19 libclang-rt-19-dev)
-lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
+# Debian only.
+lint_packages=(clang-format-19 clang-tidy-22 git shellcheck)

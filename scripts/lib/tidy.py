@@ -12,7 +12,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TIDY = "clang-tidy-19"
+# Older ones walk the system's headers too, which takes three times as long.
+TIDY = "clang-tidy-22"
 ROOT = Path(__file__).resolve().parents[2]
 
 
