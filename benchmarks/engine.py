@@ -1,6 +1,5 @@
 """Times the engine on one thread beside TorchRec, FBGEMM and memory. See docs/performance.md."""
 
-import argparse
 import json
 import math
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 import bridge
 import torch
 from fbgemm_peer import FbgemmSide, prepare, require_vector_kernels
+from flags import suite_parser
 from sequence_peer import sequence_peers
 from synthetic import Model
 from timing import print_times, time_in_turn
@@ -85,9 +85,7 @@ def measure(model: Model, candidates: int, count: int, uniform: bool) -> dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run engine", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="smaller tables and fewer requests")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("engine", __doc__, quick="smaller tables and fewer requests")
     parser.add_argument("--workload", choices=WORKLOADS, default="ranking")
     parser.add_argument("--candidates", type=int, help="by default the workload's")
     parser.add_argument("--uniform", action="store_true", help="uniform ids, not a power law")

@@ -104,7 +104,7 @@ def measure(model: Model, candidates: int, count: int, device: torch.device) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Example: gpu.py --rehearsal")
     parser.add_argument("--rehearsal", action="store_true", help="tiny, with peers on the CPU")
     rehearsal = parser.parse_args().rehearsal
     device = torch.device("cpu" if rehearsal else "cuda")

@@ -1,6 +1,5 @@
 """Times a whole DLRM, served on loopback, beside quantised TorchRec in this process."""
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ import grpc
 import torch
 from dlrm import FEATURES, SIZES, make_dlrm, make_inputs
 from fbgemm_peer import require_vector_kernels
+from flags import suite_parser
 from processes import start_sparch
 from timing import print_times, time_in_turn
 from torchrec.inference.modules import quantize_embeddings
@@ -62,9 +62,7 @@ def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run head", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="smaller tables and fewer requests")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("head", __doc__, quick="smaller tables and fewer requests")
     arguments = parser.parse_args()
     require_vector_kernels()
     torch.set_num_threads(1)

@@ -1,6 +1,5 @@
 """Times one table at a time beside FBGEMM's CPU table-batched op. See docs/performance.md."""
 
-import argparse
 import itertools
 import json
 import statistics
@@ -12,6 +11,7 @@ from pathlib import Path
 import bridge
 import torch
 from fbgemm_peer import RawLookup, make_module, require_vector_kernels
+from flags import suite_parser
 from timing import time_in_turn
 
 from sparch._export import formats
@@ -97,9 +97,7 @@ def measure(name: str, dim: int, memory: str, folder: Path) -> Iterator[Case]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run kernels", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="dims 16 and 128 only")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("kernels", __doc__, quick="dims 16 and 128 only")
     parser.add_argument("--format", action="append", choices=FORMATS, help="repeatable")
     parser.add_argument("--target", help="sparch's instruction set, such as AVX2")
     arguments = parser.parse_args()

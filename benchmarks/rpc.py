@@ -1,12 +1,12 @@
 """Times the server on loopback beside a bare gRPC call and a Python server."""
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from flags import suite_parser
 from processes import BUILD, start, start_sparch
 from synthetic import Model
 from timing import print_times
@@ -15,9 +15,7 @@ CANDIDATES = 256
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run rpc", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="smaller tables and shorter runs")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("rpc", __doc__, quick="smaller tables and shorter runs")
     arguments = parser.parse_args()
     scale, requests, seconds = (0.2, 300, 1.5) if arguments.quick else (1, 1000, 5)
 

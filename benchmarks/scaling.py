@@ -1,11 +1,11 @@
 """How time follows a request's size and its cores, how fast a model loads, and what it takes."""
 
-import argparse
 import json
 import subprocess
 import tempfile
 from pathlib import Path
 
+from flags import suite_parser
 from processes import BUILD, sparch, start_sparch
 from synthetic import Model
 
@@ -20,9 +20,7 @@ def resident_memory(model: Model, log: Path) -> dict[str, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run scaling", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="smaller tables")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("scaling", __doc__, quick="smaller tables")
     arguments = parser.parse_args()
     scale = 0.1 if arguments.quick else 1
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,5 @@
 """Times `sparch score`, Parquet to Parquet, beside the engine and head alone."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -15,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from dlrm import DENSE, FEATURES, SIZES, make_dlrm, make_inputs
+from flags import suite_parser
 from processes import BUILD
 
 import sparch
@@ -49,9 +49,7 @@ def run(*command: object) -> tuple[float, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run score", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tenth of the rows")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("score", __doc__, quick="a tenth of the rows")
     parser.add_argument("--size", choices=SIZES, default="small", help="of the DLRM")
     arguments = parser.parse_args()
     rows, threads = 10**5 if arguments.quick else 10**6, len(os.sched_getaffinity(0))

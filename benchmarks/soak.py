@@ -1,6 +1,5 @@
 """Lookups, bad requests, updates, gradient steps and version swaps together, for a long time."""
 
-import argparse
 import collections
 import concurrent.futures
 import itertools
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flags import suite_parser
 from processes import sparch as tool
 from processes import start_sparch
 from safetensors.numpy import save_file
@@ -136,9 +136,7 @@ class Soak:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run soak", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="ten seconds instead of 30 minutes")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("soak", __doc__, quick="ten seconds instead of 30 minutes")
     arguments = parser.parse_args()
     seconds, swap_every = (10, 3) if arguments.quick else (1800, 20)
     with tempfile.TemporaryDirectory() as name:

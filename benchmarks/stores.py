@@ -1,6 +1,5 @@
 """A table ten times the memory budget, on SSD beside the same in RAM; and the planner's truth."""
 
-import argparse
 import json
 import subprocess
 import tempfile
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flags import suite_parser
 from processes import BUILD, sparch, start_sparch
 from safetensors.numpy import save_file
 
@@ -57,9 +57,7 @@ def measure_plans(folders: dict[str, Path], scratch: Path) -> dict[str, dict[str
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run stores", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a smaller table")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("stores", __doc__, quick="a smaller table")
     arguments = parser.parse_args()
     scale = 0.02 if arguments.quick else 1
     with tempfile.TemporaryDirectory() as name:

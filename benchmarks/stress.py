@@ -1,6 +1,5 @@
 """Overloads a server on loopback, and swaps its model under traffic. It ends by itself."""
 
-import argparse
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from flags import suite_parser
 from processes import BUILD, Running, sparch, start_sparch
 
 from sparch import Client
@@ -137,9 +137,7 @@ def measure(scratch: Path, workload: str, quick: bool) -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run stress", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="shorter runs and fewer swaps")
-    parser.add_argument("--json", action="store_true")
+    parser = suite_parser("stress", __doc__, quick="shorter runs and fewer swaps")
     parser.add_argument("--workload", choices=("deep", "ranking"), default="deep")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,5 @@
 """Lookups while 100,000 rows a second are applied, beside the same without updates."""
 
-import argparse
 import contextlib
 import json
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flags import suite_parser
 from processes import sparch, start_sparch
 from safetensors.numpy import save_file
 
@@ -64,10 +64,8 @@ def summarize(runs: dict[str, list[Any]]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run updates", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="smaller tables, and one short turn")
+    parser = suite_parser("updates", __doc__, quick="smaller tables, and one short turn")
     parser.add_argument("--per-second", type=int, default=1, help="updates that the rows come in")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     scale, turns, seconds = (0.02, 1, 1) if arguments.quick else (1, 9, 3)
     per_turn = seconds * arguments.per_second

@@ -78,7 +78,9 @@ def compare(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Example: examples/movielens/run path/to/ml-100k --user 7"
+    )
     parser.add_argument("folder", type=Path, help="MovieLens 100K")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--user", type=int, default=1, help="whose top ten to show")

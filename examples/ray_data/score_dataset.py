@@ -76,7 +76,9 @@ def make_model_and_rows(folder: Path, count: int) -> torch.Tensor:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Example: python score_dataset.py scratch --rows 10000"
+    )
     parser.add_argument(
         "folder", type=Path, help="a new or empty one, for the model, rows and scores"
     )
