@@ -5,12 +5,12 @@ import json
 import os
 import re
 import secrets
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from programs import BIN, ROOT, Server, get, health, wait_until, write_stamped_model
+from loopback import free_ports, wait_until
+from programs import BIN, ROOT, Server, get, health, write_stamped_model
 
 CHART = ROOT / "deploy/helm/sparch"
 CLAIM = {"models": {"existingClaim": "models"}}
@@ -60,11 +60,6 @@ def call(*command, stdin=None, **options):
 def output(result):
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -118,8 +113,9 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, secret_folders):
     home, pem = tmp_path_factory.mktemp("cluster"), secret_folders / "cluster"
-    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    port, token = free_port(), secrets.token_hex()
+    port, *others = free_ports(3)
+    store, peer = (f"http://127.0.0.1:{other}" for other in others)
+    token = secrets.token_hex()
     (home / "tokens").write_text(f"{token},test,test,system:masters\n")
     api = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(pem / "ca.crt")}
     context = {"cluster": "test", "user": "test", "namespace": "ranking"}
@@ -293,7 +289,7 @@ def test_the_rendered_commands_run(cluster, secret_folders, tmp_path, name):
     write_stamped_model(tmp_path / "models/ranker/1", 7)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/rows.csv").write_text("f\n" + "\n".join("0123456789"))
-    target = f"127.0.0.1:{free_port()}"
+    target = f"127.0.0.1:{free_ports(1)[0]}"
     hosts = "0.0.0.0", "127.0.0.1", "sparch-headless.ranking.svc"
     addresses = {f"{host}:8001": target for host in hosts} | {"0.0.0.0:8002": "127.0.0.1:0"}
     objects = cluster.objects(VALUES[name])

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import mutable_models
 import pytest
 import stored_models
-from programs import ROOT, get, serve, wait_until
+from loopback import wait_until
+from programs import ROOT, get, serve
 from programs import sparch as cli
 
 import sparch

@@ -5,7 +5,8 @@ import subprocess
 
 import mutable_models
 import pytest
-from programs import ROOT, serve, wait_until
+from loopback import wait_until
+from programs import ROOT, serve
 
 SCRIPT = ROOT / "deploy/helm/sparch/files/sync.sh"
 COPY = 'cp -Rpu ../../../bucket/. "$MIRROR"'

@@ -13,8 +13,9 @@ import threading
 import time
 
 import numpy as np
+from loopback import wait_until
 from mutable_models import draft, filling, sequence_in, write_model
-from programs import BIN, LOCAL, Server, wait_until
+from programs import BIN, LOCAL, Server
 
 from sparch import Client, Unavailable
 

@@ -5,7 +5,8 @@ import subprocess
 import urllib.parse
 
 import pytest
-from programs import documented_request, get, serve, wait_until
+from loopback import wait_until
+from programs import documented_request, get, serve
 
 import sparch
 

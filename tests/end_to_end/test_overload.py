@@ -7,7 +7,8 @@ import time
 import grpc
 import numpy as np
 import pytest
-from programs import channel, health, serve, wait_until, write_stamped_model
+from loopback import wait_until
+from programs import channel, health, serve, write_stamped_model
 
 import sparch
 from sparch._requests import predict_request

@@ -6,7 +6,8 @@ import signal
 import numpy as np
 import pytest
 import redis_cluster
-from programs import health, run, serve, sparch, wait_until
+from loopback import wait_until
+from programs import health, run, serve, sparch
 from stored_models import rows, weights_of, write_model
 
 from sparch import Client, Error, Unavailable

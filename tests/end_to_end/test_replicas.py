@@ -8,7 +8,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from programs import BIN, Server, health, serve, wait_until, write_stamped_model
+from loopback import wait_until
+from programs import BIN, Server, health, serve, write_stamped_model
 
 import sparch
 

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from heads import needs_onnx_runtime, write_head_model
-from programs import BIN, run, serve, wait_until
+from loopback import wait_until
+from programs import BIN, run, serve
 from safetensors.numpy import save_file
 
 needs_arrow = pytest.mark.skipif(

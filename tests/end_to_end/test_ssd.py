@@ -4,7 +4,8 @@ import shutil
 import subprocess
 
 import pytest
-from programs import BIN, LOCAL, run, serve, sparch, wait_until
+from loopback import wait_until
+from programs import BIN, LOCAL, run, serve, sparch
 from stored_models import plan, request_for, rows, weights_of, write_model
 
 SPARSE = [-(2**63), -1, 7, 2**32 + 7, 2**63 - 1]

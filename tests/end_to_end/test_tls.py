@@ -4,7 +4,8 @@ import shutil
 import subprocess
 
 import pytest
-from programs import LOCAL, documented_request, run, serve, wait_until
+from loopback import wait_until
+from programs import LOCAL, documented_request, run, serve
 
 import sparch
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from heads import CONFIG, SUMMING, needs_onnx_runtime, write_head_model
+from loopback import wait_until
 from mutable_models import EVERY_ROW, ROWS, draft, filling, publish, write_model
-from programs import BIN, run, serve, sparch, wait_until
+from programs import BIN, run, serve, sparch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from stored_models import rows, weights_of

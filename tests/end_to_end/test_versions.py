@@ -5,7 +5,8 @@ import shutil
 import threading
 
 import pytest
-from programs import health, run, serve, sparch, wait_until, write_stamped_model
+from loopback import wait_until
+from programs import health, run, serve, sparch, write_stamped_model
 
 import sparch as package
 

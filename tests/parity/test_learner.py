@@ -15,7 +15,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from programs import serve, wait_until
+from loopback import wait_until
+from programs import serve
 from programs import sparch as tool
 from torchrec_models import COUNTS, ROWS, batch, table
 

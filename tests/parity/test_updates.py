@@ -8,7 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torchrec
 from heads import needs_onnx_runtime
-from programs import run, serve, wait_until
+from loopback import wait_until
+from programs import run, serve
 from programs import sparch as tool
 from safetensors.torch import load_file, save_file
 from torch import nn

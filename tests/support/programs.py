@@ -6,13 +6,13 @@ import os
 import re
 import subprocess
 import threading
-import time
 import urllib.request
 from pathlib import Path
 
 import grpc
 import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from loopback import wait_until
 from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -36,13 +36,6 @@ def sparch(*arguments, stdin=None):
     result = run("sparch", *arguments, stdin=stdin)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def channel(target, *options):
@@ -125,7 +118,7 @@ def write_documented_model(folder):
     counts = np.arange(1, 21)[:, None]
     header = np.hstack([np.ones_like(counts), counts - 1]).astype(np.float16).view(np.uint8)
     tensors = {
-        "embedding_bags.items.weight": np.repeat(counts, 2, axis=1).astype(np.float32),
+        "embedding_bags.item.weight": np.repeat(counts, 2, axis=1).astype(np.float32),
         "topics": np.hstack([header, np.full((20, 16), 0x11, np.uint8)]),
     }
     save_file(tensors, folder / "tables.safetensors")

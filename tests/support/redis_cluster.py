@@ -3,30 +3,15 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from loopback import free_ports, wait_until
 
 # Debian's redis-server is a link to this program of redis-tools, which starts no service.
 NAMES = os.environ.get("SPARCH_REDIS_SERVER", "redis-server"), "valkey-server", "redis-check-rdb"
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Node:

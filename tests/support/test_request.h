@@ -47,7 +47,6 @@ class EncodedRequest {
   EncodedRequest& operator=(const EncodedRequest&) = delete;
 
   const Request& get() const { return request_; }
-  KeyedJagged& request_tensor(size_t index) { return request_features_.at(index); }
   KeyedJagged& candidate_tensor(size_t index) { return candidate_features_.at(index); }
 
  private:
