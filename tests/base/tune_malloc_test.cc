@@ -16,7 +16,7 @@ namespace {
   clearenv();
   if (variable != nullptr) setenv(variable, value, 1);
   LimitArenas(1);
-  std::thread([] { const std::string taken(1000, ' '); }).join();
+  std::thread([] { [[maybe_unused]] const std::string taken(1000, ' '); }).join();
   std::string report(1 << 16, '\0');
   FILE* const file = fmemopen(report.data(), report.size(), "w");
   malloc_info(0, file);
