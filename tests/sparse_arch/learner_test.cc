@@ -18,8 +18,9 @@ std::vector<double> Flat(const Result& result) {
   std::vector<double> values;
   for (const Tensor& output : result.outputs) {
     if (IsInteger(output.type)) continue;
-    const auto* floats = reinterpret_cast<const float*>(output.data.data());
-    values.insert(values.end(), floats, floats + output.data.size() / sizeof(float));
+    const std::span floats(reinterpret_cast<const float*>(output.data.data()),
+                           output.data.size() / sizeof(float));
+    values.insert(values.end(), floats.begin(), floats.end());
   }
   return values;
 }

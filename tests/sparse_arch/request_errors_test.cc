@@ -9,10 +9,10 @@ namespace {
 
 class Requests : public testing::Test {
  protected:
-  absl::Status Run(const Request& request, const Context& context = {}) {
+  absl::Status Predict(const Request& request, const Context& context = {}) {
     return engine_->Run(request, outputs_, result_, context);
   }
-  absl::Status Run() { return Run(EncodedRequest(request_).get()); }
+  absl::Status Predict() { return Predict(EncodedRequest(request_).get()); }
 
   std::unique_ptr<Engine> engine_ = SmallRanker().Load({.limits = {1000, 16'000}});
   BufferPool outputs_{1 << 20};
@@ -23,7 +23,7 @@ class Requests : public testing::Test {
 TEST_F(Requests, UnknownFeaturesAreIgnoredAndCounted) {
   request_.candidate_features.push_back({"colour", {{-4}, {1 << 30}}, {3, 4}});
   request_.request_features.insert(request_.request_features.begin(), {"age", {{5}}});
-  ASSERT_TRUE(IsOk(Run()));
+  ASSERT_TRUE(IsOk(Predict()));
   EXPECT_EQ(Values(result_, "pair", 4), (Matrix{{3, 8}, {3, 0}}));
   EXPECT_EQ(result_.stats.unknown_features, 2U);
   EXPECT_EQ(result_.stats.features[0].ids, 2U);
@@ -32,32 +32,33 @@ TEST_F(Requests, UnknownFeaturesAreIgnoredAndCounted) {
 
 TEST_F(Requests, FeatureSentTwice) {
   request_.candidate_features.push_back(request_.candidate_features[0]);
-  EXPECT_TRUE(IsInvalid(Run(), {"\"item\" is sent twice"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"\"item\" is sent twice"}));
   request_.one_tensor = false;
-  EXPECT_TRUE(IsInvalid(Run(), {"\"item\" is sent twice"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"\"item\" is sent twice"}));
 }
 
 TEST_F(Requests, FeatureOnTheWrongSide) {
   request_.candidate_features.clear();
   request_.request_features.push_back({"item", {{1}}});
-  EXPECT_TRUE(IsInvalid(Run(), {"\"item\"", "per-candidate in the model", "sent as request-only"}));
+  EXPECT_TRUE(
+      IsInvalid(Predict(), {"\"item\"", "per-candidate in the model", "sent as request-only"}));
 }
 
 TEST_F(Requests, EmptyWeightedFeatureNeedsNoWeights) {
   request_.request_features[1] = {"interests", {{}}};
-  ASSERT_TRUE(IsOk(Run()));
+  ASSERT_TRUE(IsOk(Predict()));
   EXPECT_EQ(Values(result_, "user", 4), Matrix{{0}});
 }
 
 TEST_F(Requests, BadCounts) {
   request_.candidates = {};
-  EXPECT_TRUE(IsInvalid(Run(), {"\"candidates\""}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"\"candidates\""}));
   request_.candidates = {3, -1};
-  EXPECT_TRUE(IsInvalid(Run(), {"request 1 has -1"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"request 1 has -1"}));
   request_.candidates = {INT32_MAX, INT32_MAX, 4};
-  EXPECT_TRUE(IsInvalid(Run(), {"4294967298 candidates", "limit of 1000"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"4294967298 candidates", "limit of 1000"}));
   request_.candidates.assign(1001, 0);
-  EXPECT_TRUE(IsInvalid(Run(), {"1001 ranking requests"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"1001 ranking requests"}));
 }
 
 TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeAllocation) {
@@ -73,7 +74,7 @@ TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeAllocation) {
 TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeIdsAreRead) {
   request_.candidates = {1000};
   request_.candidate_features[0].bags.resize(1000, {99});
-  EXPECT_TRUE(IsInvalid(Run(), {"over the limit"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"over the limit"}));
 }
 
 // Each would take far longer than the suite may if it cost bags times keys.
@@ -104,7 +105,7 @@ TEST_F(Requests, BadOutputs) {
   const auto run = [&](std::vector<std::string> outputs, std::vector<TestGroup> groups) {
     request_.outputs = std::move(outputs);
     request_.groups = std::move(groups);
-    return Run();
+    return Predict();
   };
   EXPECT_TRUE(IsInvalid(run({"nope"}, {}), {"\"nope\"", "neither"}));
   EXPECT_TRUE(IsInvalid(run({"pair", "pair"}, {}), {"\"pair\"", "twice"}));
@@ -119,22 +120,23 @@ TEST_F(Requests, BadTypesAndBuffers) {
   KeyedJagged& tensor = request.candidate_tensor(0);
   const KeyedJagged good = tensor;
   tensor.values_type = DataType::kFp32;
-  EXPECT_TRUE(IsInvalid(Run(request.get()), {"\"item\"", "int32 or int64"}));
+  EXPECT_TRUE(IsInvalid(Predict(request.get()), {"\"item\"", "int32 or int64"}));
   tensor = good;
   tensor.values = good.values.subspan(4);
-  EXPECT_TRUE(IsInvalid(Run(request.get()), {"\"item\"", "aligned"}));
+  EXPECT_TRUE(IsInvalid(Predict(request.get()), {"\"item\"", "aligned"}));
   tensor = good;
   tensor.keys = {};
-  EXPECT_TRUE(IsInvalid(Run(request.get()), {"no keys"}));
+  EXPECT_TRUE(IsInvalid(Predict(request.get()), {"no keys"}));
   request_.output_type = DataType::kInt32;
-  EXPECT_TRUE(IsInvalid(Run(), {"output type"}));
+  EXPECT_TRUE(IsInvalid(Predict(), {"output type"}));
 }
 
 TEST_F(Requests, ExpiredAndCancelledRequestsDoNotRun) {
   const EncodedRequest request(request_);
   const std::atomic<bool> cancelled = true;
-  EXPECT_TRUE(absl::IsCancelled(Run(request.get(), {.cancelled = &cancelled})));
-  EXPECT_TRUE(absl::IsDeadlineExceeded(Run(request.get(), {.deadline = Context::Clock::now()})));
+  EXPECT_TRUE(absl::IsCancelled(Predict(request.get(), {.cancelled = &cancelled})));
+  EXPECT_TRUE(
+      absl::IsDeadlineExceeded(Predict(request.get(), {.deadline = Context::Clock::now()})));
   EXPECT_EQ(outputs_.leased_bytes(), 0U);
 }
 
