@@ -17,7 +17,7 @@ add_executable(call call.cc)
 target_link_libraries(call PRIVATE sparch::client)
 
 # Only where sparch is installed: a fetched one would have this project enable CUDA too.
-if(NOT SPARCH_GIT)
+if(sparch_gpu_FOUND)
   add_executable(gpus gpus.cc)
   target_link_libraries(gpus PRIVATE sparch::gpu)
 endif()
