@@ -16,7 +16,8 @@ target_link_libraries(pool PRIVATE sparch::engine)
 add_executable(call call.cc)
 target_link_libraries(call PRIVATE sparch::client)
 
-# Only where sparch is installed: a fetched one would have this project enable CUDA too.
+# Only for an installed sparch, with the CUDA toolkit if it needs one. A fetched one would have this
+# project enable CUDA too.
 if(sparch_gpu_FOUND)
   add_executable(gpus gpus.cc)
   target_link_libraries(gpus PRIVATE sparch::gpu)
