@@ -6,12 +6,13 @@ import sys
 import pytest
 import torch
 from programs import ROOT
+from ranks import run_ranks
 from safetensors.torch import save_file
 from torchrec_models import Holder, assert_same, bags, batch, quantised, served
 
 import sparch
 
-ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "client/python")}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "client/python")}
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +27,8 @@ def checkpoints(trained, tmp_path_factory):
     folder, state = tmp_path_factory.mktemp("checkpoints"), trained.state_dict()
     torch.save(state, folder / "torch")
     save_file(state, folder / "safetensors")
-    script = [sys.executable, ROOT / "tests/support/write_sharded_checkpoint.py"]
-    ranks = [
-        subprocess.Popen([*script, rank, folder / "torch", folder / "sharded"], env=ENVIRONMENT)
-        for rank in "01"
-    ]
-    assert [rank.wait(120) for rank in ranks] == [0, 0]
+    script = ROOT / "tests/support/write_sharded_checkpoint.py"
+    run_ranks(script, folder / "torch", folder / "sharded")
     assert len(list((folder / "sharded").glob("*.distcp"))) == 2
     return {"state_dict": {"model": state}} | {path.name: path for path in folder.iterdir()}
 

@@ -12,6 +12,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMo
 from google.protobuf import text_format
 from programs import ROOT
 from programs import sparch as tool
+from ranks import run_ranks
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -24,7 +25,7 @@ from train_sharded_model import TABLES, model_and_sharder
 import sparch
 from sparch._protos import enum_of, message
 
-ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "client/python")}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "client/python")}
 UNKNOWN = "OPTIMIZER_UNKNOWN"
 KEPT = ["sgd", "rowwise", "adagrad"]
 
@@ -63,13 +64,7 @@ def write_config(folder, fields):
 def trained(tmp_path_factory):
     """A real checkpoint, and by table FBGEMM's own optimizer, weights and state."""
     folder = tmp_path_factory.mktemp("trained")
-    script = [sys.executable, ROOT / "tests/support/train_sharded_model.py"]
-    ranks = [subprocess.Popen([*script, rank, folder], env=ENVIRONMENT) for rank in "01"]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks(ROOT / "tests/support/train_sharded_model.py", folder)
     optimizers = {}
     weights = {name: torch.zeros(ROWS, dim) for name, (dim, _) in TABLES.items()}
     states = {"rowwise": torch.zeros(ROWS, 1), "adagrad": torch.zeros_like(weights["adagrad"])}

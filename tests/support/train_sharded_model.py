@@ -3,14 +3,13 @@
 Beside the checkpoint, each rank saves what FBGEMM itself holds, for tests to compare with.
 """
 
-import sys
 from itertools import zip_longest
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from ranks import be_a_rank
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -50,7 +49,6 @@ def held_by_fbgemm(sharded):
 
 
 def main(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
     model, sharder = model_and_sharder()
     shardings = {
         "sgd": sharding_plan.table_wise(0, compute_kernel="fused"),
@@ -71,8 +69,7 @@ def main(rank, folder):
     state = {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
     dcp.save(state, checkpoint_id=f"{folder}/checkpoint")
     torch.save(list(held_by_fbgemm(model.module.sparse)), f"{folder}/fbgemm{rank}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    be_a_rank(main)

@@ -1,10 +1,8 @@
 """Two ranks write a checkpoint with uneven row and column shards, and optimizer state."""
 
-import sys
-
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import be_a_rank
 from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shards
 
 # By table: the row edges and the column edges of its shards, which the ranks take in turn.
@@ -25,15 +23,13 @@ def sharded(whole, rows, columns, rank):
 
 
 def main(rank, weights, folder):
-    dist.init_process_group("gloo", f"file://{folder}.rendezvous", rank=rank, world_size=2)
     state = {"model": {}, "optimizer": {}}
     for key, whole in torch.load(weights).items():
         edges = EDGES[key.split(".")[-2]]
         state["model"][key] = sharded(whole, *edges, rank)
         state["optimizer"][f"state.{key}.momentum1"] = sharded(whole * 9, *edges, rank)
     dcp.save(state, checkpoint_id=folder)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), *sys.argv[2:])
+    be_a_rank(main)
