@@ -29,9 +29,11 @@ def be_a_rank(work):
     path, rank, *arguments = sys.argv[1:]
     store = dist.FileStore(path, len(RANKS))
     dist.init_process_group("gloo", store=store, rank=int(rank), world_size=len(RANKS))
-    work(int(rank), *arguments)
+    try:
+        work(int(rank), *arguments)
+    finally:
+        store.set(rank, "ended")
     # Through the store, so that neither closes a socket that the other still reads.
-    store.set(rank, "done")
     store.wait(list(RANKS))
     # Gloo's threads outlive destroy_process_group while anything refers to the group. One that
     # frees a tensor as the interpreter shuts down aborts the process, so skip the shutdown.
