@@ -5,14 +5,12 @@ import sys
 
 import pytest
 import torch
-from programs import ROOT
+from programs import ENVIRONMENT, ROOT
 from ranks import run_ranks
 from safetensors.torch import save_file
 from torchrec_models import Holder, assert_same, bags, batch, quantised, served
 
 import sparch
-
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "client/python")}
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import xxhash
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from google.protobuf import text_format
-from programs import ROOT
+from programs import ENVIRONMENT, ROOT
 from programs import sparch as tool
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
@@ -25,7 +24,6 @@ from train_sharded_model import TABLES, model_and_sharder
 import sparch
 from sparch._protos import enum_of, message
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "client/python")}
 UNKNOWN = "OPTIMIZER_UNKNOWN"
 KEPT = ["sgd", "rowwise", "adagrad"]
 

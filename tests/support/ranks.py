@@ -6,13 +6,14 @@ import sys
 import tempfile
 
 import torch.distributed as dist
+from programs import ENVIRONMENT
 
 RANKS = "0", "1"
 
 
 def run_ranks(script, *arguments):
     """Waits for both ranks of a script that calls `be_a_rank`, and asserts that they succeeded."""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {**ENVIRONMENT, "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, script, f"{folder}/store"]
         ranks = [subprocess.Popen([*command, rank, *arguments], env=environment) for rank in RANKS]
