@@ -30,6 +30,7 @@ if(NOT SPARCH_PROGRAMS)
 endif()
 
 add_subdirectory(server)
+add_subdirectory(tools)
 include(cmake/Install.cmake)
 
 if(SPARCH_TESTS)

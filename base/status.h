@@ -1,29 +1,29 @@
 // Shorthands for errors that name their cause and their place.
 #pragma once
 
-#include <cerrno>
-#include <system_error>
+#include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "base/text.h"
 
 namespace sparch {
 
+absl::Status WithPrefix(const absl::Status& status, const std::string& prefix);
+
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(Cat(parts...));
 }
 
-// The error `status`, with the place where it happened in front of its message.
+// Returns the error `status` with the place where it happened in front of its message. Its
+// payloads are kept.
 template <typename... Parts>
 absl::Status At(const absl::Status& status, const Parts&... place) {
-  return {status.code(), Cat(place..., ": ", status.message())};
+  return WithPrefix(status, Cat(place..., ": "));
 }
 
-// The error that `errno` holds. Call it before anything else can change that.
-inline absl::Status ErrnoError(std::string_view what) {
-  const int code = errno;
-  return {absl::ErrnoToStatusCode(code), Cat(what, ": ", std::generic_category().message(code))};
-}
+// Returns the error that `errno` holds. Call it before anything else can change that.
+absl::Status ErrnoError(std::string_view what);
 
 }  // namespace sparch

@@ -5,9 +5,9 @@
 #include <cstring>
 #include <iostream>
 
-#include "base/tune_malloc.h"
+#include "sparch/memory.h"
+#include "sparch/tune_malloc.h"
 #include "sparch/v1/inference.grpc.pb.h"
-#include "sparse_arch/memory/pages.h"
 
 int main(int argc, char** argv) try {
   using sparch::v1::Inference;

@@ -5,9 +5,8 @@
 #include "benchmarks/floor_probe.h"
 #include "benchmarks/traffic.h"
 #include "kernels/cpu/targets.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/executors/cpu_executor.h"
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
+#include "sparch/engine.h"
 #include "tests/support/spy_executor.h"
 
 namespace sparch {

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/device_rows.h"
 #include "kernels/reference.h"
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 #include "sparse_arch/executors/cuda/packer.h"
 #include "sparse_arch/executors/cuda/runtime.h"
 #include "tests/support/tables.h"

@@ -4,10 +4,10 @@
 #include <random>
 #include <thread>
 
-#include "base/tune_malloc.h"
 #include "benchmarks/turns.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
+#include "sparch/tune_malloc.h"
 #include "sparse_arch/plan/schema.h"
 
 namespace sparch {

@@ -1,9 +1,9 @@
 // The engine on one table whose rows are the peer's own memory, for kernels.py.
 #include <cstdio>
 
-#include "sparse_arch/engine.h"
-#include "sparse_arch/executors/cpu_executor.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/devices.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
 
 namespace sparch {
 namespace {

@@ -7,15 +7,15 @@
 #include <cmath>
 #include <iostream>
 
-#include "base/tune_malloc.h"
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"
-#include "client/cli/load_run.h"
-#include "client/client.h"
-#include "client/tensors.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/client.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
+#include "sparch/tensors.h"
+#include "sparch/tune_malloc.h"
 #include "tests/support/wire_request.h"
+#include "tools/bench/load_run.h"
 
 namespace sparch {
 namespace {

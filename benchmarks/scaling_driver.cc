@@ -8,10 +8,10 @@
 #include "base/text.h"
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/executors/cpu_executor.h"
+#include "sparch/devices.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
 #include "sparse_arch/files/config.h"
-#include "sparse_arch/memory/buffer_pool.h"
 #include "tests/support/temp_dir.h"
 
 namespace sparch {

@@ -8,9 +8,9 @@
 
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"
-#include "client/client.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/client.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
 #include "sparse_arch/tables/table.h"
 #include "tests/support/wire_request.h"
 

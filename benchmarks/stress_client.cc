@@ -6,14 +6,14 @@
 
 #include "absl/strings/str_join.h"
 #include "base/text.h"
-#include "base/tune_malloc.h"
 #include "benchmarks/traffic.h"
 #include "benchmarks/turns.h"
-#include "client/cli/load_run.h"
-#include "client/client.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/client.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
+#include "sparch/tune_malloc.h"
 #include "tests/support/wire_request.h"
+#include "tools/bench/load_run.h"
 
 namespace sparch {
 namespace {

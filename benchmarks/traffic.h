@@ -4,8 +4,8 @@
 #include <random>
 #include <vector>
 
-#include "client/cli/workload.h"
-#include "sparse_arch/request.h"
+#include "sparch/request.h"
+#include "tools/model/workload.h"
 
 namespace sparch {
 

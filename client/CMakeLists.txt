@@ -2,8 +2,3 @@ sparch_library(sparch_client
   SOURCES client.cc request_builder.cc tensors.cc
   PUBLIC sparch_base sparch_admin_proto sparch_inference_proto
   PRIVATE sparch_admin_grpc sparch_inference_grpc)
-
-if(SPARCH_PROGRAMS)
-  add_subdirectory(score)
-  add_subdirectory(cli)
-endif()

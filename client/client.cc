@@ -1,4 +1,4 @@
-#include "client/client.h"
+#include "sparch/client.h"
 
 #include <grpcpp/grpcpp.h>
 
@@ -9,8 +9,8 @@
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/status.h"
-#include "client/tensors.h"
 #include "proto/keep_grpc_running.h"
+#include "sparch/tensors.h"
 #include "sparch/v1/admin.grpc.pb.h"
 #include "sparch/v1/inference.grpc.pb.h"
 

@@ -1,7 +1,7 @@
-#include "client/request_builder.h"
+#include "sparch/request_builder.h"
 
 #include "base/status.h"
-#include "client/tensors.h"
+#include "sparch/tensors.h"
 
 namespace sparch::client {
 namespace {

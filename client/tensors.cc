@@ -1,4 +1,4 @@
-#include "client/tensors.h"
+#include "sparch/tensors.h"
 
 #include "base/status.h"
 

@@ -6,7 +6,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 # Designated initialisers leave fields out on purpose.
-set(SPARCH_WARNINGS -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers)
+set(SPARCH_WARNINGS -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers
+  -Wno-subobject-linkage)
 if(SPARCH_WERROR)
   list(APPEND SPARCH_WARNINGS -Werror)
 endif()
@@ -18,6 +19,21 @@ if(SPARCH_SANITIZE)
   add_link_options(${flags})
 endif()
 
+set(SPARCH_INCLUDE_DIRS "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/compat")
+
+# Compiles a target's sources that share a folder as one translation unit, so that the headers and
+# templates they have in common are compiled once. File-local names must differ within a folder.
+function(sparch_unity target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_property(SOURCE "${source}" PROPERTY UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
 # sparch_library(NAME SOURCES ... [PUBLIC libraries] [PRIVATE libraries])
 function(sparch_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
@@ -28,6 +44,7 @@ function(sparch_library name)
     add_library(${name} STATIC EXCLUDE_FROM_ALL ${arg_SOURCES})
   endif()
   target_compile_features(${name} PUBLIC cxx_std_20)
-  target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
+  target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${SPARCH_INCLUDE_DIRS}>")
+  sparch_unity(${name})
   target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()

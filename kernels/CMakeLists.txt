@@ -8,11 +8,14 @@ target_compile_definitions(sparch_kernels PRIVATE
 # A bag's bits must not depend on which instance of a loop the compiler chose to fuse.
 target_compile_options(sparch_kernels PRIVATE -ffp-contract=off)
 
+# Highway includes each source again for every instruction set.
+set_target_properties(sparch_kernels PROPERTIES UNITY_BUILD OFF)
+
 sparch_library(sparch_reference SOURCES reference.cc)
 
 if(SPARCH_HAS_CUDA)
   add_library(sparch_cuda_kernel STATIC cuda/pool.cu cuda/scatter.cu)
-  target_include_directories(sparch_cuda_kernel PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
+  target_include_directories(sparch_cuda_kernel PUBLIC "$<BUILD_INTERFACE:${SPARCH_INCLUDE_DIRS}>")
   # Static, so that the programs start on a host with no driver and no toolkit.
   target_link_libraries(sparch_cuda_kernel PUBLIC CUDA::cudart_static)
   target_compile_options(sparch_cuda_kernel PRIVATE --expt-relaxed-constexpr -lineinfo

@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/data_type.h"
 #include "kernels/row_format.h"
+#include "sparch/data_type.h"
 
 namespace sparch {
 

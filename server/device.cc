@@ -2,8 +2,7 @@
 
 #include "base/status.h"
 #include "kernels/cpu/targets.h"
-#include "sparse_arch/executors/cpu_executor.h"
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 
 namespace sparch::server {
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sparch/memory.h"
 #include "sparse_arch/executors/executor.h"
-#include "sparse_arch/memory/buffer_pool.h"
 
 namespace sparch::server {
 

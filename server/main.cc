@@ -6,10 +6,10 @@
 
 #include "base/resources.h"
 #include "base/text.h"
-#include "base/tune_malloc.h"
 #include "server/flags.h"
 #include "server/rpc/listener.h"
 #include "server/server.h"
+#include "sparch/tune_malloc.h"
 
 namespace sparch::server {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/scheduler.h"
-#include "sparse_arch/result.h"
+#include "sparch/result.h"
 
 namespace prometheus {
 class Exposer;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sparse_arch/limits.h"
+#include "sparch/limits.h"
 
 namespace sparch::server {
 

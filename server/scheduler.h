@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "base/mutex.h"
-#include "sparse_arch/context.h"
+#include "sparch/context.h"
 
 namespace sparch::server {
 

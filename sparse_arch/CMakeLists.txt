@@ -1,13 +1,5 @@
 sparch_library(sparse_arch
   SOURCES
-    batch/batch.cc
-    batch/gather.cc
-    batch/inputs.cc
-    batch/load_model.cc
-    batch/output_layout.cc
-    batch/resolve.cc
-    context.cc
-    engine.cc
     executors/cpu_executor.cc
     executors/thread_team.cc
     files/checksum.cc
@@ -19,21 +11,29 @@ sparch_library(sparse_arch
     files/tensor_finder.cc
     golden/golden.cc
     golden/renew.cc
-    head/assemble.cc
     head/feed.cc
     head/head.cc
-    head/scoring.cc
     learn/backward.cc
     learn/learner.cc
     memory/arena.cc
     memory/buffer_pool.cc
     memory/pages.cc
+    model/build_model.cc
+    model/staged_update.cc
+    pipeline/engine.cc
+    pipeline/gather.cc
+    pipeline/inputs.cc
+    pipeline/output_layout.cc
+    pipeline/pipeline.cc
+    pipeline/resolve.cc
+    pipeline/scoring.cc
+    pipeline/top_k.cc
+    placement/footprint.cc
+    placement/place.cc
+    placement/planner.cc
     plan/compile_schema.cc
     plan/describe.cc
     plan/plan.cc
-    planner/footprint.cc
-    planner/place.cc
-    planner/planner.cc
     stores/cached_store.cc
     stores/open_store.cc
     stores/redis_cluster.cc
@@ -45,7 +45,6 @@ sparch_library(sparse_arch
     stores/store_import.cc
     tables/id_map.cc
     updates/check_update.cc
-    updates/staged_update.cc
     updates/update_file.cc
     updates/update_log.cc
     version.cc

@@ -67,8 +67,8 @@ sparch_test(sparse_arch_test
     sparse_arch/row_cache_test.cc
     sparse_arch/thread_team_test.cc
   LIBRARIES sparch_test_support)
-sparch_test(client_test
-  SOURCES client/json_test.cc client/load_run_test.cc client/workload_test.cc
+sparch_test(tools_test
+  SOURCES tools/json_test.cc tools/load_run_test.cc tools/workload_test.cc
   LIBRARIES sparch_commands)
 sparch_test(server_core_test
   SOURCES server/manager_test.cc server/scheduler_test.cc

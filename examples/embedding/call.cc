@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "client/client.h"
-#include "client/request_builder.h"
-#include "client/tensors.h"
+#include "sparch/client.h"
+#include "sparch/request_builder.h"
+#include "sparch/tensors.h"
 
 int main(int argc, char** argv) {
   if (argc < 4) return std::cerr << "usage: call TARGET MODEL FEATURE ID...\n", 2;

@@ -1,7 +1,7 @@
 // Says which GPU an engine could use. To use it, put its executor in EngineOptions::gpus.
 #include <iostream>
 
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 
 int main() {
   const absl::StatusOr<sparch::Gpu> gpu = sparch::OpenGpu();

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "sparse_arch/engine.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
 
 int main(int argc, char** argv) {
   if (argc < 3) return std::cerr << "usage: pool FOLDER FEATURE ID...\n", 2;

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "base/mutex.h"
+#include "sparch/engine.h"
 #include "sparch/v1/admin.pb.h"
-#include "sparse_arch/engine.h"
 #include "sparse_arch/learn/learner.h"
 
 namespace sparch::server {

@@ -14,7 +14,7 @@
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/golden/golden.h"
-#include "sparse_arch/planner/place.h"
+#include "sparse_arch/placement/place.h"
 
 namespace sparch::server {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "server/metrics.h"
-#include "sparse_arch/engine.h"
-#include "sparse_arch/planner/planner.h"
+#include "sparch/engine.h"
+#include "sparse_arch/placement/planner.h"
 
 namespace sparch::server {
 

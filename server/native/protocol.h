@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "server/wire/protocol.h"
-#include "sparse_arch/limits.h"
+#include "sparch/limits.h"
 
 namespace sparch::server {
 

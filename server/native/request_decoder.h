@@ -7,8 +7,8 @@
 
 #include "absl/status/status.h"
 #include "server/wire/reader.h"
-#include "sparse_arch/limits.h"
-#include "sparse_arch/request.h"
+#include "sparch/limits.h"
+#include "sparch/request.h"
 
 namespace sparch::server {
 

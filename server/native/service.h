@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "server/rpc/inference_service.h"
-#include "sparse_arch/limits.h"
+#include "sparch/limits.h"
 
 namespace sparch::server {
 

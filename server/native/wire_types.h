@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/data_type.h"
+#include "sparch/data_type.h"
 #include "sparch/v1/inference.pb.h"
 
 namespace sparch::server {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "kernels/data_type.h"
+#include "sparch/data_type.h"
 
 namespace sparch::server {
 

@@ -4,7 +4,7 @@
 #include "server/models/registry.h"
 #include "server/rpc/send_watch.h"
 #include "server/scheduler.h"
-#include "sparse_arch/memory/lease.h"
+#include "sparch/memory.h"
 
 namespace sparch::server {
 

@@ -2,7 +2,7 @@
 
 #include <grpcpp/server_context.h>
 
-#include "sparse_arch/context.h"
+#include "sparch/context.h"
 
 namespace sparch::server {
 

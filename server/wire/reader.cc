@@ -3,7 +3,7 @@
 #include <google/protobuf/wire_format_lite.h>
 
 #include "base/status.h"
-#include "sparse_arch/limits.h"
+#include "sparch/limits.h"
 
 namespace sparch::server {
 

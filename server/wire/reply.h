@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sparse_arch/result.h"
+#include "sparch/result.h"
 
 namespace sparch::server {
 

@@ -1,4 +1,4 @@
-#include "sparse_arch/executors/cpu_executor.h"
+#include "sparch/devices.h"
 
 #include <algorithm>
 

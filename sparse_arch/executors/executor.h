@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/pool_task.h"
-#include "sparse_arch/context.h"
+#include "sparch/context.h"
 #include "sparse_arch/files/table_file.h"
 #include "sparse_arch/tables/table.h"
 

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "base/status.h"
+#include "sparch/memory.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/tensor_finder.h"
 #include "sparse_arch/head/head.h"
-#include "sparse_arch/memory/pages.h"
 #include "sparse_arch/plan/compile_schema.h"
 
 namespace sparch {

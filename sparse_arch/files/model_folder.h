@@ -16,13 +16,15 @@ namespace sparch {
 
 struct Head;
 
-// A model folder, with everything checked that can be without reading a row.
+// A model folder whose config and file headers have been read and checked. No row has been read.
 struct ModelFolder {
-  // For tools that only work on its files, a head is put on the CPU whatever its provider.
+  // With kFiles, the head runs on the CPU whatever provider the config names.
   enum Use : uint8_t { kFiles, kServing };
+  // Calls ParseModelFolder and then LoadHead. It is defined in model/load_head.cc, and is for
+  // callers outside the engine that need to know the head's outputs.
   static absl::StatusOr<ModelFolder> Open(const std::string& path, Use use = kFiles);
 
-  // Null if the table has none, or its store takes the place of it.
+  // Returns null if the table has no id map, or if its store is keyed by raw ids.
   absl::StatusOr<std::unique_ptr<IdMap>> LoadIdMap(size_t table) const;
 
   struct IdMapFiles {
@@ -33,23 +35,28 @@ struct ModelFolder {
   std::string path;
   v1::ModelConfig config;
   Schema schema;
-  // These two are in the order of schema.tables.
+  // These two lists are in the order of schema.tables.
   std::vector<TableFile> tables;
   std::vector<std::optional<IdMapFiles>> id_maps;
   std::map<std::string, TableFile> position_weights;  // by TensorId
   v1::GoldenRequests golden;                          // perhaps none
-  std::shared_ptr<const Head> head;                   // or null
+  std::shared_ptr<const Head> head;                   // null until LoadHead
   size_t head_bytes = 0;
   std::string head_provider;
 };
 
-// The bytes of its head, checked against any checksum.
+// Reads the config, the headers of the tensor files and the golden requests. It runs nothing, so
+// `head` is null and the schema lacks the head's outputs.
+absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path);
+
+// Reads the head's ONNX file, and checks its checksum if the config has one.
 absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder);
 
-// Changes whenever the config in `folder`, or a file that it names, is added, removed or written.
+// Returns a string that changes whenever the config in `folder`, or a file that it names, is added,
+// removed or written.
 std::string FolderSignature(const std::string& folder);
 
-// The name that the model in `path` goes by: the folder's own.
+// Returns the name of the model in `path`, which is the folder's own name.
 std::string ModelName(const std::string& path);
 
 }  // namespace sparch

@@ -4,8 +4,8 @@
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
+#include "sparch/limits.h"
 #include "sparse_arch/files/config.h"
-#include "sparse_arch/limits.h"
 
 namespace sparch {
 namespace {

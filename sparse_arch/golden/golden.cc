@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/status.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/memory.h"
 #include "sparse_arch/plan/name_index.h"
 
 namespace sparch {

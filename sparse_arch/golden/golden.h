@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "sparch/engine.h"
 #include "sparch/v1/golden.pb.h"
-#include "sparse_arch/engine.h"
 
 namespace sparch {
 

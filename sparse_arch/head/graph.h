@@ -11,7 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "kernels/data_type.h"
+#include "sparch/data_type.h"
 
 namespace sparch {
 

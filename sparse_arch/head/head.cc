@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "sparch/limits.h"
 #include "sparse_arch/head/feed.h"
-#include "sparse_arch/limits.h"
 
 namespace sparch {
 namespace {

@@ -5,9 +5,9 @@
 #include <numeric>
 
 #include "base/status.h"
-#include "sparse_arch/batch/inputs.h"
-#include "sparse_arch/batch/output_layout.h"
-#include "sparse_arch/batch/resolve.h"
+#include "sparse_arch/pipeline/inputs.h"
+#include "sparse_arch/pipeline/output_layout.h"
+#include "sparse_arch/pipeline/resolve.h"
 
 namespace sparch {
 namespace {

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "sparse_arch/batch/model.h"
-#include "sparse_arch/request.h"
+#include "sparch/request.h"
+#include "sparse_arch/model/model.h"
 
 namespace sparch {
 

@@ -5,9 +5,9 @@
 
 #include "base/status.h"
 #include "kernels/quantize.h"
-#include "sparse_arch/batch/load_model.h"
+#include "sparse_arch/model/build_model.h"
+#include "sparse_arch/model/staged_update.h"
 #include "sparse_arch/stores/open_store.h"
-#include "sparse_arch/updates/staged_update.h"
 
 namespace sparch {
 namespace {

@@ -1,4 +1,4 @@
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/memory.h"
 
 #include <algorithm>
 #include <bit>

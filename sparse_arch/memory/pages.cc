@@ -1,4 +1,4 @@
-#include "sparse_arch/memory/pages.h"
+#include "sparch/memory.h"
 
 #include <sys/mman.h>
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/status.h"
-#include "sparse_arch/limits.h"
+#include "sparch/limits.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/config_types.h"
 

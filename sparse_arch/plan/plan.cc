@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "base/status.h"
-#include "sparse_arch/limits.h"
+#include "sparch/limits.h"
 
 namespace sparch {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "sparch/request.h"
 #include "sparse_arch/plan/schema.h"
-#include "sparse_arch/request.h"
 
 namespace sparch {
 

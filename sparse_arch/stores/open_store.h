@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "sparch/options.h"
 #include "sparse_arch/files/model_folder.h"
-#include "sparse_arch/options.h"
 #include "sparse_arch/tables/row_store.h"
 
 namespace sparch {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "sparse_arch/context.h"
+#include "sparch/context.h"
 #include "sparse_arch/stores/redis_connection.h"
 
 namespace sparch {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sparse_arch/memory/pages.h"
+#include "sparch/memory.h"
 #include "sparse_arch/tables/row_store.h"
 
 namespace sparch {

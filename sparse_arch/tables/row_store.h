@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "sparse_arch/context.h"
+#include "sparch/context.h"
 #include "sparse_arch/tables/row_part.h"
 
 namespace sparch {

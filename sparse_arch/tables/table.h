@@ -3,7 +3,7 @@
 #include <string>
 
 #include "kernels/pool_task.h"
-#include "sparse_arch/memory/pages.h"
+#include "sparch/memory.h"
 #include "sparse_arch/tables/row_store.h"
 
 namespace sparch {

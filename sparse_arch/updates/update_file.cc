@@ -5,8 +5,8 @@
 
 #include "absl/strings/numbers.h"
 #include "base/status.h"
+#include "sparch/limits.h"
 #include "sparse_arch/files/safetensors.h"
-#include "sparse_arch/limits.h"
 #include "sparse_arch/updates/check_update.h"
 
 namespace sparch {

@@ -1,4 +1,4 @@
-#include "base/tune_malloc.h"
+#include "sparch/tune_malloc.h"
 
 #include <gtest/gtest.h>
 #include <malloc.h>

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <thread>
 
-#include "client/client.h"
+#include "sparch/client.h"
 #include "sparch/v1/inference.grpc.pb.h"
 #include "tests/support/status.h"
 

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "server/wire/protocol.h"
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/memory.h"
 
 namespace sparch::test {
 

@@ -6,9 +6,9 @@
 #include <thread>
 
 #include "base/text.h"
-#include "client/client.h"
-#include "client/request_builder.h"
-#include "client/tensors.h"
+#include "sparch/client.h"
+#include "sparch/request_builder.h"
+#include "sparch/tensors.h"
 #include "tests/support/cuda_simulator/control.h"
 #include "tests/support/oracle.h"
 #include "tests/support/random_case.h"

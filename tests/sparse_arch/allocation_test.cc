@@ -4,8 +4,7 @@
 #include <cstdlib>
 #include <deque>
 
-#include "sparse_arch/executors/cpu_executor.h"
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 #include "tests/support/backend.h"
 #include "tests/support/cuda_simulator/control.h"
 #include "tests/support/random_case.h"

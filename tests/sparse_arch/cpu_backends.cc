@@ -1,5 +1,5 @@
 #include "kernels/cpu/targets.h"
-#include "sparse_arch/executors/cpu_executor.h"
+#include "sparch/devices.h"
 #include "tests/support/backend.h"
 
 namespace sparch::test {

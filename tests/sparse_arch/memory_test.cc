@@ -3,7 +3,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "sparse_arch/memory/buffer_pool.h"
+#include "sparch/memory.h"
 #include "tests/support/status.h"
 
 namespace sparch::test {

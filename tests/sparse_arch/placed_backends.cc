@@ -3,12 +3,11 @@
 #include <iostream>
 #include <sstream>
 
-#include "client/cli/commands.h"
-#include "sparse_arch/executors/cpu_executor.h"
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 #include "sparse_arch/files/config.h"
 #include "tests/support/backend.h"
 #include "tests/support/cuda_simulator/control.h"
+#include "tools/cli/commands.h"
 
 namespace sparch::test {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <future>
 
-#include "sparse_arch/executors/cpu_executor.h"
+#include "sparch/devices.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/updates/update.h"
 #include "tests/support/backend.h"

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "sparse_arch/engine.h"
+#include "sparch/engine.h"
+#include "sparch/memory.h"
 #include "sparse_arch/executors/executor.h"
-#include "sparse_arch/memory/buffer_pool.h"
 #include "tests/support/test_model.h"
 #include "tests/support/test_request.h"
 

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "sparse_arch/result.h"
+#include "sparch/result.h"
 #include "tests/support/test_model.h"
 #include "tests/support/test_request.h"
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "sparch/engine.h"
 #include "sparch/v1/model_config.pb.h"
-#include "sparse_arch/engine.h"
 #include "tests/support/tables.h"
 #include "tests/support/temp_dir.h"
 

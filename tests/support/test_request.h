@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "sparch/request.h"
 #include "sparse_arch/memory/arena.h"
-#include "sparse_arch/request.h"
 
 namespace sparch::test {
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "server/native/wire_types.h"
+#include "sparch/request.h"
+#include "sparch/result.h"
 #include "sparch/v1/inference.pb.h"
-#include "sparse_arch/request.h"
-#include "sparse_arch/result.h"
 
 namespace sparch::test {
 

@@ -1,5 +1,5 @@
 // Stands in for the rest of this folder in a build without CUDA.
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 
 namespace sparch {
 

@@ -1,4 +1,4 @@
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 
 #include "base/status.h"
 #include "sparse_arch/executors/cuda/launch_queue.h"

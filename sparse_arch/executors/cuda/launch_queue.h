@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/mutex.h"
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 #include "sparse_arch/executors/cuda/slot.h"
 
 namespace sparch::cuda {

@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "base/mutex.h"
+#include "sparch/memory.h"
 #include "sparse_arch/executors/cuda/runtime.h"
 #include "sparse_arch/executors/executor.h"
-#include "sparse_arch/memory/buffer_pool.h"
 
 namespace sparch::cuda {
 

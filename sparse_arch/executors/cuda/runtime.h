@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "sparse_arch/memory/pages.h"
+#include "sparch/memory.h"
 
 namespace sparch::cuda {
 

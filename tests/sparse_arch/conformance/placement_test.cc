@@ -1,4 +1,4 @@
-#include "sparse_arch/executors/cpu_executor.h"
+#include "sparch/devices.h"
 #include "sparse_arch/files/model_folder.h"
 #include "tests/support/backend.h"
 #include "tests/support/delayed_store.h"

@@ -3,7 +3,7 @@
 #include <deque>
 #include <future>
 
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 #include "tests/support/backend.h"
 #include "tests/support/cuda_simulator/control.h"
 #include "tests/support/oracle.h"

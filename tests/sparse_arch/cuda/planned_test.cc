@@ -1,7 +1,7 @@
 // The planner with two simulated GPUs.
-#include "sparse_arch/executors/cpu_executor.h"
+#include "sparch/devices.h"
 #include "sparse_arch/files/model_folder.h"
-#include "sparse_arch/planner/planner.h"
+#include "sparse_arch/placement/planner.h"
 #include "tests/sparse_arch/cuda/fixture.h"
 #include "tests/support/spy_executor.h"
 

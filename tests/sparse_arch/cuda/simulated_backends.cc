@@ -1,4 +1,4 @@
-#include "sparse_arch/executors/cuda/cuda_executor.h"
+#include "sparch/devices.h"
 #include "tests/support/backend.h"
 #include "tests/support/cuda_simulator/control.h"
 

@@ -1,0 +1,3 @@
+#pragma once
+
+#include "sparch/memory.h"

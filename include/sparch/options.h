@@ -1,0 +1,49 @@
+// The options that an engine is loaded with.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "sparch/context.h"
+#include "sparch/limits.h"
+
+namespace sparch {
+
+class Executor;
+class OutputAllocator;
+class RowStore;
+struct Table;
+
+// Says where one column shard of a table lives.
+struct Placement {
+  // The executor that pools from the shard. Null means EngineOptions::executor.
+  std::shared_ptr<Executor> executor;
+  // If set, the rows are not loaded, and each request fetches those that it needs from this store.
+  std::shared_ptr<RowStore> store;
+  // If set, another engine has already loaded the same rows on this executor. They are shared
+  // instead of being read again.
+  const Table* shared = nullptr;
+  // The width of the shard, which starts where the previous one ends. 0 means all remaining
+  // columns.
+  uint32_t columns = 0;
+};
+
+struct EngineOptions {
+  Limits limits;
+  // Pools from tables in RAM and in stores. Null means the CPU, on the calling thread alone.
+  std::shared_ptr<Executor> executor;
+  // Executors from OpenGpu. The config's `gpu` is a position in this list. Tables are placed on
+  // these before RAM is used.
+  std::vector<std::shared_ptr<Executor>> gpus;
+  // If not empty, this lists the shards of each table, and overrides the config and the planner.
+  std::vector<std::vector<Placement>> placements;
+  // Holds the rows that requests fetch from stores. Null means each request's own allocator.
+  std::shared_ptr<OutputAllocator> gather_memory;
+  // The default for Context::resume. If both are empty, a request that has waited goes on
+  // computing on the thread of the store, the GPU or the update.
+  Resume defer;
+};
+
+}  // namespace sparch

@@ -1,0 +1,270 @@
+#include "sparse_arch/pipeline/inputs.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace sparch {
+namespace {
+
+template <typename... Parts>
+absl::Status BadFeature(std::string_view name, const Parts&... why) {
+  return Invalid("feature ", Quote(name), ": ", why...);
+}
+
+std::string_view Side(bool request_only) { return request_only ? "request-only" : "per-candidate"; }
+
+bool IsAligned(std::span<const std::byte> bytes, DataType type) {
+  return bytes.empty() || reinterpret_cast<uintptr_t>(bytes.data()) % SizeOf(type) == 0;
+}
+
+// Says that a buffer does not end on a whole element, if so.
+std::string CutNote(std::span<const std::byte> bytes, DataType type) {
+  if (bytes.size() % SizeOf(type) == 0) return "";
+  return Cat(" (", bytes.size(), " bytes, cut inside an element of ", SizeOf(type), ")");
+}
+
+// For a fault that cannot be pinned on one key of the tensor.
+std::string OthersNote(const KeyedJagged& tensor) {
+  if (tensor.keys.size() == 1) return "";
+  return Cat("; it shares a tensor of ", tensor.keys.size(), " keys, from ", Quote(tensor.keys[0]),
+             " to ", Quote(tensor.keys.back()));
+}
+
+absl::Status CheckLayout(const KeyedJagged& tensor, size_t bags, bool request_only) {
+  if (tensor.keys.empty()) {
+    if (tensor.lengths.empty() && tensor.values.empty() && tensor.weights.empty()) return {};
+    return Invalid("a tensor of ", Side(request_only), " features has data but no keys");
+  }
+  const std::string_view first = tensor.keys[0];
+  if (!IsInteger(tensor.lengths_type) || !IsInteger(tensor.values_type)) {
+    return BadFeature(first, "ids and lengths must be int32 or int64", OthersNote(tensor));
+  }
+  if (!IsAligned(tensor.lengths, tensor.lengths_type) ||
+      !IsAligned(tensor.values, tensor.values_type) ||
+      !IsAligned(tensor.weights, DataType::kFp32)) {
+    return BadFeature(first, "a buffer is not aligned to its elements", OthersNote(tensor));
+  }
+  if (tensor.values.size() / SizeOf(tensor.values_type) > kMaxIds) {
+    return BadFeature(first, "over the limit of ", kMaxIds, " ids in a tensor", OthersNote(tensor));
+  }
+  const size_t size = SizeOf(tensor.lengths_type);
+  if (tensor.lengths.size() != tensor.keys.size() * bags * size) {
+    const size_t count = tensor.lengths.size() / size;
+    const size_t key = std::min(count / std::max<size_t>(bags, 1), tensor.keys.size() - 1);
+    return BadFeature(tensor.keys[key], "there are ", count, " int", size * 8, " lengths",
+                      CutNote(tensor.lengths, tensor.lengths_type), ", but ", tensor.keys.size(),
+                      " keys with ", bags, request_only ? " requests" : " candidates", " need ",
+                      tensor.keys.size() * bags, OthersNote(tensor));
+  }
+  return absl::OkStatus();
+}
+
+struct Totals {
+  uint64_t ids = 0;
+  uint32_t empty_bags = 0;
+  uint64_t bits = 0;  // of all lengths together: if these are small, all lengths are sane
+};
+
+template <typename Length>
+Totals SumLengths(const Length* lengths, uint32_t bags, uint32_t* offsets) {
+  Totals totals;
+  offsets[0] = 0;
+  for (uint32_t bag = 0; bag < bags; ++bag) {
+    const auto length = static_cast<uint64_t>(int64_t{lengths[bag]});
+    totals.ids += length;
+    totals.bits |= length;
+    totals.empty_bags += length == 0 ? 1 : 0;
+    offsets[bag + 1] = static_cast<uint32_t>(totals.ids);
+  }
+  return totals;
+}
+
+// Walks the keys of one tensor, whose layout is checked.
+class TensorReader {
+ public:
+  TensorReader(const KeyedJagged& tensor, uint32_t bags)
+      : tensor_(tensor),
+        bags_(bags),
+        num_values_(tensor.values.size() / SizeOf(tensor.values_type)),
+        num_weights_(tensor.weights.size() / sizeof(float)) {}
+
+  // Call it for each key in order. `offsets` has room for one more than the bags.
+  absl::Status Read(size_t key, uint32_t* offsets, Bags& bags, uint32_t& empty_bags) {
+    const std::byte* lengths = tensor_.lengths.data() + key * bags_ * SizeOf(tensor_.lengths_type);
+    const Totals totals =
+        tensor_.lengths_type == DataType::kInt32
+            ? SumLengths(reinterpret_cast<const int32_t*>(lengths), bags_, offsets)
+            : SumLengths(reinterpret_cast<const int64_t*>(lengths), bags_, offsets);
+    if (totals.bits > UINT32_MAX || totals.ids > num_values_ - used_) {
+      return ExplainLengths(key, {.ids = lengths, .id_type = tensor_.lengths_type}, totals);
+    }
+    if (!tensor_.weights.empty() && used_ + totals.ids > num_weights_) return WrongWeights(key);
+
+    const auto* weights = reinterpret_cast<const float*>(tensor_.weights.data());
+    const bool one_each = totals.empty_bags == 0 && totals.ids == bags_;
+    bags = {.ids = tensor_.values.data() + used_ * SizeOf(tensor_.values_type),
+            .offsets = one_each ? nullptr : offsets,
+            .weights = tensor_.weights.empty() ? nullptr : weights + used_,
+            .num_bags = bags_,
+            .num_ids = static_cast<uint32_t>(totals.ids),
+            .id_type = tensor_.values_type};
+    empty_bags = totals.empty_bags;
+    used_ += totals.ids;
+    return absl::OkStatus();
+  }
+
+  // After the last key.
+  absl::Status CheckNothingIsLeft() const {
+    if (used_ * SizeOf(tensor_.values_type) != tensor_.values.size()) {
+      return BadFeature(tensor_.keys.back(), "lengths add up to ", used_, ", but there are ",
+                        ValuesNote(), OthersNote(tensor_));
+    }
+    if (!tensor_.weights.empty() && used_ * sizeof(float) != tensor_.weights.size()) {
+      return WrongWeights(tensor_.keys.size() - 1);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string ValuesNote() const {
+    return Cat(num_values_, " int", SizeOf(tensor_.values_type) * 8, " values",
+               CutNote(tensor_.values, tensor_.values_type));
+  }
+
+  absl::Status ExplainLengths(size_t key, const Bags& lengths, const Totals& totals) const {
+    for (uint32_t bag = 0; bag < bags_; ++bag) {
+      const int64_t length = IdAt(lengths, bag);
+      if (length < 0)
+        return BadFeature(tensor_.keys[key], "bag ", bag, " has negative length ", length);
+      if (length > int64_t{UINT32_MAX}) {
+        return BadFeature(tensor_.keys[key], "bag ", bag, " has length ", length,
+                          ", but there are ", ValuesNote());
+      }
+    }
+    return BadFeature(tensor_.keys[key], "lengths add up to ", used_ + totals.ids,
+                      " by the end of it, but there are ", ValuesNote(), OthersNote(tensor_));
+  }
+
+  absl::Status WrongWeights(size_t key) const {
+    return BadFeature(tensor_.keys[key], "there are ", num_weights_, " weights",
+                      CutNote(tensor_.weights, DataType::kFp32), " for ", ValuesNote(),
+                      OthersNote(tensor_));
+  }
+
+  const KeyedJagged& tensor_;
+  const uint32_t bags_;
+  const size_t num_values_;
+  const size_t num_weights_;
+  size_t used_ = 0;
+};
+
+}  // namespace
+
+absl::Status Inputs::Read(const Schema& schema, const Request& request, const Limits& limits,
+                          Arena& arena, Stats& stats) {
+  if (auto status = ReadCounts(request, limits, arena); !status.ok()) return status;
+  stats.requests = requests();
+  stats.candidates = candidates();
+  features_.assign(schema.features.size(), {});
+  for (const DenseTensor& dense : request.dense_features) {
+    if (schema.feature_index.Find(dense.name))
+      return BadFeature(dense.name, "it takes ids, but is sent as dense");
+    if (!schema.dense_index.Find(dense.name)) ++stats.unknown_features;
+  }
+  for (const bool request_only : {true, false}) {
+    for (const auto& tensor :
+         request_only ? request.request_features : request.candidate_features) {
+      if (auto status = ReadTensor(schema, tensor, request_only, arena, stats); !status.ok()) {
+        return status;
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Inputs::ReadCounts(const Request& request, const Limits& limits, Arena& arena) {
+  const std::span<const int32_t> counts = request.candidates;
+  if (counts.empty()) return Invalid("\"candidates\" needs one count for each ranking request");
+  if (std::cmp_greater(counts.size(), limits.max_candidates)) {
+    return Invalid(counts.size(), " ranking requests are over the limit of ",
+                   limits.max_candidates);
+  }
+  first_candidates_ = arena.Allocate<uint32_t>(counts.size() + 1);
+  first_candidates_[0] = 0;
+  int64_t total = 0;
+  for (size_t r = 0; r < counts.size(); ++r) {
+    if (counts[r] < 0) return Invalid("request ", r, " has ", counts[r], " candidates");
+    total += counts[r];
+    first_candidates_[r + 1] = static_cast<uint32_t>(total);
+  }
+  if (total > limits.max_candidates) {
+    return Invalid(total, " candidates are over the limit of ", limits.max_candidates);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Inputs::ReadTensor(const Schema& schema, const KeyedJagged& tensor, bool request_only,
+                                Arena& arena, Stats& stats) {
+  const uint32_t bags = request_only ? requests() : candidates();
+  if (auto status = CheckLayout(tensor, bags, request_only); !status.ok()) return status;
+  if (tensor.keys.empty()) return absl::OkStatus();
+
+  const std::span<uint32_t> offsets = arena.Allocate<uint32_t>(tensor.keys.size() * (bags + 1));
+  TensorReader reader(tensor, bags);
+  for (size_t key = 0; key < tensor.keys.size(); ++key) {
+    Bags read;
+    uint32_t empty_bags = 0;
+    if (auto status = reader.Read(key, &offsets[key * (bags + 1)], read, empty_bags);
+        !status.ok()) {
+      return status;
+    }
+    const std::optional<uint32_t> feature = schema.feature_index.Find(tensor.keys[key]);
+    if (!feature) {
+      if (schema.dense_index.Find(tensor.keys[key]))
+        return BadFeature(tensor.keys[key], "it is dense, but is sent as ids");
+      ++stats.unknown_features;
+      continue;
+    }
+    features_[*feature] = {read, features_[*feature].copies + 1, request_only};
+    stats.features[*feature].ids += read.num_ids;
+    stats.features[*feature].empty_bags += empty_bags;
+  }
+  return reader.CheckNothingIsLeft();
+}
+
+bool Inputs::IsNeeded(const Schema& schema, const Plan& plan, const Plan::Step& step) const {
+  const auto request_only = [&](const Plan::Place& place) {
+    return plan.outputs()[place.output].request_only;
+  };
+  return candidates() > 0 || features_[schema.lookups[step.lookup].feature].copies > 0 ||
+         std::ranges::any_of(step.places, request_only);
+}
+
+absl::Status Inputs::BagsFor(const Schema& schema, const Lookup& lookup, Bags& bags) const {
+  const Feature& feature = schema.features[lookup.feature];
+  const Sent& sent = features_[lookup.feature];
+  if (sent.copies == 0) {
+    return Invalid(Side(feature.request_only), " feature ", Quote(feature.name), " is missing");
+  }
+  if (sent.copies > 1) return Invalid("feature ", Quote(feature.name), " is sent twice");
+  if (sent.request_only != feature.request_only) {
+    return BadFeature(feature.name, "it is ", Side(feature.request_only),
+                      " in the model, but sent as ", Side(sent.request_only));
+  }
+  bags = sent.bags;
+  if (lookup.weighted && bags.weights == nullptr && bags.num_ids > 0) {
+    return BadFeature(feature.name, "it is weighted, but has no weights");
+  }
+  if (!feature.weighted && !feature.position_weighted && bags.weights != nullptr) {
+    const std::span weights(bags.weights, bags.num_ids);
+    const auto other = std::ranges::find_if(weights, [](float weight) { return weight != 1; });
+    if (other != weights.end()) {
+      return BadFeature(feature.name, "it has weight ", *other, ", but no lookup weights it");
+    }
+  }
+  if (!lookup.weighted) bags.weights = nullptr;
+  return absl::OkStatus();
+}
+
+}  // namespace sparch

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "kernels/pool_task.h"
+
+namespace sparch {
+
+// What an id outside the table means.
+enum class OutOfRange : uint8_t { kReject, kSkip, kRowZero, kModulo };
+
+// In the config's order.
+enum class Optimizer : uint8_t { kUnknown, kSgd, kRowwiseAdagrad, kAdagrad, kAdam };
+
+// How many fp32 values of state it keeps for each row, if that is known.
+constexpr std::optional<size_t> StateValues(Optimizer optimizer, size_t dim) {
+  if (optimizer == Optimizer::kUnknown) return std::nullopt;
+  if (optimizer == Optimizer::kSgd) return 0;
+  if (optimizer == Optimizer::kRowwiseAdagrad) return 1;
+  return optimizer == Optimizer::kAdagrad ? dim : 2 * dim;
+}
+
+struct Columns {
+  auto operator<=>(const Columns&) const = default;
+  uint32_t size() const { return end - begin; }
+
+  uint32_t begin = 0;
+  uint32_t end = 0;
+};
+
+// Where some columns of a table live.
+struct Home {
+  // In the config's order.
+  enum Kind : uint8_t { kAuto, kGpu, kRam, kSsd, kRedis };
+
+  auto operator<=>(const Home&) const = default;
+  bool is_store() const { return kind == kSsd || kind == kRedis; }
+
+  // As metrics and `sparch plan` have it.
+  std::string name() const {
+    if (kind == kGpu) return "cuda:" + std::to_string(gpu.value_or(0));
+    if (kind == kRedis) return "redis";
+    return kind == kSsd ? "ssd" : "cpu";
+  }
+
+  Kind kind = kAuto;
+  std::optional<uint32_t> gpu;
+};
+
+// Everything about a table but its rows.
+struct TableInfo {
+  size_t bytes() const { return static_cast<size_t>(rows) * stride; }
+
+  // Of these rows as their file has them, at `address`.
+  TableView ViewAt(const std::byte* address) const {
+    return {address, stride, dim, format, false, static_cast<size_t>(rows)};
+  }
+
+  // Of some of its columns, as they are loaded: without optimizer state.
+  TableInfo Slice(Columns columns) const {
+    TableInfo slice = *this;
+    if (columns.size() == dim && state_offset == 0) return slice;
+    slice.dim = columns.size();
+    slice.stride = RowBytes(format, slice.dim);
+    slice.state_offset = 0;
+    return slice;
+  }
+
+  // Of optimizer state for each row, if the optimizer or the stored rows say.
+  std::optional<size_t> state_values() const {
+    if (optimizer != Optimizer::kUnknown || state_offset == 0) return StateValues(optimizer, dim);
+    return (stride - state_offset) / sizeof(float);
+  }
+
+  std::string name;
+  RowFormat format = RowFormat::kFp32;
+  int64_t rows = 0;
+  uint32_t dim = 0;
+  size_t stride = 0;  // bytes per row in its file
+  OutOfRange out_of_range = OutOfRange::kReject;
+  bool has_id_map = false;
+  std::optional<int64_t> unknown_row;  // for ids that the map lacks
+  bool keyed_by_id = false;            // its store takes the place of its id map
+  bool is_mutable = false;
+  Optimizer optimizer = Optimizer::kUnknown;
+  size_t state_offset = 0;  // 0 if its rows have no optimizer state
+};
+
+// The row for an id that is outside the table or its id map, or kSkippedId if it has none.
+constexpr int64_t FallbackRow(int64_t id, const TableInfo& table) {
+  if (table.unknown_row) return *table.unknown_row;
+  if (table.out_of_range == OutOfRange::kModulo) {
+    const int64_t remainder = id % table.rows;
+    return remainder < 0 ? remainder + table.rows : remainder;
+  }
+  return table.out_of_range == OutOfRange::kRowZero && id != -1 ? 0 : kSkippedId;
+}
+
+}  // namespace sparch

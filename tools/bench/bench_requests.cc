@@ -1,0 +1,102 @@
+#include "tools/bench/bench_requests.h"
+
+#include <algorithm>
+#include <map>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "base/file.h"
+#include "base/status.h"
+#include "sparch/request_builder.h"
+#include "tools/cli/json_request.h"
+
+namespace sparch::cli {
+namespace {
+
+using Requests = std::vector<v1::PredictRequest>;
+
+// Made-up requests: enough that their rows do not all stay in cache, within a bounded size.
+constexpr size_t kMostRequests = 1000;
+constexpr size_t kMostIds = size_t{16} << 20;
+
+absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMetadata& model) {
+  const absl::StatusOr<std::string> text = ReadText(path, kMaxJsonBytes);
+  if (!text.ok()) return text.status();
+  absl::StatusOr<v1::PredictRequest> whole = ParseJsonRequest(*text, model);
+  if (whole.ok()) return Requests{*std::move(whole)};
+
+  Requests requests;
+  size_t number = 0;
+  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
+    ++number;
+    if (absl::StripAsciiWhitespace(line).empty()) continue;
+    absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(std::string(line), model);
+    // If even the first line is no request, the file was meant as a single one.
+    if (!request.ok() && requests.empty()) break;
+    if (!request.ok()) return At(request.status(), Escape(path), ": line ", number);
+    requests.push_back(*std::move(request));
+  }
+  if (requests.empty()) return At(whole.status(), Escape(path));
+  return requests;
+}
+
+absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
+                                        const v1::ModelMetadata& model) {
+  std::map<std::string, int64_t> table_rows;
+  for (const v1::TableMetadata& table : model.tables()) table_rows[table.name()] = table.rows();
+  std::vector<std::uniform_int_distribution<int64_t>> draws;
+  size_t total = 1;
+  for (const v1::FeatureMetadata& feature : model.features()) {
+    int64_t rows = INT64_MAX;
+    for (const std::string& table : feature.tables()) rows = std::min(rows, table_rows[table]);
+    draws.emplace_back(0, std::max<int64_t>(rows - 1, 0));
+    total += feature.request_only() ? options.request_length
+                                    : options.candidates * (options.candidate_length + 1);
+  }
+  for (const v1::DenseFeatureMetadata& dense : model.dense_features())
+    total += dense.default_value_size() * (dense.request_only() ? 1 : options.candidates);
+  if (total > kMostIds) return Invalid("a request would have over ", kMostIds, " ids and bags");
+
+  std::mt19937_64 random(1);
+  std::vector<int64_t> ids;
+  const auto fill_row = [&](client::RequestBuilder& row, bool request_only) {
+    ids.resize(request_only ? options.request_length : options.candidate_length);
+    for (int f = 0; f < model.features_size(); ++f) {
+      const v1::FeatureMetadata& feature = model.features(f);
+      if (feature.request_only() != request_only) continue;
+      std::ranges::generate(ids, [&] { return draws[f](random); });
+      row.Set(feature.name(), ids, std::vector(feature.weighted() ? ids.size() : 0, 0.5F));
+    }
+    for (const v1::DenseFeatureMetadata& dense : model.dense_features()) {
+      if (dense.request_only() == request_only)
+        row.SetDense(dense.name(), std::vector(dense.default_value_size(), 0.5F));
+    }
+  };
+  Requests requests(std::min(kMostRequests, kMostIds / total));
+  for (v1::PredictRequest& request : requests) {
+    client::RequestBuilder builder;
+    fill_row(builder.AddRequest(), true);
+    for (size_t c = 0; c < options.candidates; ++c) fill_row(builder.AddCandidate(), false);
+    absl::StatusOr<v1::PredictRequest> built = builder.Build(model.model());
+    if (!built.ok()) return built.status();
+    request = *std::move(built);
+  }
+  return requests;
+}
+
+}  // namespace
+
+absl::StatusOr<Requests> MakeBenchRequests(const BenchOptions& options,
+                                           const v1::ModelMetadata& model) {
+  absl::StatusOr<Requests> requests =
+      options.file.empty() ? InventRequests(options, model) : ReadRequests(options.file, model);
+  if (!requests.ok()) return requests;
+  for (v1::PredictRequest& request : *requests) {
+    request.set_version(options.remote.version);
+    request.set_priority(options.batch ? v1::BATCH : v1::ONLINE);
+  }
+  return requests;
+}
+
+}  // namespace sparch::cli

@@ -1,0 +1,109 @@
+#include <algorithm>
+#include <functional>
+
+#include "absl/strings/str_split.h"
+#include "base/file.h"
+#include "base/status.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/connect.h"
+#include "tools/cli/print_json.h"
+#include "tools/cli/text_table.h"
+
+namespace sparch::cli {
+namespace {
+
+using Call = std::function<absl::StatusOr<v1::ServerStatus>(const client::Client&)>;
+
+void PrintText(const std::string& target, const v1::ServerStatus& status, std::ostream& out) {
+  out << Escape(target) << (status.ready() ? " is ready" : " is not ready") << "; its models take "
+      << FormatBytes(status.memory_bytes()) << " of " << FormatBytes(status.memory_budget_bytes())
+      << "\n\n";
+  TextTable table({"MODEL", "VERSION", "STATE", "TABLES", "UPDATE", "NOTE"});
+  for (const v1::VersionStatus& version : status.versions()) {
+    const bool loaded = version.state() == v1::VersionStatus::READY;
+    table.Add({version.model(), Cat(version.version(), version.is_default() ? " (default)" : ""),
+               v1::VersionStatus::State_Name(version.state()),
+               loaded ? FormatBytes(version.table_bytes()) : "",
+               version.has_updates() ? Cat(version.updates().sequence()) : "",
+               version.reason().empty() ? version.updates().reason() : version.reason()});
+  }
+  table.Print(out);
+}
+
+// An empty `model` keeps all models, and a `version` of 0 all versions.
+void KeepOnly(const std::string& model, int64_t version, v1::ServerStatus& status) {
+  auto& versions = *status.mutable_versions();
+  const auto other = [&](const v1::VersionStatus& each) {
+    return (!model.empty() && each.model() != model) || (version != 0 && each.version() != version);
+  };
+  versions.erase(std::remove_if(versions.begin(), versions.end(), other), versions.end());
+}
+
+absl::Status CheckShown(const AdminOptions& options, const std::string& target,
+                        const v1::ServerStatus& shown) {
+  if (options.ready && !shown.ready())
+    return absl::UnavailableError(Cat(Escape(target), " is not ready"));
+  const Remote& remote = options.remote;
+  const auto will_do = [&](const v1::VersionStatus& version) {
+    return !options.ready || version.state() == v1::VersionStatus::READY;
+  };
+  if (remote.model.empty() || std::ranges::any_of(shown.versions(), will_do))
+    return absl::OkStatus();
+  return absl::UnavailableError(Cat(Escape(target), " is not serving model ", Quote(remote.model),
+                                    remote.version != 0 ? Cat(" version ", remote.version) : ""));
+}
+
+// A server that fails does not keep the call from the others.
+absl::Status CallEach(const AdminOptions& options, const Call& call, bool showing,
+                      std::ostream& out) {
+  client::ClientOptions connection = OptionsFor(options.remote);
+  connection.retries = 0;
+  if (!options.token_file.empty()) {
+    const absl::StatusOr<std::string> token = ReadToken(options.token_file);
+    if (!token.ok()) return At(token.status(), "--token-file");
+    connection.admin_token = *token;
+  }
+  absl::Status outcome;
+  const std::vector<std::string> targets = absl::StrSplit(options.remote.target, ',');
+  for (const std::string& target : targets) {
+    absl::StatusOr<v1::ServerStatus> status = call(client::Client(target, connection));
+    if (!status.ok()) {
+      const absl::Status failure =
+          targets.size() > 1 ? At(status.status(), target) : status.status();
+      outcome = outcome.ok()
+                    ? failure
+                    : absl::Status(outcome.code(), Cat(outcome.message(), "; ", failure.message()));
+      continue;
+    }
+    KeepOnly(options.remote.model, showing ? options.remote.version : 0, *status);
+    if (showing) outcome.Update(CheckShown(options, target, *status));
+    if (options.json) {
+      outcome.Update(PrintJson(*status, out));
+    } else {
+      PrintText(target, *status, &target == targets.data() ? out : out << '\n');
+    }
+  }
+  return outcome;
+}
+
+}  // namespace
+
+absl::Status ShowStatus(const AdminOptions& options, std::ostream& out) {
+  return CallEach(options, &client::Client::GetStatus, /*showing=*/true, out);
+}
+
+absl::Status Load(const AdminOptions& options, std::ostream& out) {
+  const Remote& remote = options.remote;
+  return CallEach(
+      options, [&](const auto& client) { return client.Load(remote.model, remote.version); },
+      /*showing=*/false, out);
+}
+
+absl::Status Unload(const AdminOptions& options, std::ostream& out) {
+  const Remote& remote = options.remote;
+  return CallEach(
+      options, [&](const auto& client) { return client.Unload(remote.model, remote.version); },
+      /*showing=*/false, out);
+}
+
+}  // namespace sparch::cli

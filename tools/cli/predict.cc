@@ -1,0 +1,62 @@
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "base/file.h"
+#include "base/status.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/connect.h"
+#include "tools/cli/json_request.h"
+#include "tools/cli/reply_text.h"
+
+namespace sparch::cli {
+namespace {
+
+absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& request) {
+  v1::DataType type = v1::TYPE_UNSPECIFIED;
+  if (!v1::DataType_Parse("TYPE_" + absl::AsciiStrToUpper(options.output_type), &type)) {
+    return Invalid("--output-type: unknown type ", Quote(options.output_type));
+  }
+  request.set_output_type(type);
+  if (options.top_k > 0) {
+    request.mutable_top_k()->set_k(options.top_k);
+    request.mutable_top_k()->set_output(options.top_k_output);
+  }
+  request.mutable_outputs()->Add(options.outputs.begin(), options.outputs.end());
+  for (const std::string& text : options.groups) {
+    const size_t equals = text.find('=');
+    if (equals == std::string::npos)
+      return Invalid("--group: expected NAME=KEY,KEY, not ", Quote(text));
+    v1::Group& group = *request.add_groups();
+    group.set_name(text.substr(0, equals));
+    const std::vector<std::string> keys = absl::StrSplit(text.substr(equals + 1), ',');
+    group.mutable_keys()->Add(keys.begin(), keys.end());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Predict(const PredictOptions& options, std::ostream& out) {
+  const absl::StatusOr<std::string> text = ReadText(options.file, kMaxJsonBytes);
+  if (!text.ok()) return text.status();
+  if (const auto mistake = FindJsonSyntaxError(*text))
+    return Invalid(Escape(options.file), ": ", *mistake);
+  const auto failure = [](const absl::Status& status) {
+    return At(status, absl::StatusCodeToString(status.code()));
+  };
+  const client::Client client = Connect(options.remote);
+  auto model = client.GetModelMetadata(options.remote.model, options.remote.version);
+  // The request itself then fails, where the server's metrics and log show it.
+  if (absl::IsNotFound(model.status())) model.emplace().set_model(options.remote.model);
+  if (!model.ok()) return failure(model.status());
+  absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(*text, *model);
+  if (!request.ok()) return At(request.status(), Escape(options.file));
+  request->set_version(options.remote.version);
+  if (auto status = ChooseOutputs(options, *request); !status.ok()) return status;
+
+  const absl::StatusOr<v1::PredictResponse> reply = client.Predict(*request);
+  if (!reply.ok()) return failure(reply.status());
+  (options.summary ? PrintReplySummary : PrintJsonReply)(*reply, out);
+  return absl::OkStatus();
+}
+
+}  // namespace sparch::cli

@@ -1,0 +1,86 @@
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "base/resources.h"
+#include "base/status.h"
+#include "sparch/tune_malloc.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/connect.h"
+#include "tools/score/job.h"
+
+namespace sparch::cli {
+namespace {
+
+constexpr int kBarWidth = 30;
+// Enough to keep a server busy, and fewer than it queues for batch requests.
+constexpr int kCallsInFlight = 8;
+
+absl::StatusOr<score::Options> Settle(const ScoreOptions& flags) {
+  score::Options options = flags.job;
+  if (flags.folder.empty() == flags.remote.model.empty())
+    return Invalid("give --model, with --target, or --model-dir");
+  const std::pair<std::string, std::string> shard =
+      absl::StrSplit(flags.shard, absl::MaxSplits('/', 1));
+  if (!absl::SimpleAtoi(shard.first, &options.shard) ||
+      !absl::SimpleAtoi(shard.second, &options.shards) || options.shard >= options.shards)
+    return Invalid("--shard: expected I/N, with I from 0 to N - 1, not ", Quote(flags.shard));
+  const std::string delimiter =
+      flags.delimiter == "tab" || flags.delimiter == "\\t" ? "\t" : flags.delimiter;
+  if (delimiter.size() > 1 || delimiter == "\"")
+    return Invalid("--delimiter is one character, other than a quote, or \"tab\"");
+  options.delimiter = delimiter.empty() ? '\0' : delimiter[0];
+  options.syntax.hex_ids = flags.ids == "hex";
+  if (options.syntax.decimal_comma && options.syntax.list_separator == ",")
+    return Invalid("a comma cannot be both the decimal mark and the list separator");
+  options.threads =
+      flags.threads > 0 ? flags.threads : (flags.folder.empty() ? kCallsInFlight : UsableCores());
+  return options;
+}
+
+void DrawBar(uint64_t rows, std::optional<double> fraction) {
+  const auto filled = static_cast<size_t>(std::clamp(fraction.value_or(0), 0.0, 1.0) * kBarWidth);
+  const std::string bar = absl::StrFormat("[%-*s] %3.0f%%  ", kBarWidth, std::string(filled, '#'),
+                                          fraction.value_or(0) * 100);
+  absl::FPrintF(stderr, "\r%s%d rows", fraction ? bar : "", rows);
+}
+
+}  // namespace
+
+absl::Status Score(const ScoreOptions& flags, std::ostream& /*out*/) {
+  KeepFreedMemory();
+  const absl::StatusOr<score::Options> options = Settle(flags);
+  if (!options.ok()) return options.status();
+  const Remote& remote = flags.remote;
+  const bool terminal = isatty(STDERR_FILENO) != 0;
+  const auto start = std::chrono::steady_clock::now();
+  const absl::StatusOr<score::Summary> summary = score::RunJob(
+      *options, {[&](int64_t earlier_version) {
+                   return flags.folder.empty() ? score::OpenRemoteScorer(
+                                                     remote.target, OptionsFor(remote),
+                                                     remote.model, remote.version, earlier_version)
+                                               : score::OpenLocalScorer(flags.folder);
+                 },
+                 [&](uint64_t rows, std::optional<double> fraction) {
+                   if (terminal) DrawBar(rows, fraction);
+                 }});
+  if (terminal) std::fputs("\r\x1b[K", stderr);
+  if (!summary.ok()) return summary.status();
+
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  std::string text = absl::StrFormat("wrote %d rows to %s in %.1f s, with model %s", summary->rows,
+                                     Escape(options->output), time.count(), Quote(summary->model));
+  if (summary->version != 0) text += Cat(" version ", summary->version);
+  if (summary->resumed_rows > 0) text += Cat("; resumed after ", summary->resumed_rows, " rows");
+  if (summary->blank_rows > 0)
+    text += Cat("; passed over ", summary->blank_rows, " rows of only empty cells");
+  if (!options->bad_rows.empty())
+    text += Cat("; ", summary->bad_rows, " bad rows are in ", Escape(options->bad_rows));
+  absl::FPrintF(stderr, "%s\n", text);
+  return absl::OkStatus();
+}
+
+}  // namespace sparch::cli

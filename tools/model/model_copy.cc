@@ -1,0 +1,232 @@
+#include "tools/model/model_copy.h"
+
+#include <algorithm>
+#include <deque>
+#include <filesystem>
+
+#include "base/status.h"
+#include "sparse_arch/files/config.h"
+#include "sparse_arch/files/table_config.h"
+#include "sparse_arch/files/tensor_finder.h"
+#include "sparse_arch/golden/golden.h"
+#include "sparse_arch/golden/renew.h"
+#include "sparse_arch/updates/update_log.h"
+
+namespace sparch::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// One tensor on its way into the new folder.
+class Conversion {
+ public:
+  Conversion(const TableFile& file, const ModelCopy::Rewrite* rewrite)
+      : from_(file.info()), rewrite_(rewrite), file_(file) {}
+
+  RowFormat format() const { return rewrite_ != nullptr ? rewrite_->format : from_.format; }
+  size_t stride() const { return rewrite_ != nullptr ? rewrite_->stride : from_.stride; }
+
+  // Rows are asked for in order, so the source is read once, and its checksum checked.
+  absl::Status Fill(uint64_t first_row, std::span<std::byte> out) {
+    absl::Status status;
+    for (size_t row = first_row, at = 0; at < out.size() && status.ok(); ++row, at += stride()) {
+      if (row == block_.first_row + block_.rows) status = ReadNextBlock();
+      if (!status.ok()) break;
+      const std::byte* source = &rows_[(row - block_.first_row) * from_.stride];
+      if (rewrite_ != nullptr) {
+        status = rewrite_->make(static_cast<int64_t>(row), source, &out[at]);
+      } else {
+        std::copy_n(source, from_.stride, &out[at]);
+      }
+    }
+    if (first_row + out.size() / stride() == static_cast<size_t>(from_.rows))
+      rows_ = std::vector<std::byte>();
+    return status.ok() ? status : At(status, "table ", Quote(from_.name));
+  }
+
+ private:
+  absl::Status ReadNextBlock() {
+    block_ = reader_.block(next_block_);
+    rows_.resize(block_.rows * from_.stride);
+    absl::Status status = reader_.Read(next_block_++, rows_.data());
+    return status.ok() && next_block_ == reader_.blocks() ? reader_.Finish() : status;
+  }
+
+  const TableInfo& from_;
+  const ModelCopy::Rewrite* rewrite_;
+  const TableFile& file_;
+  TableReader reader_{file_};
+  size_t next_block_ = 0;
+  TableReader::Block block_{0, 0};
+  std::vector<std::byte> rows_;
+};
+
+// The tensors of the new folder, and its config.
+class Tensors {
+ public:
+  explicit Tensors(const ModelCopy& copy) : config_(copy.config) {
+    for (size_t t = 0; t < copy.source.tables.size(); ++t) {
+      v1::TableConfig& table = *config_.mutable_tables(static_cast<int>(t));
+      const auto rewrite = copy.rewrites.find(t);
+      AddTable(table, copy.source.tables[t],
+               rewrite != copy.rewrites.end() ? &rewrite->second : nullptr);
+      if (!table.id_map().has_ids()) continue;
+      v1::IdMapConfig& map = *table.mutable_id_map();
+      const std::string ids = "ids/" + table.name();
+      const std::string rows = "rows/" + table.name();
+      if (const auto changed = copy.id_maps.find(t); changed != copy.id_maps.end()) {
+        Add(*map.mutable_ids(), WholeTensor(ids, "I64", {changed->second.ids.size()},
+                                            std::as_bytes(std::span(changed->second.ids))));
+        Add(*map.mutable_rows(), WholeTensor(rows, "I64", {changed->second.rows.size()},
+                                             std::as_bytes(std::span(changed->second.rows))));
+      } else {
+        AddVector(*map.mutable_ids(), ids, copy.source.id_maps[t]->ids, "I64");
+        AddVector(*map.mutable_rows(), rows, copy.source.id_maps[t]->rows, "I64");
+      }
+    }
+    for (v1::Collection& collection : *config_.mutable_collections()) {
+      for (v1::Lookup& lookup : *collection.mutable_lookups()) {
+        if (!lookup.has_position_weights()) continue;
+        const TableFile& file =
+            copy.source.position_weights.at(TensorId(lookup.position_weights()));
+        AddVector(*lookup.mutable_position_weights(), Cat("positions/", tensors_.size()), file,
+                  "F32");
+      }
+    }
+  }
+
+  uint64_t bytes() const { return bytes_; }
+
+  // Returns the config that names them.
+  absl::StatusOr<v1::ModelConfig> Write(const std::string& folder) {
+    if (tensors_.empty()) return config_;
+    const auto checksums = WriteSafetensors(Cat(folder, "/", kDefaultTableFile), tensors_);
+    if (!checksums.ok()) return checksums.status();
+    for (size_t i = 0; i < checksums_.size(); ++i) *checksums_[i] = (*checksums)[i];
+    return config_;
+  }
+
+ private:
+  void AddTable(v1::TableConfig& table, const TableFile& file, const ModelCopy::Rewrite* rewrite) {
+    Conversion& conversion = conversions_.emplace_back(file, rewrite);
+    table.set_format(ToProto(conversion.format()));
+    table.set_dim(file.info().dim);
+    if (table.source().empty())
+      table.set_source(table.tensor().empty() ? table.name() : table.tensor());
+    table.clear_file();
+    table.clear_tensor();
+    table.clear_checksum();
+    if (!HasTensor(table)) return;
+    const auto rows = static_cast<uint64_t>(file.info().rows);
+    const size_t width =
+        conversion.stride() / std::max<size_t>(ElementBits(conversion.format()) / 8, 1);
+    bytes_ += rows * conversion.stride();
+    Add(table, {"table/" + table.name(),
+                std::string(DtypeOf(conversion.format())),
+                {rows, width},
+                std::bind_front(&Conversion::Fill, &conversion)});
+  }
+
+  void AddVector(v1::VectorConfig& vector, const std::string& name, const TableFile& file,
+                 const char* dtype) {
+    bytes_ += file.info().bytes();
+    Add(vector, {name,
+                 dtype,
+                 {static_cast<uint64_t>(file.info().rows)},
+                 std::bind_front(&Conversion::Fill, &conversions_.emplace_back(file, nullptr))});
+  }
+
+  template <typename Reference>
+  void Add(Reference& reference, TensorToWrite tensor) {
+    if (reference.source().empty()) reference.set_source(reference.tensor());
+    reference.clear_file();
+    reference.set_tensor(tensor.name);
+    checksums_.push_back(reference.mutable_checksum());
+    tensors_.push_back(std::move(tensor));
+  }
+
+  v1::ModelConfig config_;
+  std::deque<Conversion> conversions_;
+  std::vector<TensorToWrite> tensors_;
+  std::vector<std::string*> checksums_;  // in config_
+  uint64_t bytes_ = 0;
+};
+
+absl::Status CopyHead(const ModelCopy& copy, const fs::path& to, v1::HeadConfig& config) {
+  std::error_code error;
+  fs::create_directories((to / config.file()).parent_path(), error);
+  const absl::StatusOr<std::string> bytes = copy.head ? *copy.head : ReadHeadFile(copy.source);
+  if (!bytes.ok()) return bytes.status();
+  config.set_checksum(HashOf(std::as_bytes(std::span(*bytes))));
+  return WriteText(to / config.file(), *bytes);
+}
+
+// A database never changes, so the two folders share its files where they can.
+absl::Status CopyDatabases(const ModelFolder& source, const fs::path& to) {
+  for (const v1::TableConfig& table : source.config.tables()) {
+    const std::string& name = table.store().folder();
+    std::error_code error;
+    if (name.empty() || fs::exists(to / name, error)) continue;
+    if (auto inside = PathInside(source.path, name + "/CURRENT"); !inside.ok())
+      return inside.status();
+    fs::create_directories(to / name, error);
+    for (fs::directory_iterator file(fs::path(source.path) / name, error), end;
+         !error && file != end;) {
+      fs::create_hard_link(*file, to / name / file->path().filename(), error);
+      if (error) fs::copy_file(*file, to / name / file->path().filename(), error);
+      if (!error) file.increment(error);
+    }
+    if (error) return Invalid("cannot copy ", Quote(name), ": ", error.message());
+  }
+  return absl::OkStatus();
+}
+
+// Renewed golden requests would otherwise vouch for a model that was wrong before.
+absl::Status CheckSource(const ModelFolder& source) {
+  const absl::StatusOr<v1::GoldenRequests> exact = RenewGolden(source.path, source.golden);
+  const absl::Status status =
+      exact.ok() ? CheckKeyErrors(CompareGolden(source.golden, *exact)) : exact.status();
+  return status.ok() ? status : At(status, Escape(source.path));
+}
+
+}  // namespace
+
+uint64_t ModelCopy::bytes() const { return Tensors(*this).bytes(); }
+
+absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
+                                                    bool renew_golden) const {
+  const bool has_golden = !source.golden.requests().empty();
+  absl::Status status = has_golden && renew_golden ? CheckSource(source) : absl::OkStatus();
+  if (status.ok()) status = CopyDatabases(source, folder);
+  if (!status.ok()) return status;
+  absl::StatusOr<v1::ModelConfig> written = Tensors(*this).Write(folder);
+  if (!written.ok()) return written.status();
+  written->clear_golden();
+  if (written->has_head()) status = CopyHead(*this, folder, *written->mutable_head());
+  if (status.ok()) status = WriteConfig(folder, *written);
+  if (status.ok()) status = ModelFolder::Open(folder).status();
+  if (!status.ok()) return status;
+  if (!has_golden) return golden;
+
+  absl::StatusOr<v1::GoldenRequests> answers = renew_golden ? RenewGolden(folder, golden) : golden;
+  if (!answers.ok()) return answers;
+  written->set_golden("golden.binpb");
+  std::error_code ignored;  // the write below would then fail
+  fs::remove(Cat(folder, "/", kConfigFile), ignored);
+  status = WriteText(Cat(folder, "/", written->golden()), answers->SerializeAsString());
+  if (status.ok()) status = WriteConfig(folder, *written);
+  if (!status.ok()) return status;
+  return answers;
+}
+
+absl::StatusOr<ModelFolder> OpenWithoutUpdates(const std::string& path) {
+  absl::StatusOr<ModelFolder> folder = ModelFolder::Open(path);
+  const absl::StatusOr<int64_t> last = folder.ok() ? LastUpdate(path) : folder.status();
+  if (!last.ok()) return last.status();
+  if (*last == 0) return folder;
+  return absl::FailedPreconditionError(
+      Cat(Escape(path),
+          " has updates, which a copy would lose; fold them in with `sparch snapshot` first"));
+}
+
+}  // namespace sparch::cli

@@ -1,0 +1,159 @@
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_join.h"
+#include "base/resources.h"
+#include "base/status.h"
+#include "sparch/devices.h"
+#include "sparse_arch/files/config.h"
+#include "sparse_arch/files/model_folder.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/text_table.h"
+#include "tools/model/plan_report.h"
+
+namespace sparch::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::vector<std::string> Notes(const PlanOptions& options, const ModelFolder& folder,
+                               const MemoryPlan& plan) {
+  std::vector<std::string> notes;
+  for (const size_t bytes : options.gpu_memory) {
+    if (bytes < GpuOptions().device_bytes())
+      notes.push_back(
+          Cat("a GPU of ", FormatBytes(bytes),
+              " is too small even for the server's buffers; sizes take units, as in 80GiB"));
+  }
+  for (size_t t = 0; t < plan.tables.size(); ++t) {
+    const v1::TableConfig& table = folder.config.tables(static_cast<int>(t));
+    const auto waiting = [&](const ShardPlan& shard) {
+      return shard.home.kind == Home::kSsd ? table.store().folder().empty()
+                                           : shard.home.is_store() && table.store().redis().empty();
+    };
+    const auto on_gpu = [](const auto& part) { return part.placement() == v1::GPU; };
+    if (std::ranges::any_of(plan.tables[t].shards, waiting))
+      notes.push_back(
+          Cat("table ", Quote(table.name()), " needs `sparch import` before it can be served"));
+    if (options.gpu_memory.empty() &&
+        (on_gpu(table) || std::ranges::any_of(table.shards(), on_gpu)))
+      notes.push_back(Cat("table ", Quote(table.name()),
+                          " asks for a GPU, and is in RAM because there is no --gpu-memory"));
+  }
+  return notes;
+}
+
+template <typename T>
+Json OrNull(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+void AddBytes(const PlanReport::Bytes& bytes, Json& out) {
+  out.update({{"weight_bytes", bytes.weights},
+              {"optimizer_bytes", OrNull(bytes.optimizer)},
+              {"optimizer_state_loaded", false},
+              {"id_map_bytes", bytes.id_maps},
+              {"cache_bytes", bytes.caches},
+              {"buffer_bytes", bytes.buffers},
+              {"int8_saving_bytes", bytes.int8_saving},
+              {"int4_saving_bytes", bytes.int4_saving}});
+}
+
+Json ToJson(const ModelFolder& folder, const PlanReport& report,
+            const std::vector<std::string>& notes) {
+  Json out = {{"fits", report.plan.fits()}};
+  for (size_t t = 0; t < report.tables.size(); ++t) {
+    const TableInfo& info = folder.schema.tables[t];
+    const v1::Optimizer optimizer = folder.config.tables(static_cast<int>(t)).optimizer();
+    Json table = {
+        {"name", info.name},
+        {"format", v1::RowFormat_Name(ToProto(info.format))},
+        {"lookups_per_request", report.plan.tables[t].lookups},
+        {"optimizer",
+         optimizer == v1::OPTIMIZER_UNKNOWN ? Json() : Json(v1::Optimizer_Name(optimizer))},
+        {"optimizer_state_stored", info.state_offset > 0}};
+    AddBytes(report.tables[t], table);
+    for (const ShardPlan& shard : report.plan.tables[t].shards) {
+      table["shards"].push_back({{"begin", shard.columns.begin},
+                                 {"end", shard.columns.end},
+                                 {"device", shard.home.name()},
+                                 {"weight_bytes", shard.weight_bytes}});
+    }
+    out["tables"].push_back(table);
+  }
+  for (const PlanReport::Device& device : report.devices) {
+    Json entry = {{"name", device.home.name()}};
+    AddBytes(device.bytes, entry);
+    entry.update({{"head_bytes", device.head_bytes},
+                  {"key_bytes", device.key_bytes},
+                  {"total_bytes", device.total},
+                  {"capacity_bytes", OrNull(device.capacity)},
+                  {"shortfall_bytes", device.shortfall}});
+    out["devices"].push_back(entry);
+  }
+  out["ways_out"] = report.plan.ways_out;
+  out["notes"] = notes;
+  return out;
+}
+
+std::string Size(size_t bytes) { return bytes > 0 ? FormatBytes(bytes) : "-"; }
+
+std::vector<std::string> Row(std::vector<std::string> cells, const PlanReport::Bytes& bytes) {
+  std::string state = "unknown";
+  if (bytes.optimizer) state = FormatBytes(*bytes.optimizer);
+  cells.insert(cells.end(),
+               {Size(bytes.weights), bytes.optimizer == 0U ? "none" : state + ", not loaded",
+                Size(bytes.id_maps), Size(bytes.caches), Size(bytes.buffers),
+                Size(bytes.int8_saving), Size(bytes.int4_saving)});
+  return cells;
+}
+
+TextTable Header(std::vector<std::string> cells) {
+  cells.insert(cells.end(), {"WEIGHTS", "OPTIMIZER STATE", "ID MAPS", "CACHES", "BUFFERS",
+                             "INT8 SAVES", "INT4 SAVES"});
+  return TextTable(std::move(cells));
+}
+
+void PrintText(const ModelFolder& folder, const PlanReport& report, std::ostream& out) {
+  TextTable tables = Header({"TABLE", "PLACE", "LOOKUPS"});
+  for (size_t t = 0; t < report.tables.size(); ++t) {
+    const TablePlan& table = report.plan.tables[t];
+    const std::string place =
+        absl::StrJoin(table.shards, " ", [&](std::string* text, const ShardPlan& shard) {
+          *text += shard.home.name();
+          if (table.shards.size() > 1)
+            *text += Cat("[", shard.columns.begin, ":", shard.columns.end, "]");
+        });
+    tables.Add(Row({folder.schema.tables[t].name, place, Cat(table.lookups)}, report.tables[t]));
+  }
+  tables.Print(out);
+  TextTable devices = Header({"DEVICE", "TOTAL", "OF"});
+  for (const PlanReport::Device& device : report.devices) {
+    devices.Add(Row({device.home.name(), Size(device.total), Size(device.capacity.value_or(0))},
+                    device.bytes));
+  }
+  devices.Print(out << '\n');
+  out << "\nLookups, and buffers in RAM, are for one usual request. Those buffers and the server "
+         "itself\n"
+         "come on top of --ram, as they do on top of --memory-budget.\n";
+}
+
+}  // namespace
+
+absl::Status ShowPlan(const PlanOptions& options, std::ostream& out) {
+  const absl::StatusOr<ModelFolder> folder = ModelFolder::Open(options.folder);
+  if (!folder.ok()) return folder.status();
+  const auto report = PlanReport::Make(*folder, options.gpu_memory,
+                                       options.ram > 0 ? options.ram : UsualMemoryBudget());
+  if (!report.ok()) return report.status();
+  const std::vector<std::string> notes = Notes(options, *folder, report->plan);
+  if (options.json) {
+    out << ToJson(*folder, *report, notes).dump() << '\n';
+  } else {
+    PrintText(*folder, *report, out);
+    for (const std::string& note : notes) out << "Note: " << note << ".\n";
+  }
+  if (report->plan.fits()) return absl::OkStatus();
+  return absl::ResourceExhaustedError("the model does not fit: " + report->plan.Explain());
+}
+
+}  // namespace sparch::cli

@@ -1,0 +1,99 @@
+#include "tools/model/plan_report.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "sparch/devices.h"
+#include "sparse_arch/placement/footprint.h"
+
+namespace sparch::cli {
+namespace {
+
+using Bytes = PlanReport::Bytes;
+
+void Add(const Bytes& part, Bytes& sum) {
+  sum.weights += part.weights;
+  sum.optimizer = sum.optimizer && part.optimizer ? std::optional(*sum.optimizer + *part.optimizer)
+                                                  : std::nullopt;
+  sum.id_maps += part.id_maps;
+  sum.caches += part.caches;
+  sum.buffers += part.buffers;
+  sum.int8_saving += part.int8_saving;
+  sum.int4_saving += part.int4_saving;
+}
+
+// What the shard has at its home. Each gets its columns' share of the optimizer's state.
+Bytes AtHome(const TableInfo& table, const ShardPlan& shard) {
+  const auto saving = [&](RowFormat format) {
+    return shard.weight_bytes - QuantisedBytes(table, shard.columns, shard.home.kind, format);
+  };
+  std::optional<size_t> state = OptimizerBytes(table);
+  const auto before = [&](uint32_t column) {
+    return static_cast<size_t>(__uint128_t{*state} * column / table.dim);
+  };
+  if (state) state = before(shard.columns.end) - before(shard.columns.begin);
+  return {.weights = shard.weight_bytes,
+          .optimizer = state,
+          .int8_saving = saving(RowFormat::kInt8),
+          .int4_saving = saving(RowFormat::kInt4)};
+}
+
+// And in RAM, if it is in a store: its cache, and the rows that a usual request gathers.
+Bytes InRam(const TableInfo& table, const TablePlan& plan, const ShardPlan& shard) {
+  if (!shard.home.is_store()) return {};
+  const auto rows =
+      static_cast<size_t>(std::min(std::ceil(plan.lookups), static_cast<double>(table.rows)));
+  return {.caches = shard.cache_bytes + shard.index_bytes,
+          .buffers = rows * RowBytes(table.format, shard.columns.size())};
+}
+
+}  // namespace
+
+absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
+                                            const std::vector<size_t>& gpus, size_t ram) {
+  const GpuOptions slots;
+  Capacity capacity{.ram = ram, .caches = UsualCacheBytes(ram)};
+  for (const size_t bytes : gpus)
+    capacity.gpus.push_back(bytes - std::min(bytes, slots.device_bytes()));
+  absl::StatusOr<MemoryPlan> plan = PlanMemory(folder, capacity);
+  if (!plan.ok()) return plan.status();
+
+  PlanReport report{*std::move(plan)};
+  std::map<Home, Device> devices;
+  Device& host = devices[{Home::kRam}] = {.head_bytes = folder.head_bytes, .capacity = ram};
+  host.bytes.buffers = UsualOutputBytes(folder) + gpus.size() * slots.pinned_bytes();
+  for (uint32_t gpu = 0; gpu < gpus.size(); ++gpu)
+    devices[{Home::kGpu, gpu}] = {
+        .bytes = {.buffers = gpus[gpu] < slots.device_bytes() ? 0 : slots.device_bytes()},
+        .capacity = gpus[gpu]};
+  for (size_t t = 0; t < folder.tables.size(); ++t) {
+    const TableInfo& info = folder.schema.tables[t];
+    const TablePlan& table = report.plan.tables[t];
+    Bytes& sum = report.tables.emplace_back(Bytes{.id_maps = table.id_map_bytes});
+    Add(sum, host.bytes);
+    for (const ShardPlan& shard : table.shards) {
+      const Bytes there = AtHome(info, shard);
+      for (Bytes* to : {&sum, &devices[shard.home].bytes}) Add(there, *to);
+      for (Bytes* to : {&sum, &host.bytes}) Add(InRam(info, table, shard), *to);
+      if (!shard.home.is_store()) continue;
+      // A store has the whole rows, whichever columns are read from it.
+      Device& store = devices[shard.home];
+      if (&shard != &*std::ranges::find(table.shards, shard.home, &ShardPlan::home)) continue;
+      store.key_bytes += KeyBytes(folder, t, shard.home.kind);
+      store.total += info.bytes();
+    }
+  }
+  for (const auto& [home, bytes] : report.plan.shortfalls) devices[home].shortfall = bytes;
+  for (auto& [home, device] : devices) {
+    device.home = home;
+    const Bytes& bytes = device.bytes;
+    device.total += home.is_store() ? device.key_bytes
+                                    : bytes.weights + bytes.id_maps + bytes.caches + bytes.buffers +
+                                          device.head_bytes;
+    report.devices.push_back(device);
+  }
+  return report;
+}
+
+}  // namespace sparch::cli

@@ -1,0 +1,96 @@
+#include <algorithm>
+
+#include "base/status.h"
+#include "sparse_arch/updates/overlay.h"
+#include "sparse_arch/updates/update_log.h"
+#include "tools/cli/commands.h"
+#include "tools/model/model_copy.h"
+#include "tools/model/publish_folder.h"
+
+namespace sparch::cli {
+namespace {
+
+// Rows get room for optimizer state if they had none and updates have brought some.
+ModelCopy::Rewrite FoldRows(const TableInfo& table, const Overlay::Table& changes,
+                            v1::TableConfig& config) {
+  size_t kept = table.stride;
+  size_t stride = table.stride;
+  if (table.state_offset == 0 && !changes.state.empty()) {
+    kept = RowBytes(table.format, table.dim);
+    config.set_state_offset(static_cast<uint32_t>((kept + 3) / 4 * 4));
+    stride = config.state_offset() + *table.state_values() * sizeof(float);
+  }
+  return {table.format, stride,
+          [=, &changes, offset = config.state_offset()](int64_t row, const std::byte* from,
+                                                        std::byte* to) {
+            std::fill(std::copy_n(from, kept, to), to + stride, std::byte{0});
+            std::ranges::copy(changes.weights.Find(row), to);
+            std::ranges::copy(std::as_bytes(changes.state.Find(row)), to + offset);
+            return absl::OkStatus();
+          }};
+}
+
+// A golden request may name an id that has since been evicted, which the table's rule could refuse.
+void ReplaceEvicted(const Schema& schema, size_t table, const Overlay::Table& changes,
+                    int64_t other, v1::GoldenRequests& golden) {
+  for (v1::GoldenRequest& request : *golden.mutable_requests()) {
+    for (v1::GoldenRequest::Feature& feature : *request.mutable_features()) {
+      const auto feeds = [&](const Lookup& lookup) {
+        return lookup.table == table && schema.features[lookup.feature].name == feature.name();
+      };
+      if (std::ranges::none_of(schema.lookups, feeds)) continue;
+      for (int64_t& id : *feature.mutable_ids()) {
+        if (changes.ids.contains(id) && !changes.ids.at(id)) id = other;
+      }
+    }
+  }
+}
+
+absl::Status FoldIdMap(size_t table, const Overlay::Table& changes, ModelCopy& copy) {
+  const absl::StatusOr<std::unique_ptr<IdMap>> map = copy.source.LoadIdMap(table);
+  if (!map.ok()) return map.status();
+  for (const auto& [id, row] : changes.ids) row ? (*map)->Admit(id, *row) : (*map)->Evict(id);
+  ModelCopy::IdMapContents& contents = copy.id_maps[table];
+  for (const auto& [id, row] : (*map)->Sorted()) {
+    contents.ids.push_back(id);
+    contents.rows.push_back(row);
+  }
+  if (contents.ids.empty()) return Invalid("every id has been evicted, and an id map needs one");
+  ReplaceEvicted(copy.source.schema, table, changes, contents.ids[0], copy.golden);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out) {
+  const absl::StatusOr<ModelFolder> source = ModelFolder::Open(options.source);
+  if (!source.ok()) return source.status();
+  Overlay overlay(source->tables.size());
+  const absl::StatusOr<int64_t> sequence =
+      ReplayUpdates(*source, overlay, options.last.value_or(INT64_MAX));
+  if (!sequence.ok())
+    return {sequence.status().code(),
+            Cat(sequence.status().message(), "; --up-to folds only those before it")};
+  if (options.last > *sequence) return Invalid("the last update is ", *sequence);
+
+  ModelCopy copy{*source};
+  copy.head = overlay.head_bytes;
+  for (size_t t = 0; t < overlay.tables.size(); ++t) {
+    const TableInfo& table = source->schema.tables[t];
+    const Overlay::Table& changes = overlay.tables[t];
+    if (!changes.weights.empty())
+      copy.rewrites.emplace(
+          t, FoldRows(table, changes, *copy.config.mutable_tables(static_cast<int>(t))));
+    if (changes.ids.empty()) continue;
+    if (auto status = FoldIdMap(t, changes, copy); !status.ok())
+      return At(status, "table ", Quote(table.name));
+  }
+  absl::Status status = PublishFolder(options.folder, copy.bytes(), [&](const std::string& folder) {
+    return copy.Write(folder, /*renew_golden=*/true).status();
+  });
+  if (status.ok())
+    out << "wrote " << Escape(options.folder) << ": the base and " << *sequence << " updates\n";
+  return status;
+}
+
+}  // namespace sparch::cli

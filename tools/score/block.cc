@@ -1,0 +1,81 @@
+#include "tools/score/block.h"
+
+#include <cstring>
+
+#include "absl/strings/match.h"
+#include "base/text.h"
+
+namespace sparch::score {
+namespace {
+
+void Append(const Layout& layout, std::span<const int32_t> counts, const Result& result,
+            Block& block) {
+  auto tensor = result.outputs.begin();
+  for (size_t o = 0; o < layout.outputs.size(); ++o) {
+    const Layout::Output& output = layout.outputs[o];
+    const Tensor& data = *tensor++;
+    const std::span<const int32_t> lengths =
+        output.sequence ? tensor++->As<int32_t>() : std::span<const int32_t>();
+    const std::span<const float> floats = data.As<float>();
+    const bool jagged = output.sequence && data.rank == 2;
+    const size_t bags = jagged ? lengths.size() : static_cast<size_t>(data.rows);
+    Block::Values& values = block.outputs[o];
+    const float* next = floats.data();
+    for (size_t bag = 0; bag < bags; ++bag) {
+      const size_t size = output.sequence ? lengths[bag] * output.width : floats.size() / bags;
+      for (int32_t copies = output.request_only ? counts[bag] : 1; copies > 0; --copies) {
+        values.floats.insert(values.floats.end(), next, next + size);
+        values.starts.push_back(values.floats.size());
+      }
+      next += jagged ? size : floats.size() / bags;
+    }
+  }
+}
+
+// The engine's messages name the feature, and count bags within the request.
+Fault FaultOf(const Layout& layout, const absl::Status& status) {
+  Fault fault{"", std::string(status.message())};
+  if (const size_t at = fault.why.find(" in bag 0"); at != std::string::npos)
+    fault.why.erase(at, std::strlen(" in bag 0"));
+  for (const Layout::Feature& feature : layout.features) {
+    if (absl::StartsWith(fault.why, Cat("feature ", Quote(feature.name))))
+      fault.column = layout.wanted[feature.columns[0]].name;
+  }
+  return fault;
+}
+
+}  // namespace
+
+absl::Status ScoreBlock(const Layout& layout, Features& features, Scorer& scorer,
+                        bool first_fault_only, Block& block) {
+  std::map<size_t, Fault>& faults = block.rows.faults;
+  features.Parse(block.rows);
+  std::vector<uint32_t> good;
+  for (uint32_t row = 0; row < block.rows.size(); ++row) {
+    if (!faults.contains(row)) good.push_back(row);
+  }
+  block.outputs.resize(layout.outputs.size());
+  // The last is the next to be scored.
+  std::vector<std::span<const uint32_t>> parts = {good};
+  while (!parts.empty()) {
+    const std::span<const uint32_t> rows = parts.back();
+    parts.pop_back();
+    if (rows.empty() || (first_fault_only && !faults.empty() && faults.begin()->first < rows[0]))
+      continue;
+    const Request request = features.MakeRequest(rows);
+    absl::Status status = scorer.Score(
+        request, [&](const Result& result) { Append(layout, request.candidates, result, block); });
+    if (status.ok()) {
+      block.scored.insert(block.scored.end(), rows.begin(), rows.end());
+    } else if (!absl::IsInvalidArgument(status)) {
+      return status;
+    } else if (rows.size() == 1) {
+      faults[rows[0]] = FaultOf(layout, status);
+    } else {
+      parts.insert(parts.end(), {rows.subspan(rows.size() / 2), rows.first(rows.size() / 2)});
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace sparch::score

@@ -1,0 +1,26 @@
+// From a cell to ids or floats. Whatever could be read in two ways is refused.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/score/rows.h"
+
+namespace sparch::score {
+
+struct CellSyntax {
+  // Between the items of a list. One in brackets, as JSON and Python write it, needs none.
+  std::string list_separator;
+  bool hex_ids = false;
+  bool decimal_comma = false;
+};
+
+// These append the cell's items, of which an empty one has none. After an error some may have been
+// appended.
+absl::Status ReadIds(const Column& column, size_t row, const CellSyntax& syntax,
+                     std::vector<int64_t>& ids);
+// A null in a list is NaN.
+absl::Status ReadFloats(const Column& column, size_t row, const CellSyntax& syntax,
+                        std::vector<float>& floats);
+
+}  // namespace sparch::score

@@ -1,0 +1,93 @@
+#include "tools/score/inputs.h"
+
+#include <sys/stat.h>
+
+#include <filesystem>
+
+#include "base/status.h"
+#include "tools/score/names.h"
+#include "tools/score/parquet.h"
+#include "tools/score/text_sources.h"
+
+namespace sparch::score {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Source>> OpenFile(const std::string& path,
+                                                 const ReadOptions& options) {
+  absl::StatusOr<std::unique_ptr<LineReader>> lines = LineReader::Open(path);
+  if (!lines.ok()) return lines.status();
+  std::filesystem::path name = Fold(path);
+  const bool gzipped = name.extension() == ".gz";
+  const std::string extension = (gzipped ? name.stem() : name).extension();
+  const std::string_view start = (*lines)->start();
+  // A header may start with those letters too, but not with a control character after them.
+  if (start.starts_with("PAR1") && (extension == ".parquet" || !IsPrintable(start.substr(4, 1)))) {
+    if (path != "-" && !gzipped && std::filesystem::is_regular_file(path))
+      return OpenParquet(path, options);
+    return Invalid((*lines)->name(), ": Parquet is read only from a plain file");
+  }
+  if (extension == ".parquet") return Invalid((*lines)->name(), ": it is not a Parquet file");
+  const bool json = extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
+                    (extension != ".csv" && extension != ".tsv" && Trim(start).starts_with('{'));
+  return json ? OpenJsonLines(*std::move(lines), options)
+              : OpenDelimited(*std::move(lines), options);
+}
+
+}  // namespace
+
+absl::StatusOr<Inputs> Inputs::Open(const std::vector<std::string>& paths,
+                                    const ReadOptions& options) {
+  Inputs inputs(options);
+  inputs.paths_ = paths;
+  bool regular = true;
+  for (const std::string& path : paths) {
+    struct stat info{};
+    if (path != "-" && stat(path.c_str(), &info) != 0) return ErrnoError(Escape(path));
+    regular = regular && (S_ISREG(info.st_mode) || S_ISDIR(info.st_mode));
+    inputs.starts_.push_back(inputs.starts_.back() + static_cast<double>(info.st_size));
+    inputs.signature_ +=
+        Cat(path, " ", info.st_size, " ", info.st_mtim.tv_sec, ".", info.st_mtim.tv_nsec, "\n");
+  }
+  if (!regular) inputs.signature_.clear();
+  if (auto status = inputs.OpenNext(); !status.ok()) return status;
+  return inputs;
+}
+
+absl::Status Inputs::OpenNext() {
+  if (source_ != nullptr) blank_rows_ += source_->blank_rows();
+  source_ = nullptr;
+  if (next_ == paths_.size()) return absl::OkStatus();
+  absl::StatusOr<std::unique_ptr<Source>> source = OpenFile(paths_[next_++], *options_);
+  if (!source.ok()) return source.status();
+  source_ = *std::move(source);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Rows> Inputs::Read(size_t count) {
+  while (source_ != nullptr && count > 0) {
+    absl::StatusOr<Rows> rows = source_->Read(count);
+    if (!rows.ok() || rows->size() > 0) return rows;
+    if (auto status = OpenNext(); !status.ok()) return status;
+  }
+  return Rows();
+}
+
+absl::StatusOr<uint64_t> Inputs::Skip(uint64_t count) {
+  uint64_t skipped = 0;
+  while (source_ != nullptr && skipped < count) {
+    const absl::StatusOr<uint64_t> some = source_->Skip(count - skipped);
+    absl::Status status = some.ok() && *some == 0 ? OpenNext() : some.status();
+    if (!status.ok()) return status;
+    skipped += *some;
+  }
+  return skipped;
+}
+
+double Inputs::fraction() const {
+  if (source_ == nullptr) return 1;
+  const double done =
+      starts_[next_ - 1] + source_->fraction() * (starts_[next_] - starts_[next_ - 1]);
+  return done / std::max(starts_.back(), 1.0);
+}
+
+}  // namespace sparch::score

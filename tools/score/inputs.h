@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tools/score/rows.h"
+
+namespace sparch::score {
+
+// Several files of any formats, one after another. "-" is standard input.
+class Inputs final : public Source {
+ public:
+  // Fails if a file is not there. `options` outlives it.
+  static absl::StatusOr<Inputs> Open(const std::vector<std::string>& paths,
+                                     const ReadOptions& options);
+
+  absl::StatusOr<Rows> Read(size_t count) override;
+  // All of `count`, unless the files end first.
+  absl::StatusOr<uint64_t> Skip(uint64_t count) override;
+  double fraction() const override;
+  // Of the files that have ended.
+  uint64_t blank_rows() const override { return blank_rows_; }
+
+  // Changes when a file does. Empty if one is a pipe, and so cannot be read again.
+  const std::string& signature() const { return signature_; }
+
+ private:
+  explicit Inputs(const ReadOptions& options) : options_(&options) {}
+
+  // Leaves `source_` null after the last file.
+  absl::Status OpenNext();
+
+  const ReadOptions* options_;
+  std::vector<std::string> paths_;
+  std::vector<double> starts_ = {0};  // of each file, and the end, in bytes
+  std::string signature_;
+  size_t next_ = 0;
+  uint64_t blank_rows_ = 0;
+  std::unique_ptr<Source> source_;
+};
+
+}  // namespace sparch::score

@@ -1,0 +1,117 @@
+#include <simdjson.h>
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "tools/score/names.h"
+#include "tools/score/text_sources.h"
+
+namespace sparch::score {
+namespace {
+
+class JsonSource final : public Source {
+ public:
+  JsonSource(std::unique_ptr<LineReader> lines, const ReadOptions& options)
+      : lines_(std::move(lines)),
+        options_(options),
+        optional_(options.wanted),
+        seen_(optional_.size()) {
+    for (Wanted& column : optional_) column.required = false;
+  }
+
+  absl::StatusOr<Rows> Read(size_t count) override {
+    Rows rows{.file = lines_->name(), .columns = std::vector<Column>(optional_.size())};
+    for (size_t bytes = 0; rows.size() < count && bytes < kMaxBytes;) {
+      const absl::StatusOr<std::string_view> line = lines_->Next();
+      if (!line.ok()) return line.status();
+      if (line->empty()) {
+        if (auto status = CheckAllWereSeen(); !status.ok()) return status;
+        break;
+      }
+      ++line_;
+      bytes += line->size();
+      const std::string_view text = Trim(*line);
+      if (text.empty()) continue;
+      if (!any_object_ && (text == "{" || text.starts_with('[')))
+        return Invalid(lines_->name(), ": line ", line_,
+                       ": JSON Lines has one whole object on each line");
+      if (const absl::Status status = AddCells(text, rows); !status.ok()) {
+        rows.faults[rows.size()] = {"", std::string(status.message())};
+        for (Column& column : rows.columns) column.AddCell("");
+      }
+      rows.places.push_back(line_);
+      if (options_.raw) rows.raw.AddCell(text);
+    }
+    return rows;
+  }
+
+  double fraction() const override { return lines_->fraction(); }
+
+ private:
+  // Adds all of the row's cells, or none.
+  absl::Status AddCells(std::string_view text, Rows& rows) {
+    simdjson::dom::object object;
+    if (const auto error = parser_.parse(text.data(), text.size()).get(object);
+        error != simdjson::SUCCESS)
+      return Invalid("it is not a JSON object: ", simdjson::error_message(error));
+    any_object_ = true;
+    values_.clear();
+    bool same_names = positions_.ok();
+    for (const auto [name, value] : object) {
+      if (values_.size() == names_.size() || names_[values_.size()] != name) {
+        names_.resize(values_.size());
+        names_.emplace_back(name);
+        same_names = false;
+      }
+      values_.push_back(value);
+    }
+    if (!same_names || names_.size() != values_.size()) {
+      names_.resize(values_.size());
+      positions_ = MatchColumns(names_, optional_);
+    }
+    if (!positions_.ok()) return positions_.status();
+    for (size_t c = 0; c < optional_.size(); ++c) {
+      const std::optional<size_t> at = (*positions_)[c];
+      seen_[c] = seen_[c] || at;
+      if (!at || values_[*at].is_null()) {
+        rows.columns[c].AddCell("", /*json=*/true);
+      } else if (values_[*at].is_string()) {
+        rows.columns[c].AddCell(std::string_view(values_[*at]));
+      } else {
+        rows.columns[c].AddCell(simdjson::minify(values_[*at]), /*json=*/true);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // A row may leave a column out, but if all do, its name is wrong.
+  absl::Status CheckAllWereSeen() const {
+    for (size_t c = 0; c < seen_.size() && any_object_; ++c) {
+      if (seen_[c] || !options_.wanted[c].required) continue;
+      return Invalid(lines_->name(), ": no row has the column ", Quote(optional_[c].name),
+                     "; --column FEATURE=COLUMN reads a feature from another");
+    }
+    return absl::OkStatus();
+  }
+
+  const std::unique_ptr<LineReader> lines_;
+  const ReadOptions& options_;
+  std::vector<Wanted> optional_;
+  std::vector<bool> seen_;
+  uint64_t line_ = 0;
+  bool any_object_ = false;
+  simdjson::dom::parser parser_;
+  // Of the last row.
+  std::vector<std::string> names_;
+  std::vector<simdjson::dom::element> values_;
+  absl::StatusOr<std::vector<std::optional<size_t>>> positions_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> OpenJsonLines(std::unique_ptr<LineReader> lines,
+                                      const ReadOptions& options) {
+  return std::make_unique<JsonSource>(std::move(lines), options);
+}
+
+}  // namespace sparch::score

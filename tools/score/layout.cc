@@ -1,0 +1,162 @@
+#include "tools/score/layout.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/status.h"
+#include "tools/score/names.h"
+
+namespace sparch::score {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr size_t kBlockRows = 1024;
+constexpr size_t kBlockFloats = size_t{2} << 20;
+// A guess at the length of a sequence that is not padded.
+constexpr size_t kUsualSteps = 256;
+
+absl::StatusOr<Names> Expand(const Names& lists) {
+  Names all;
+  for (const std::string& list : lists) {
+    const absl::StatusOr<Names> names = ExpandNames(list);
+    if (!names.ok()) return names;
+    all.insert(all.end(), names->begin(), names->end());
+  }
+  return all;
+}
+
+class Builder {
+ public:
+  Builder(const v1::ModelMetadata& model, const Options& options)
+      : model_(model), options_(options) {}
+
+  absl::StatusOr<Layout> Build() && {
+    absl::Status status = ReadRenames();
+    if (status.ok()) status = AddOutputs();
+    if (status.ok()) status = AddFeatures();
+    if (status.ok()) status = AddKept();
+    if (!status.ok()) return status;
+    return std::move(layout_);
+  }
+
+ private:
+  absl::Status ReadRenames() {
+    std::set<std::string> known;
+    for (const v1::FeatureMetadata& feature : model_.features())
+      known.insert({feature.name(), feature.name() + ".weights"});
+    for (const v1::DenseFeatureMetadata& feature : model_.dense_features())
+      known.insert(feature.name());
+    for (const std::string& flag : options_.columns) {
+      const size_t equals = flag.find('=');
+      if (equals == std::string::npos)
+        return Invalid("--column: expected FEATURE=COLUMN, not ", Quote(flag));
+      const std::string feature = flag.substr(0, equals);
+      if (!known.contains(feature))
+        return Invalid("--column: the model has no feature ", Quote(feature));
+      const absl::StatusOr<Names> names = ExpandNames(flag.substr(equals + 1));
+      if (!names.ok()) return At(names.status(), "--column");
+      renames_[feature].insert(renames_[feature].end(), names->begin(), names->end());
+    }
+    for (const std::string& feature : known) {
+      for (const std::string& column :
+           renames_.contains(feature) ? renames_[feature] : Names{feature})
+        layout_.feature_columns.insert(Fold(column));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddOutputs() {
+    absl::StatusOr<Names> names = Expand(options_.outputs);
+    if (!names.ok()) return At(names.status(), "--outputs");
+    std::map<std::string, const v1::OutputMetadata*> by_name;
+    for (const v1::OutputMetadata& output : model_.outputs()) {
+      by_name[output.name()] = &output;
+      if (options_.outputs.empty() && output.is_default()) names->push_back(output.name());
+    }
+    size_t floats = 0;
+    for (const std::string& name : *names) {
+      if (!by_name.contains(name))
+        return Invalid("--outputs: the model has no output ", Quote(name));
+      if (!written_.insert(name).second)
+        return Invalid("--outputs: ", Quote(name), " is there twice");
+      const v1::OutputMetadata& output = *by_name[name];
+      needed_.insert(output.features().begin(), output.features().end());
+      const auto columns = static_cast<size_t>(output.columns());
+      Layout::Output& added = layout_.outputs.emplace_back(
+          Layout::Output{name, output.request_only(), output.sequence(), 1, columns});
+      if (output.from_head() && columns == 1) added.depth = 0;
+      if (output.sequence() || (columns > 1 && output.row_shape_size() == 2)) added.depth = 2;
+      if (added.depth == 2 && !output.sequence()) added.width = output.row_shape(1);
+      floats +=
+          columns * (output.sequence() ? std::max<size_t>(output.padded_length(), kUsualSteps) : 1);
+    }
+    layout_.block_rows =
+        std::clamp<size_t>(kBlockFloats / std::max<size_t>(floats, 1), 1, kBlockRows);
+    return absl::OkStatus();
+  }
+
+  absl::Status AddFeatures() {
+    for (const v1::FeatureMetadata& feature : model_.features()) {
+      if (!needed_.contains(feature.name())) continue;
+      layout_.features.push_back({feature.name(),
+                                  feature.request_only(),
+                                  feature.weighted(),
+                                  {},
+                                  Want(feature.name(), true),
+                                  Want(feature.name() + ".weights", feature.weighted())});
+    }
+    for (const v1::DenseFeatureMetadata& feature : model_.dense_features()) {
+      if (!needed_.contains(feature.name())) continue;
+      const Layout::Feature& added = layout_.features.emplace_back(
+          Layout::Feature{feature.name(),
+                          feature.request_only(),
+                          false,
+                          {feature.default_value().begin(), feature.default_value().end()},
+                          Want(feature.name(), true)});
+      if (added.columns.size() != 1 && added.columns.size() != added.defaults.size()) {
+        return Invalid(
+            "--column: dense feature ", Quote(added.name), " has ", added.defaults.size(),
+            " values, so it needs that many columns or one of lists, not ", added.columns.size());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddKept() {
+    const absl::StatusOr<Names> names = Expand(options_.keep);
+    if (!names.ok()) return At(names.status(), "--keep");
+    for (const std::string& name : *names) {
+      if (!written_.insert(name).second)
+        return Invalid("--keep: the output has a column ", Quote(name), " already");
+      layout_.kept.push_back(layout_.wanted.size());
+      layout_.wanted.push_back({name, true, true});
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<size_t> Want(const std::string& name, bool required) {
+    const bool renamed = renames_.contains(name);
+    std::vector<size_t> columns;
+    for (const std::string& column : renamed ? renames_[name] : Names{name}) {
+      columns.push_back(layout_.wanted.size());
+      layout_.wanted.push_back({column, required || renamed});
+    }
+    return columns;
+  }
+
+  const v1::ModelMetadata& model_;
+  const Options& options_;
+  Layout layout_;
+  std::map<std::string, Names> renames_;
+  std::set<std::string> needed_;   // features
+  std::set<std::string> written_;  // columns
+};
+
+}  // namespace
+
+absl::StatusOr<Layout> Layout::Make(const v1::ModelMetadata& model, const Options& options) {
+  return Builder(model, options).Build();
+}
+
+}  // namespace sparch::score

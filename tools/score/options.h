@@ -1,0 +1,27 @@
+// What the flags of `sparch score` set. docs/score.md explains them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/score/cells.h"
+
+namespace sparch::score {
+
+struct Options {
+  std::vector<std::string> inputs;
+  std::string output;
+  std::string bad_rows;
+  // Each of these is a list, as ExpandNames takes it.
+  std::vector<std::string> outputs;
+  std::vector<std::string> keep;
+  std::string header;
+  std::vector<std::string> columns;  // FEATURE=LIST
+  char delimiter = 0;
+  CellSyntax syntax;
+  uint64_t shard = 0;
+  uint64_t shards = 1;
+  int threads = 1;
+};
+
+}  // namespace sparch::score

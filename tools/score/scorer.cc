@@ -1,0 +1,138 @@
+#include "tools/score/scorer.h"
+
+#include "absl/strings/match.h"
+#include "base/resources.h"
+#include "base/status.h"
+#include "sparch/devices.h"
+#include "sparch/memory.h"
+#include "sparse_arch/files/model_folder.h"
+#include "sparse_arch/golden/golden.h"
+#include "sparse_arch/plan/describe.h"
+#include "sparse_arch/updates/update_log.h"
+
+namespace sparch::score {
+namespace {
+
+class LocalScorer final : public Scorer {
+ public:
+  LocalScorer(std::unique_ptr<Engine> engine, const std::string& folder)
+      : engine_(std::move(engine)),
+        model_(Describe(engine_->schema())),
+        signature_(FolderSignature(folder)) {
+    model_.set_model(ModelName(folder));
+  }
+
+  std::string signature() const override { return model_.fingerprint() + signature_; }
+
+  const v1::ModelMetadata& model() const override { return model_; }
+
+  absl::Status Score(const Request& request,
+                     const std::function<void(const Result&)>& take) override {
+    Result result;
+    absl::Status status = engine_->Run(request, outputs_, result);
+    if (status.ok()) take(result);
+    return status;
+  }
+
+ private:
+  const std::unique_ptr<Engine> engine_;
+  v1::ModelMetadata model_;
+  const std::string signature_;
+  // The job's threads and the engine's limit bound it.
+  BufferPool outputs_{SIZE_MAX / 2};
+};
+
+std::string Bytes(std::span<const std::byte> bytes) {
+  const auto* first = reinterpret_cast<const char*>(bytes.data());
+  return {first, first + bytes.size()};
+}
+
+class RemoteScorer final : public Scorer {
+ public:
+  RemoteScorer(const std::string& targets, const client::ClientOptions& options,
+               v1::ModelMetadata model)
+      : client_(targets, options), model_(std::move(model)) {}
+
+  const v1::ModelMetadata& model() const override { return model_; }
+
+  absl::Status Score(const Request& request,
+                     const std::function<void(const Result&)>& take) override {
+    const absl::StatusOr<v1::PredictResponse> reply = client_.Predict(ToWire(request));
+    if (absl::StrContains(reply.status().message(), "larger than max"))
+      return Invalid("it is too large for the server: ", reply.status().message());
+    if (!reply.ok()) return reply.status();
+    if (reply->fingerprint() != model_.fingerprint())
+      return absl::FailedPreconditionError(
+          Cat("version ", model_.version(), " is no longer the model that the job began with"));
+    Result result;
+    for (const v1::Tensor& tensor : reply->outputs())
+      result.outputs.push_back({.name = tensor.name(),
+                                .rank = tensor.shape_size(),
+                                .rows = tensor.shape(0),
+                                .data = std::as_bytes(std::span(tensor.data()))});
+    take(result);
+    return absl::OkStatus();
+  }
+
+ private:
+  // As Features makes them: one key to a tensor, of the default types.
+  v1::PredictRequest ToWire(const Request& request) const {
+    v1::PredictRequest wire;
+    wire.set_model(model_.model());
+    wire.set_version(model_.version());
+    wire.set_priority(v1::BATCH);
+    wire.mutable_candidates()->Add(request.candidates.begin(), request.candidates.end());
+    for (const auto& [tensors, side] :
+         {std::pair(request.request_features, wire.mutable_request_features()),
+          {request.candidate_features, wire.mutable_candidate_features()}}) {
+      for (const KeyedJagged& tensor : tensors) {
+        v1::KeyedJaggedTensor& out = *side->Add();
+        out.add_keys(std::string(tensor.keys[0]));
+        out.set_lengths(Bytes(tensor.lengths));
+        out.set_values(Bytes(tensor.values));
+        out.set_weights(Bytes(tensor.weights));
+      }
+    }
+    for (const auto& [name, values] : request.dense_features) {
+      v1::DenseTensor& out = *wire.add_dense_features();
+      out.set_name(std::string(name));
+      out.set_values(Bytes(values));
+    }
+    for (const std::string_view name : request.outputs) wire.add_outputs(std::string(name));
+    return wire;
+  }
+
+  const client::Client client_;
+  const v1::ModelMetadata model_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Scorer>> OpenLocalScorer(const std::string& folder) {
+  const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder, ModelFolder::kServing);
+  if (!opened.ok()) return opened.status();
+  auto engine = Engine::Load(*opened, {.executor = MakeCpuExecutor(UsableCores())});
+  if (!engine.ok()) return engine.status();
+  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
+  if (auto status = errors.ok() ? CheckKeyErrors(*errors) : errors.status(); !status.ok())
+    return At(status, Escape(folder));
+  const auto sequence = ReplayUpdates(*opened, std::bind_front(&Engine::Apply, engine->get()));
+  if (!sequence.ok()) return sequence.status();
+  return std::make_unique<LocalScorer>(*std::move(engine), folder);
+}
+
+absl::StatusOr<std::unique_ptr<Scorer>> OpenRemoteScorer(const std::string& targets,
+                                                         client::ClientOptions options,
+                                                         const std::string& model, int64_t version,
+                                                         int64_t preferred) {
+  // With the usual few retries, so that a wrong address is soon reported.
+  const client::Client first(targets, options);
+  absl::StatusOr<v1::ModelMetadata> metadata =
+      first.GetModelMetadata(model, version != 0 ? version : preferred);
+  if (absl::IsNotFound(metadata.status()) && version == 0) metadata = first.GetModelMetadata(model);
+  if (!metadata.ok()) return metadata.status();
+  options.retries = INT32_MAX;
+  return std::make_unique<RemoteScorer>(targets, options, *std::move(metadata));
+}
+
+}  // namespace sparch::score

@@ -1,0 +1,122 @@
+#include "tools/score/spool.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "base/file.h"
+#include "base/move_all.h"
+#include "base/status.h"
+
+namespace sparch::score {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kFormatVersion = 1;
+
+bool WriteAt(int fd, uint64_t offset, std::string_view bytes) {
+  return MoveAll(pwrite, fd, offset, std::span(bytes)) == std::ssize(bytes);
+}
+
+absl::Status SyncAndRename(const std::string& from, const std::string& to) {
+  const absl::StatusOr<File> file = File::Open(from);
+  if (auto status = file.ok() ? file->Sync() : file.status(); !status.ok()) return status;
+  return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : ErrnoError(Escape(to));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Spool>> Spool::Open(const std::string& output) {
+  const fs::path path = output;
+  std::unique_ptr<Spool> spool(
+      new Spool(output, path.parent_path() / Cat(".", path.filename().native(), ".partial")));
+  if (mkdir(spool->folder_.c_str(), 0777) != 0 && errno != EEXIST)
+    return ErrnoError(Escape(output));
+  constexpr int kFlags = O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
+  spool->data_ = open(spool->data_path().c_str(), kFlags, 0666);
+  if (spool->data_ < 0) return ErrnoError(Escape(spool->data_path()));
+  // Some network file systems have no locks.
+  if (flock(spool->data_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    return absl::AlreadyExistsError(Cat("another job is writing ", Escape(output)));
+  spool->bad_ = open((spool->folder_ + "/bad").c_str(), kFlags, 0666);
+  if (spool->bad_ < 0) return ErrnoError(Escape(spool->folder_));
+  spool->ReadProgress();
+  return spool;
+}
+
+Spool::~Spool() {
+  std::error_code ignored;
+  if (!saved_) fs::remove_all(folder_, ignored);
+  for (const int fd : {data_, bad_}) {
+    if (fd >= 0) close(fd);
+  }
+}
+
+void Spool::ReadProgress() {
+  std::ifstream file(folder_ + "/progress");
+  int format = 0;
+  Progress read;
+  file >> format >> read.job >> read.version >> read.rows >> read.bad_rows >> read.bytes >>
+      read.bad_bytes;
+  saved_ = file && format == kFormatVersion &&
+           std::cmp_greater_equal(lseek(data_, 0, SEEK_END), read.bytes) &&
+           std::cmp_greater_equal(lseek(bad_, 0, SEEK_END), read.bad_bytes);
+  if (saved_) progress_ = read;
+}
+
+absl::Status Spool::Begin(const std::string& job, int64_t version) {
+  if (job.empty() || job != progress_.job) {
+    progress_ = {job};
+    saved_ = false;
+    unlink((folder_ + "/progress").c_str());
+  }
+  progress_.version = version;
+  const bool cut = ftruncate(data_, static_cast<off_t>(progress_.bytes)) == 0 &&
+                   ftruncate(bad_, static_cast<off_t>(progress_.bad_bytes)) == 0;
+  return cut ? absl::OkStatus() : ErrnoError(Escape(output_));
+}
+
+absl::Status Spool::Append(uint64_t rows, std::string_view data, uint64_t bad_rows,
+                           std::string_view bad_data) {
+  if (!WriteAt(data_, progress_.bytes, data) || !WriteAt(bad_, progress_.bad_bytes, bad_data))
+    return ErrnoError(Escape(output_));
+  progress_.rows += rows;
+  progress_.bad_rows += bad_rows;
+  progress_.bytes += data.size();
+  progress_.bad_bytes += bad_data.size();
+  return absl::OkStatus();
+}
+
+absl::Status Spool::Save(const Progress& reached) {
+  if (reached.job.empty() || reached.rows == 0) return absl::OkStatus();
+  if (fdatasync(data_) != 0 || fdatasync(bad_) != 0) return ErrnoError(Escape(output_));
+  const std::string next = folder_ + "/progress.next";
+  unlink(next.c_str());
+  const auto& [job, version, rows, bad_rows, bytes, bad_bytes] = reached;
+  absl::Status status = WriteText(next, Cat(kFormatVersion, " ", job, " ", version, " ", rows, " ",
+                                            bad_rows, " ", bytes, " ", bad_bytes, "\n"));
+  if (status.ok()) status = SyncAndRename(next, folder_ + "/progress");
+  saved_ = saved_ || status.ok();
+  return status;
+}
+
+absl::Status Spool::Publish(const std::string& finished, const std::string& bad_rows) {
+  if (!bad_rows.empty()) {
+    // By a copy, because it may be on another file system.
+    const std::string copy = bad_rows + ".partial";
+    std::error_code error;
+    fs::copy_file(folder_ + "/bad", copy, fs::copy_options::overwrite_existing, error);
+    if (error) return absl::UnavailableError(Cat(Escape(bad_rows), ": ", error.message()));
+    if (auto status = SyncAndRename(copy, bad_rows); !status.ok()) return status;
+  }
+  absl::Status status = SyncAndRename(finished, output_);
+  if (status.ok()) Abandon();
+  return status;
+}
+
+}  // namespace sparch::score
