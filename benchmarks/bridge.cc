@@ -7,6 +7,7 @@
 #include "kernels/cpu/targets.h"
 #include "sparch/devices.h"
 #include "sparch/engine.h"
+#include "sparse_arch/executors/executor.h"
 #include "tests/support/spy_executor.h"
 
 namespace sparch {

@@ -10,6 +10,7 @@
 #include "sparch/devices.h"
 #include "sparse_arch/executors/cuda/packer.h"
 #include "sparse_arch/executors/cuda/runtime.h"
+#include "sparse_arch/executors/executor.h"
 #include "tests/support/tables.h"
 
 namespace sparch::cuda {

@@ -4,6 +4,7 @@
 #include "sparch/devices.h"
 #include "sparch/engine.h"
 #include "sparch/memory.h"
+#include "sparse_arch/executors/executor.h"
 
 namespace sparch {
 namespace {

@@ -11,6 +11,7 @@
 #include "sparch/devices.h"
 #include "sparch/engine.h"
 #include "sparch/memory.h"
+#include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/config.h"
 #include "tests/support/temp_dir.h"
 

@@ -7,7 +7,7 @@
 namespace sparch::server {
 namespace {
 
-// How long after an online request a slot stays reserved for the next.
+// After an online request, one slot stays reserved for the next one for this long.
 constexpr std::chrono::seconds kReserveTime(1);
 // A device takes work in order, so this also bounds what an online request finds ahead of it there.
 constexpr size_t kBatchJobsPerSlot = 16;
@@ -38,7 +38,7 @@ void Scheduler::Submit(Job& job, const Ticket& ticket) {
     ++LoadOf(ticket).jobs;
     LoadOf(ticket).bytes += ticket.bytes;
     LaneOf(ticket).queue.push_back({&job, ticket});
-    return RunWhatMay(lock);
+    return RunWhileSlotsAreFree(lock);
   }
   const Load& online = online_.loads[ticket.may_wait ? 1 : 0];
   const Load& batch = batch_.loads[ticket.may_wait ? 1 : 0];
@@ -54,6 +54,19 @@ void Scheduler::Finished(const Ticket& ticket) {
   Release(ticket);
 }
 
+void Scheduler::Resume(const Ticket& ticket, std::function<void()> task) {
+  const MutexLock lock(mutex_);
+  LaneOf(ticket).resumed.push_back({&ticket, std::move(task)});
+  // Otherwise the thread that frees a slot runs it. The lock keeps the job from finishing, and so
+  // the server from shutting down, during the call.
+  if (NextLane() != nullptr) options_.wake_thread();
+}
+
+void Scheduler::RunWaiting() {
+  MutexLock lock(mutex_);
+  RunWhileSlotsAreFree(lock);
+}
+
 void Scheduler::Release(const Ticket& ticket) {
   --LoadOf(ticket).jobs;
   LoadOf(ticket).bytes -= ticket.bytes;
@@ -61,7 +74,8 @@ void Scheduler::Release(const Ticket& ticket) {
 
 Scheduler::Depth Scheduler::depth() const {
   const MutexLock lock(mutex_);
-  Depth depth{online_.queue.size(), batch_.queue.size()};
+  Depth depth{online_.queue.size() + online_.resumed.size(),
+              batch_.queue.size() + batch_.resumed.size()};
   for (const Lane* lane : {&online_, &batch_}) {
     for (const Queued& queued : lane->queue) depth.bytes += queued.ticket.bytes;
   }
@@ -90,13 +104,16 @@ bool Scheduler::HasRoom(const Ticket& ticket) const {
 
 Scheduler::Lane* Scheduler::NextLane() {
   if (online_.running + batch_.running == options_.slots) return nullptr;
-  if (!online_.queue.empty()) return &online_;
-  if (batch_.queue.empty()) return nullptr;
+  if (!online_.empty()) return &online_;
+  if (batch_.empty()) return nullptr;
   const bool reserved = last_online_ > Clock::now() - kReserveTime;
   return reserved && batch_.running >= std::max(options_.slots - 1, 1) ? nullptr : &batch_;
 }
 
 void Scheduler::DropStale(Lane& lane, MutexLock& lock) {
+  // Such a task only fails its request and frees its memory, so it needs no slot.
+  while (!lane.resumed.empty() && !lane.resumed.front().ticket->context.Check().ok())
+    RunResumed(lane, lock);
   while (!lane.queue.empty()) {
     const Queued first = lane.queue.front();
     const absl::Status status = CheckWorthRunning(first.ticket, lane.queue.size() > 1);
@@ -107,16 +124,26 @@ void Scheduler::DropStale(Lane& lane, MutexLock& lock) {
   }
 }
 
-void Scheduler::RunWhatMay(MutexLock& lock) {
+void Scheduler::RunResumed(Lane& lane, MutexLock& lock) {
+  const std::function<void()> task = std::move(lane.resumed.front().task);
+  lane.resumed.pop_front();
+  lock.Without(task);
+}
+
+void Scheduler::RunWhileSlotsAreFree(MutexLock& lock) {
   while (true) {
     DropStale(online_, lock);
     DropStale(batch_, lock);
     Lane* lane = NextLane();
     if (lane == nullptr) return;
-    Job* job = lane->queue.front().job;
-    lane->queue.pop_front();
     ++lane->running;
-    lock.Without([&] { job->Run(); });
+    if (lane->resumed.empty()) {
+      Job* job = lane->queue.front().job;
+      lane->queue.pop_front();
+      lock.Without([&] { job->Run(); });
+    } else {
+      RunResumed(*lane, lock);
+    }
     --lane->running;
   }
 }

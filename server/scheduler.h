@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 
 #include "absl/status/status.h"
 #include "base/mutex.h"
@@ -19,6 +20,9 @@ enum class Priority : uint8_t { kOnline, kBatch };
 // It has no threads. A job runs on the thread that submits it if a slot is free, so an idle server
 // has no hand-off; otherwise on the thread that frees a slot. With more submitting threads than
 // slots, one is always left to read the network and refuse what does not fit. Thread-safe.
+//
+// A job that has to wait for a store, a GPU or an update gives up its slot, and later asks for one
+// again through Resume. It then goes before the new jobs of its priority.
 //
 // Batch jobs start only when no online job waits, leave a slot free while there is online traffic,
 // and get at most half of the queue. Jobs that may wait for a store are counted apart, against half
@@ -37,10 +41,10 @@ class Scheduler {
 
   class Job {
    public:
-    // It holds a slot until Run returns, and its place in the queue until it calls Finished, which
-    // for a device or a store is later.
+    // The job holds a slot until Run returns. It counts against the queue's limits until it calls
+    // Finished, which is later if it has to wait.
     virtual void Run() = 0;
-    // Instead of Run: there is no room, or the job is no longer wanted.
+    // Called instead of Run if there is no room, or if the job is no longer wanted.
     virtual void Drop(const absl::Status& why) = 0;
 
    protected:
@@ -49,23 +53,31 @@ class Scheduler {
 
   struct Options {
     int slots = 1;
-    // Besides one job for each slot.
+    // These two limits are in addition to one job for each slot.
     size_t max_queued_jobs = 512;
     size_t max_queued_bytes = size_t{1} << 30;
+    // Makes an idle thread call RunWaiting soon. It must not block or call the scheduler itself.
+    std::function<void()> wake_thread;
   };
 
-  // Of the jobs that wait for a slot.
+  // Counts the jobs that wait for a slot.
   struct Depth {
     size_t online = 0;
     size_t batch = 0;
     size_t bytes = 0;
   };
 
-  explicit Scheduler(const Options& options) : options_(options) {}
+  explicit Scheduler(Options options) : options_(std::move(options)) {}
 
   // Calls one of the job's methods once, now or later.
   void Submit(Job& job, const Ticket& ticket);
   void Finished(const Ticket& ticket);
+
+  // Queues the rest of a job that has waited. It never runs on the calling thread, and is never
+  // refused. `ticket` must stay valid until then.
+  void Resume(const Ticket& ticket, std::function<void()> task);
+  // Runs waiting jobs on the calling thread for as long as a slot is free for one.
+  void RunWaiting();
 
   Depth depth() const;
 
@@ -75,15 +87,23 @@ class Scheduler {
     Ticket ticket;
   };
 
-  // Queued, or started and not yet finished.
+  struct Resumed {
+    const Ticket* ticket;
+    std::function<void()> task;
+  };
+
+  // Counts the jobs that are queued, or have started and not yet finished.
   struct Load {
     size_t jobs = 0;
     size_t bytes = 0;
   };
 
   struct Lane {
+    bool empty() const { return resumed.empty() && queue.empty(); }
+
+    std::deque<Resumed> resumed;
     std::deque<Queued> queue;
-    std::array<Load, 2> loads;  // by Ticket::may_wait
+    std::array<Load, 2> loads;  // indexed by Ticket::may_wait
     int running = 0;
   };
 
@@ -95,11 +115,12 @@ class Scheduler {
     return ticket.priority == Priority::kOnline ? online_ : batch_;
   }
   bool HasRoom(const Ticket& ticket) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // The lane whose first job may start now, or null.
+  // Returns the lane whose first job may start now, or null.
   Lane* NextLane() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // These two drop the lock while they call jobs.
+  // These three drop the lock while they call jobs.
   void DropStale(Lane& lane, MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void RunWhatMay(MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RunResumed(Lane& lane, MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RunWhileSlotsAreFree(MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
   mutable Mutex mutex_;

@@ -10,7 +10,6 @@
 #include "base/file.h"
 #include "base/resources.h"
 #include "base/status.h"
-#include "base/work_queue.h"
 #include "proto/keep_grpc_running.h"
 #include "server/admin/service.h"
 #include "server/device.h"
@@ -20,6 +19,7 @@
 #include "server/rpc/event.h"
 #include "server/rpc/health.h"
 #include "server/rpc/listener.h"
+#include "server/rpc/waker.h"
 
 namespace sparch::server {
 namespace {
@@ -110,8 +110,9 @@ class GrpcServer final : public Server {
         outputs_(options_.max_reply_memory, devices_.output_memory, devices_.max_idle_output_bytes),
         batch_outputs_(outputs_, options_.max_reply_memory),
         health_(registry_),
-        deferred_(options_.threads),
-        scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes}),
+        waker_([this] { scheduler_.RunWaiting(); }),
+        scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes,
+                    [this] { waker_.Wake(*queue_); }}),
         send_watch_([this] { return SendPatience(); }, [this] { metrics_.CountUnreadReply(); }) {
     *health_slot_ = &health_;
   }
@@ -159,8 +160,7 @@ class GrpcServer final : public Server {
                      .executor = devices_.cpu,
                      .gpus = devices_.gpus,
                      .gather_memory =
-                         std::make_shared<BufferPool>(options_.limits.max_gathered_bytes),
-                     .defer = std::bind_front(&WorkQueue::Add, &deferred_)},
+                         std::make_shared<BufferPool>(options_.limits.max_gathered_bytes)},
 
                     options_.memory_budget},
          .on_serving = [this](const std::string& name,
@@ -253,7 +253,7 @@ class GrpcServer final : public Server {
   HalfOf batch_outputs_;
   Registry registry_;
   Health health_;
-  WorkQueue deferred_;  // for what follows a GPU or a store
+  Waker waker_;
   Scheduler scheduler_;
   SharedMemory shared_memory_;
   SendWatch send_watch_;

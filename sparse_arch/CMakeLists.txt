@@ -19,15 +19,18 @@ sparch_library(sparse_arch
     memory/buffer_pool.cc
     memory/pages.cc
     model/build_model.cc
+    model/load_head.cc
     model/staged_update.cc
+    pipeline/check.cc
     pipeline/engine.cc
     pipeline/gather.cc
     pipeline/inputs.cc
     pipeline/output_layout.cc
     pipeline/pipeline.cc
+    pipeline/pool.cc
+    pipeline/reply.cc
     pipeline/resolve.cc
-    pipeline/scoring.cc
-    pipeline/top_k.cc
+    pipeline/run_head.cc
     placement/footprint.cc
     placement/place.cc
     placement/planner.cc

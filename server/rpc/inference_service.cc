@@ -128,10 +128,13 @@ class InferenceService::Call final : public Scheduler::Job {
     rpc_->model = *std::move(model);
     Clock::time_point deadline = DeadlineOf(rpc_->context);
     if (envelope->timeout.count() > 0) deadline = std::min(deadline, rpc_->lap + envelope->timeout);
+    const auto resume = [this](std::function<void()> task) {
+      backend_.scheduler.Resume(rpc_->ticket, std::move(task));
+    };
     rpc_->ticket = {envelope->priority,
                     size,
                     rpc_->lap,
-                    {deadline, &rpc_->cancelled},
+                    {.deadline = deadline, .cancelled = &rpc_->cancelled, .resume = resume},
                     rpc_->model->engine->has_stores()};
     return absl::OkStatus();
   }

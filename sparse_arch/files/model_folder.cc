@@ -7,7 +7,6 @@
 #include "sparch/memory.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/tensor_finder.h"
-#include "sparse_arch/head/head.h"
 #include "sparse_arch/plan/compile_schema.h"
 
 namespace sparch {
@@ -17,7 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxConfigBytes = size_t{16} << 20;
 constexpr size_t kMaxGoldenBytes = size_t{1} << 30;
-// Where a Protobuf message ends.
+// Protobuf cannot parse a larger message.
 constexpr size_t kMaxHeadBytes = INT32_MAX;
 
 absl::StatusOr<std::string> ReadInside(const std::string& folder, const std::string& name,
@@ -67,17 +66,6 @@ absl::Status FindTensors(const std::string& path, ModelFolder& folder) {
   return absl::OkStatus();
 }
 
-absl::Status ReadHead(const std::string& path, ModelFolder& folder) {
-  const absl::StatusOr<std::string> bytes = ReadHeadFile(folder);
-  if (!bytes.ok()) return bytes.status();
-  auto graph = Graph::Load(std::as_bytes(std::span(*bytes)), path, folder.head_provider);
-  if (!graph.ok()) return graph.status();
-  const auto head = Head::Bind(*std::move(graph), folder.schema);
-  if (head.ok()) folder.head = *head;
-  folder.head_bytes = bytes->size();
-  return head.status();
-}
-
 absl::Status ReadGolden(const std::string& folder, const std::string& name,
                         v1::GoldenRequests& golden) {
   const absl::StatusOr<std::string> bytes = ReadInside(folder, name, kMaxGoldenBytes);
@@ -91,21 +79,21 @@ absl::Status ReadGolden(const std::string& folder, const std::string& name,
   return absl::DataLossError(Cat(path, ": not a whole file of golden requests"));
 }
 
-// The config, and the files that it names if it can be read.
+// Lists the config file, and, if it can be read, the files that it names.
 std::set<std::string> ListModelFiles(const std::string& path) {
   std::set<std::string> files = {std::string(kConfigFile)};
-  const absl::StatusOr<std::string> text = ReadInside(path, *files.begin(), kMaxConfigBytes);
-  const absl::StatusOr<v1::ModelConfig> config =
-      text.ok() ? ParseConfig(text->substr(text->starts_with("\uFEFF") ? 3 : 0)) : text.status();
+  const absl::StatusOr<std::string> file = PathInside(path, kConfigFile);
+  const absl::StatusOr<std::string> text = file.ok() ? ReadText(*file, kMaxConfigBytes) : file;
+  const absl::StatusOr<v1::ModelConfig> config = text.ok() ? ParseConfig(*text) : text.status();
   if (!config.ok()) return files;
   files.insert({std::string(kDefaultTableFile), config->golden(), config->head().file()});
   for (const v1::TableConfig& table : config->tables()) {
     files.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
     if (table.store().folder().empty()) continue;
     std::error_code error;
-    for (fs::directory_iterator file(fs::path(path) / table.store().folder(), error), end;
-         !error && file != end; file.increment(error)) {
-      files.insert(Cat(table.store().folder(), "/", file->path().filename().string()));
+    for (fs::directory_iterator entry(fs::path(path) / table.store().folder(), error), end;
+         !error && entry != end; entry.increment(error)) {
+      files.insert(Cat(table.store().folder(), "/", entry->path().filename().string()));
     }
   }
   for (const v1::Collection& collection : config->collections()) {
@@ -118,7 +106,7 @@ std::set<std::string> ListModelFiles(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path, Use use) {
+absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) {
     return absl::NotFoundError(Cat(Quote(path), " is not a model folder",
@@ -141,11 +129,6 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path, Use use) 
   if (!schema.ok()) return At(schema.status(), place);
   folder.schema = *std::move(schema);
   folder.schema.fingerprint = HashOf(std::as_bytes(std::span(*text)));
-  if (config->has_head()) {
-    if (use == kServing) folder.head_provider = config->head().provider();
-    if (auto status = ReadHead(path, folder); !status.ok())
-      return At(status, place, ": head ", Quote(config->head().file()));
-  }
   if (!config->golden().empty()) {
     if (auto status = ReadGolden(path, config->golden(), folder.golden); !status.ok())
       return status;
@@ -156,7 +139,7 @@ absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path, Use use) 
 absl::StatusOr<std::unique_ptr<IdMap>> ModelFolder::LoadIdMap(size_t table) const {
   if (!id_maps[table]) return nullptr;
   const auto& [ids, rows] = *id_maps[table];
-  // Not from malloc, which would keep it.
+  // This memory is not from malloc, which would keep it after it is freed.
   const absl::StatusOr<Memory> memory = AllocatePages(ids.info().bytes() + rows.info().bytes());
   absl::Status status = memory.ok() ? ReadWhole(ids, memory->get()) : memory.status();
   if (status.ok()) status = ReadWhole(rows, memory->get() + ids.info().bytes());

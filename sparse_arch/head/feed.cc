@@ -6,11 +6,9 @@
 namespace sparch {
 namespace {
 
-using Kind = Head::Input::Kind;
-
 template <typename T>
 T* NewCopy(std::vector<std::vector<std::byte>>& copies, size_t count) {
-  // Never empty, so that it has an address.
+  // One element is added, so that even an empty copy has an address.
   return reinterpret_cast<T*>(copies.emplace_back((count + 1) * sizeof(T)).data());
 }
 
@@ -37,8 +35,8 @@ std::span<const Graph::Value> HeadFeed::Next(std::span<const int32_t> candidates
 
 Graph::Value HeadFeed::ValueOf(size_t input, std::span<const int32_t> candidates, int64_t total) {
   const auto [kind, index, flat] = head_.inputs[input];
-  if (kind == Kind::kDense) return DenseValue(input, candidates, total);
-  if (kind == Kind::kMapping) {
+  if (kind == InputKind::kDense) return DenseValue(input, candidates, total);
+  if (kind == InputKind::kMapping) {
     std::vector<int32_t> owners;
     for (size_t r = 0; r < candidates.size(); ++r)
       owners.insert(owners.end(), candidates[r], static_cast<int32_t>(r));
@@ -50,7 +48,8 @@ Graph::Value HeadFeed::ValueOf(size_t input, std::span<const int32_t> candidates
   const int64_t bags = shape.request_only ? std::ssize(candidates) : total;
   const int64_t columns = shape.columns;
   const int64_t steps = shape.padded_length;
-  if (kind == Kind::kLengths) return Integers(input, {lengths + first, lengths + first + bags});
+  if (kind == InputKind::kLengths)
+    return Integers(input, {lengths + first, lengths + first + bags});
   if (!shape.sequence) return {rows + first * columns, {bags, columns}};
   if (steps > 0) return {rows + first * steps * columns, {bags, steps, columns}};
   return {rows + ids_[index] * columns,
@@ -64,7 +63,7 @@ Graph::Value HeadFeed::DenseValue(size_t input, std::span<const int32_t> candida
   const int64_t dim = feature.dim;
   if (!feature.request_only) return {dense_[index] + candidates_ * dim, {total, dim}};
   const float* row = dense_[index] + requests_ * dim;
-  if (head_.unexpanded) return {row, {std::ssize(candidates), dim}};
+  if (head_.takes_mapping) return {row, {std::ssize(candidates), dim}};
   auto* const repeated = NewCopy<float>(copies_, total * dim);
   float* next = repeated;
   for (const int32_t count : candidates) {

@@ -30,15 +30,16 @@ class Graph {
     std::vector<int64_t> shape;
   };
 
-  // Gets the position of an output among those asked for, and its value, which lasts for the call.
-  using Taker = absl::FunctionRef<absl::Status(size_t, const Value&)>;
+  // Gets the position of an output among those that were asked for, and its value. The value is
+  // valid only during the call.
+  using OnOutput = absl::FunctionRef<absl::Status(size_t, const Value&)>;
 
   // `folder` is where any weights that are not in `bytes` lie. An empty `provider` is the CPU.
   static absl::StatusOr<std::unique_ptr<Graph>> Load(std::span<const std::byte> bytes,
                                                      const std::string& folder,
                                                      const std::string& provider);
 
-  // "ONNX Runtime 1.24.2", or "no ONNX Runtime".
+  // Returns "ONNX Runtime 1.24.2", or "no ONNX Runtime".
   static std::string Library();
 
   virtual ~Graph() = default;
@@ -49,7 +50,7 @@ class Graph {
   // Runs on the calling thread. `inputs` has a value of the declared type for each port, and is
   // read in place.
   virtual absl::Status Run(std::span<const Value> inputs, std::span<const uint32_t> outputs,
-                           Taker take) const = 0;
+                           OnOutput on_output) const = 0;
 };
 
 }  // namespace sparch

@@ -11,20 +11,20 @@
 namespace sparch {
 namespace {
 
-// In DataType's order.
+// These are in the order of DataType.
 constexpr std::array kElementTypes = {
     ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
     ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
     ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64};
 
-// Never destroyed, because sessions may outlive static objects. Errors come back as exceptions, so
-// its own log would only repeat them.
+// It is never destroyed, because sessions may outlive static objects. Errors come back as
+// exceptions, so its own log would only repeat them.
 Ort::Env& Environment() {
   static auto* const kEnvironment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "sparch");
   return *kEnvironment;
 }
 
-Graph::Port Describe(const Ort::AllocatedStringPtr& name, const Ort::TypeInfo& info) {
+Graph::Port DescribePort(const Ort::AllocatedStringPtr& name, const Ort::TypeInfo& info) {
   Graph::Port port{name.get()};
   if (info.GetONNXType() != ONNX_TYPE_TENSOR) return port;
   const auto tensor = info.GetTensorTypeAndShapeInfo();
@@ -61,10 +61,10 @@ class OnnxGraph final : public Graph {
     Ort::AllocatorWithDefaultOptions allocator;
     for (size_t i = 0; i < session_.GetInputCount(); ++i)
       inputs_.push_back(
-          Describe(session_.GetInputNameAllocated(i, allocator), session_.GetInputTypeInfo(i)));
+          DescribePort(session_.GetInputNameAllocated(i, allocator), session_.GetInputTypeInfo(i)));
     for (size_t i = 0; i < session_.GetOutputCount(); ++i)
-      outputs_.push_back(
-          Describe(session_.GetOutputNameAllocated(i, allocator), session_.GetOutputTypeInfo(i)));
+      outputs_.push_back(DescribePort(session_.GetOutputNameAllocated(i, allocator),
+                                      session_.GetOutputTypeInfo(i)));
     for (const Port& input : inputs_) input_names_.push_back(input.name.c_str());
   }
 
@@ -72,7 +72,7 @@ class OnnxGraph final : public Graph {
   const std::vector<Port>& outputs() const override { return outputs_; }
 
   absl::Status Run(std::span<const Value> inputs, std::span<const uint32_t> outputs,
-                   Taker take) const override try {
+                   OnOutput on_output) const override try {
     std::vector<Ort::Value> values;
     values.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -92,7 +92,7 @@ class OnnxGraph final : public Graph {
                      names.data(), names.size());
     absl::Status status;
     for (size_t i = 0; i < results.size() && status.ok(); ++i)
-      status = take(
+      status = on_output(
           i, {results[i].GetTensorRawData(), results[i].GetTensorTypeAndShapeInfo().GetShape()});
     return status;
   } catch (const std::exception& error) {
@@ -115,9 +115,9 @@ absl::StatusOr<std::unique_ptr<Graph>> Graph::Load(std::span<const std::byte> by
                                                    const std::string& provider) try {
   Environment();
   Ort::SessionOptions options;
-  // The server's own threads each run a request.
+  // The server already runs one request on each core.
   options.SetIntraOpNumThreads(1);
-  // Both keep memory for every size of request that they have seen.
+  // Both of these would keep memory for every size of request that they have seen.
   options.DisableCpuMemArena();
   options.DisableMemPattern();
   options.AddConfigEntry("session.model_external_initializers_file_folder_path", folder.c_str());

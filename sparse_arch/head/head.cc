@@ -14,9 +14,7 @@
 namespace sparch {
 namespace {
 
-using Kind = Head::Input::Kind;
-
-// The most candidates of a trial.
+// A trial runs the graph on random inputs, with at most this many candidates.
 constexpr int32_t kTrialRows = 7;
 constexpr uint32_t kLongestTrialBag = 3;
 constexpr size_t kMaxTrialFloats = size_t{1} << 28;
@@ -26,13 +24,14 @@ std::string ShapeText(std::span<const int64_t> shape) {
   return Cat("[", absl::StrJoin(shape, ", ", size), "]");
 }
 
+// Implements Head::Bind.
 class Binder {
  public:
   Binder(Head& head, Schema& schema) : head_(head), schema_(schema) {}
 
   absl::Status MatchInputs() {
     const std::vector<Graph::Port>& ports = head_.graph->inputs();
-    head_.unexpanded = std::ranges::count(ports, kMappingInput, &Graph::Port::name) > 0;
+    head_.takes_mapping = std::ranges::count(ports, kMappingInput, &Graph::Port::name) > 0;
     for (const Graph::Port& port : ports) {
       absl::StatusOr<Head::Input> input = Match(port.name);
       const absl::Status status = input.ok() ? CheckPort(port, *input) : input.status();
@@ -50,13 +49,13 @@ class Binder {
       if (auto status = CheckName("head's output", port.name); !status.ok()) return status;
       if (port.type != DataType::kFp32)
         return Invalid("output ", Quote(port.name), " is not of float32");
-      if (Has(port.name))
+      if (IsGroupOrKey(port.name))
         return Invalid("output ", Quote(port.name), " has the name of a group or a key");
     }
     if (ports.empty()) return Invalid("it has no outputs");
 
     size_t widest = 0;
-    for (const Head::Embedding& each : head_.embeddings) {
+    for (const Plan::HeadInput& each : head_.embeddings) {
       const uint32_t steps =
           each.shape.sequence ? std::max(each.shape.padded_length, kLongestTrialBag) : 1;
       widest = std::max(widest, size_t{each.shape.columns} * steps);
@@ -68,12 +67,12 @@ class Binder {
     std::minstd_rand random(1);
     for (float& value : values_) value = std::uniform_real_distribution<float>(0, 1)(random);
 
-    // Two, so that a fixed size is not taken for the number of requests or of candidates.
+    // There are two trials, so that a fixed size is not mistaken for a count of rows.
     for (std::vector<int32_t> candidates : {std::vector{3, 4}, {2, 1, 2}}) {
       const int32_t total = std::reduce(candidates.begin(), candidates.end());
       if (head_.one_request_at_a_time) candidates = {total};
       absl::Status status =
-          Try({candidates}, /*uneven=*/false, [&](size_t i, const Graph::Value& value) {
+          RunTrial({candidates}, /*uneven=*/false, [&](size_t i, const Graph::Value& value) {
             return LearnOutput(i, value.shape, std::ssize(candidates), total);
           });
       if (!status.ok()) return status;
@@ -85,12 +84,12 @@ class Binder {
 
  private:
   // Runs the graph on each list of requests in turn. Unless `uneven`, every bag has one id.
-  absl::Status Try(const std::vector<std::vector<int32_t>>& runs, bool uneven,
-                   Graph::Taker take) const {
+  absl::Status RunTrial(const std::vector<std::vector<int32_t>>& runs, bool uneven,
+                        Graph::OnOutput on_output) const {
     static constexpr std::array<int32_t, kTrialRows> kOnes = {1, 1, 1, 1, 1, 1, 1};
     static constexpr std::array<int32_t, kTrialRows> kUneven = {1, 2, 1, 1, kLongestTrialBag, 1, 2};
     std::vector<HeadFeed::Embedding> embeddings;
-    for (const Head::Embedding& each : head_.embeddings) {
+    for (const Plan::HeadInput& each : head_.embeddings) {
       const bool room =
           each.shape.padded_length == 0 || each.shape.padded_length >= kLongestTrialBag;
       embeddings.push_back({values_.data(), uneven && room ? kUneven.data() : kOnes.data()});
@@ -101,15 +100,16 @@ class Binder {
     HeadFeed feed(head_, schema_, embeddings, dense);
     absl::Status status;
     for (const std::vector<int32_t>& candidates : runs)
-      status.Update(head_.graph->Run(feed.Next(candidates), all, take));
+      status.Update(head_.graph->Run(feed.Next(candidates), all, on_output));
     return status;
   }
 
-  // Whether two requests get other results together than apart, as from a softmax over candidates.
+  // Returns true if two ranking requests get different results together than apart, as they do from
+  // a softmax over candidates.
   bool MixesRequests(bool uneven) const {
     const auto results = [&](const std::vector<std::vector<int32_t>>& runs) {
       std::vector<std::vector<float>> outputs(schema_.head_outputs.size());
-      const absl::Status status = Try(runs, uneven, [&](size_t i, const Graph::Value& value) {
+      const absl::Status status = RunTrial(runs, uneven, [&](size_t i, const Graph::Value& value) {
         const auto* first = static_cast<const float*>(value.data);
         outputs[i].insert(outputs[i].end(), first,
                           first + std::reduce(value.shape.begin(), value.shape.end(), int64_t{1},
@@ -128,22 +128,22 @@ class Binder {
     return !std::ranges::equal(results({{3, 4}}), results({{3}, {4}}), same);
   }
 
-  bool Has(std::string_view name) const {
+  bool IsGroupOrKey(std::string_view name) const {
     return schema_.group_index.Find(name) || schema_.key_index.Find(name);
   }
 
   absl::StatusOr<Head::Input> Match(std::string_view name) {
-    if (name == kMappingInput) return Head::Input{Kind::kMapping};
+    if (name == kMappingInput) return Head::Input{InputKind::kMapping};
     if (const auto dense = schema_.dense_index.Find(name)) {
       schema_.dense[*dense].used = true;
-      return Head::Input{Kind::kDense, *dense};
+      return Head::Input{InputKind::kDense, *dense};
     }
-    if (Has(name)) return Head::Input{Kind::kEmbedding, AddEmbedding(name)};
+    if (IsGroupOrKey(name)) return Head::Input{InputKind::kEmbedding, AddEmbedding(name)};
     if (name.ends_with(kLengthsSuffix)) {
       const std::string_view stem = name.substr(0, name.size() - kLengthsSuffix.size());
-      if (const uint32_t index = Has(stem) ? AddEmbedding(stem) : UINT32_MAX;
+      if (const uint32_t index = IsGroupOrKey(stem) ? AddEmbedding(stem) : UINT32_MAX;
           index != UINT32_MAX && head_.embeddings[index].shape.sequence) {
-        return Head::Input{Kind::kLengths, index};
+        return Head::Input{InputKind::kLengths, index};
       }
     }
     return Invalid("the model has no such group, key, dense feature, or lengths of a sequence");
@@ -157,36 +157,34 @@ class Binder {
     for (const Plan::Step& step : plan.steps())
       features_.insert(schema_.lookups[step.lookup].feature);
 
-    Head::Embedding& added = head_.embeddings.emplace_back(
-        Head::Embedding{Cat("head input ", index), {std::string(name)}, plan.outputs()[0]});
+    const std::optional<uint32_t> group = schema_.group_index.Find(name);
+    Plan::HeadInput& added = head_.embeddings.emplace_back(Plan::HeadInput{
+        std::string(name),
+        group ? schema_.groups[*group].keys : std::vector{*schema_.key_index.Find(name)},
+        plan.outputs()[0]});
     added.shape.name = {};
-    if (const auto group = schema_.group_index.Find(name)) {
-      added.keys.clear();
-      for (const uint32_t key : schema_.groups[*group].keys)
-        added.keys.push_back(schema_.keys[key].name);
-    }
-    if (head_.unexpanded || !added.shape.request_only) return index;
+    if (head_.takes_mapping || !added.shape.request_only) return index;
     head_.one_request_at_a_time |= added.shape.sequence;
     added.shape.request_only = added.shape.sequence;
     return index;
   }
 
   absl::Status CheckPort(const Graph::Port& port, Head::Input& input) const {
-    const bool integers = input.kind == Kind::kLengths || input.kind == Kind::kMapping;
+    const bool integers = input.kind == InputKind::kLengths || input.kind == InputKind::kMapping;
     if (!port.type || (integers ? !IsInteger(*port.type) : *port.type != DataType::kFp32))
       return Invalid("it must be of ", integers ? "int32 or int64" : "float32");
     std::vector<int64_t> shape = {-1};
-    if (input.kind == Kind::kDense) shape.push_back(schema_.dense[input.index].dim);
-    if (input.kind == Kind::kEmbedding) {
+    if (input.kind == InputKind::kDense) shape.push_back(schema_.dense[input.index].dim);
+    if (input.kind == InputKind::kEmbedding) {
       const Plan::Output& output = head_.embeddings[input.index].shape;
       if (output.padded_length > 0) shape.push_back(output.padded_length);
       shape.push_back(output.columns);
     }
     input.flat = port.shape.size() == 1 && shape.size() == 2 && shape[1] == 1;
     if (input.flat) shape.pop_back();
-    // A graph that gets one request at a time may count on that.
+    // A graph that gets one ranking request at a time may declare that there is only one.
     if (head_.one_request_at_a_time && shape.size() != 2 && !port.shape.empty() &&
-        port.shape[0] == 1 && input.kind != Kind::kDense &&
+        port.shape[0] == 1 && input.kind != InputKind::kDense &&
         head_.embeddings[input.index].shape.request_only) {
       shape[0] = 1;
     }

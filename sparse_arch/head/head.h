@@ -10,36 +10,36 @@
 
 namespace sparch {
 
+// A graph input of this name gets the position of each candidate's ranking request.
 inline constexpr std::string_view kMappingInput = "candidate_to_request";
 
+enum class InputKind : uint8_t { kEmbedding, kLengths, kDense, kMapping };
+
 struct Head {
-  // Matches the inputs, and tries the graph on random inputs, to learn the outputs, which it adds
-  // to `schema`. A mismatch is named.
+  // Matches the graph's inputs to the model's groups, keys and dense features. It then runs the
+  // graph on random inputs to learn the shapes of its outputs, and adds those to `schema`.
   static absl::StatusOr<std::shared_ptr<const Head>> Bind(std::unique_ptr<Graph> graph,
                                                           Schema& schema);
 
-  // A group or a key that the graph takes, or takes the lengths of.
-  struct Embedding {
-    std::string label;  // for its output in a plan
-    std::vector<std::string> keys;
-    Plan::Output shape;  // without a name; request_only unless it is repeated per candidate
-  };
-
   struct Input {
-    enum class Kind : uint8_t { kEmbedding, kLengths, kDense, kMapping };
-    Kind kind;
-    uint32_t index = 0;  // among the embeddings, or the schema's dense features
+    InputKind kind;
+    uint32_t index = 0;  // a position in `embeddings`, or in Schema::dense
     bool flat = false;   // it has one column, and no dimension for it
   };
 
   std::unique_ptr<Graph> graph;
-  std::vector<Embedding> embeddings;
-  std::vector<Input> inputs;  // in the graph's order
-  // It takes kMappingInput, so request-only inputs are not repeated.
-  bool unexpanded = false;
-  // Its requests would affect each other, or it takes a request's sequence and has no way to tell
-  // whose candidates are whose.
+  std::vector<Plan::HeadInput> embeddings;  // those whose values or lengths the graph takes
+  std::vector<Input> inputs;                // in the graph's order
+  // True if the graph takes kMappingInput. Request-only inputs are then not repeated.
+  bool takes_mapping = false;
+  // True if ranking requests that ran together would affect each other, or if the graph takes a
+  // request-only sequence and cannot tell which candidates belong to which request.
   bool one_request_at_a_time = false;
 };
+
+// Returns what a plan must pool for `head`, which may be null.
+inline std::span<const Plan::HeadInput> PooledInputsOf(const Head* head) {
+  return head != nullptr ? head->embeddings : std::span<const Plan::HeadInput>();
+}
 
 }  // namespace sparch

@@ -5,9 +5,7 @@
 #include <numeric>
 
 #include "base/status.h"
-#include "sparse_arch/pipeline/inputs.h"
-#include "sparse_arch/pipeline/output_layout.h"
-#include "sparse_arch/pipeline/resolve.h"
+#include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
 namespace {
@@ -35,7 +33,7 @@ void RadixSort(std::vector<Use>& uses, int bits) {
 
 class Pass {
  public:
-  explicit Pass(const Model& model) : model_(model), schema_(model.schema), first_keys_{0} {
+  explicit Pass(const Model& model) : schema_(model.schema), first_keys_{0}, state_(model) {
     for (const TableInfo& table : schema_.tables)
       first_keys_.push_back(first_keys_.back() + static_cast<uint64_t>(table.rows));
   }
@@ -45,7 +43,8 @@ class Pass {
     absl::Status status = Forward(request);
     if (status.ok()) status = SplitByOutput(gradients);
     if (!status.ok()) return status;
-    for (size_t step = 0; step < bags_.size(); ++step) AddUses(plan_.steps()[step], bags_[step]);
+    for (size_t step = 0; step < state_.bags.size(); ++step)
+      AddUses(state_.plan->steps()[step], state_.bags[step]);
     RadixSort(uses_, static_cast<int>(std::bit_width(first_keys_.back())));
     return SumByRow();
   }
@@ -62,32 +61,27 @@ class Pass {
       return Invalid(
           "a gradient step cannot go through the head; name groups or keys as the outputs");
     }
-    Stats stats{.features = std::vector<FeatureStats>(schema_.features.size())};
-    absl::Status status = plan_.Compile(schema_, request.outputs, request.groups);
-    if (status.ok()) status = inputs_.Read(schema_, request, model_.limits, arena_, stats);
-    bags_.resize(plan_.steps().size());
-    for (size_t i = 0; i < bags_.size() && status.ok(); ++i) {
-      const Plan::Step& step = plan_.steps()[i];
-      if (!inputs_.IsNeeded(schema_, plan_, step)) continue;
-      ResolveCounts counts;
-      status = inputs_.BagsFor(schema_, schema_.lookups[step.lookup], bags_[i]);
-      if (status.ok()) status = Resolve(model_, step.lookup, arena_, bags_[i], counts);
-    }
-    return status.ok()
-               ? layout_.Compute(schema_, plan_, inputs_, bags_, DataType::kFp32, model_.limits)
-               : status;
+    Result result;
+    result.Reset(schema_.features.size());
+    state_.request = request;
+    state_.request.output_type = DataType::kFp32;
+    state_.request.top_k = {};
+    state_.result = &result;
+    const absl::Status status = CheckRequest(state_);
+    return status.ok() ? ResolveIds(state_) : status;
   }
 
   absl::Status SplitByOutput(std::span<const float> gradients) {
     size_t total = 0;
     std::string shapes;
-    for (uint32_t i = 0; i < plan_.outputs().size(); ++i) {
-      const Plan::Output& output = plan_.outputs()[i];
+    for (uint32_t i = 0; i < state_.plan->outputs().size(); ++i) {
+      const Plan::Output& output = state_.plan->outputs()[i];
       by_output_.push_back(gradients.data() + std::min(total, gradients.size()));
-      total += layout_.rows(i) * output.columns;
+      const Tensor& shape = state_.layout.values(i).shape;
+      const auto rows = static_cast<size_t>(shape.rows * shape.steps);
+      total += rows * output.columns;
       if (i < 8)
-        shapes += Cat(i > 0 ? ", " : "", Quote(output.name), " [", layout_.rows(i), ", ",
-                      output.columns, "]");
+        shapes += Cat(i > 0 ? ", " : "", Quote(output.name), " [", rows, ", ", output.columns, "]");
     }
     if (total == gradients.size()) return absl::OkStatus();
     return Invalid("there are ", gradients.size(), " gradients, but the outputs have ", total,
@@ -99,13 +93,13 @@ class Pass {
   std::span<const float> BagGradients(const Plan::Step& step, uint32_t bags) {
     const Lookup& lookup = schema_.lookups[step.lookup];
     const size_t dim = schema_.tables[lookup.table].dim;
-    const std::span<float> sums = arena_.Allocate<float>(bags * dim);
+    const std::span<float> sums = state_.arena.Allocate<float>(bags * dim);
     std::ranges::fill(sums, 0);
     for (const Plan::Place& place : step.places) {
-      const Plan::Output& output = plan_.outputs()[place.output];
+      const Plan::Output& output = state_.plan->outputs()[place.output];
       const bool repeated = schema_.features[lookup.feature].request_only && !output.request_only;
       const auto first_row = [&](uint32_t bag) {
-        return repeated ? inputs_.first_candidates()[bag] : bag;
+        return repeated ? state_.inputs.first_candidates()[bag] : bag;
       };
       for (uint32_t bag = 0; bag < bags; ++bag) {
         for (size_t row = first_row(bag); row < first_row(bag + 1); ++row) {
@@ -121,7 +115,8 @@ class Pass {
     const Lookup& lookup = schema_.lookups[step.lookup];
     const TableInfo& table = schema_.tables[lookup.table];
     if (!table.is_mutable) return;
-    if (lookup.pooling == Pooling::kNone) bags = SequenceAsBags(bags, lookup.padded_length, arena_);
+    if (lookup.pooling == Pooling::kNone)
+      bags = SequenceAsBags(bags, lookup.padded_length, state_.arena);
     const std::span<const float> gradients = BagGradients(step, bags.num_bags);
     for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
       const auto share =
@@ -160,14 +155,9 @@ class Pass {
     return tables;
   }
 
-  const Model& model_;
   const Schema& schema_;
   std::vector<uint64_t> first_keys_;  // of each table, and their end
-  Arena arena_;
-  Plan plan_;
-  Inputs inputs_;
-  OutputLayout layout_;
-  std::vector<Bags> bags_;  // per step
+  RequestState state_;
   std::vector<const float*> by_output_;
   std::vector<Use> uses_;
 };

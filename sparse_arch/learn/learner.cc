@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<Learner>> Learner::Open(const ModelFolder& folder
   if (!placements.ok()) return placements.status();
   std::unique_ptr<Learner> learner(new Learner(folder, base));
   absl::Status status =
-      LoadModel(folder, {.limits = limits, .placements = *std::move(placements)}, learner->model_);
+      BuildModel(folder, {.limits = limits, .placements = *std::move(placements)}, learner->model_);
   if (!status.ok()) return status;
   return learner;
 }

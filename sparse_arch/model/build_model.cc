@@ -4,6 +4,8 @@
 
 #include "base/status.h"
 #include "sparch/devices.h"
+#include "sparse_arch/executors/executor.h"
+#include "sparse_arch/head/head.h"
 #include "sparse_arch/placement/place.h"
 
 namespace sparch {
@@ -68,7 +70,7 @@ absl::Status LoadTables(std::span<const TableFile> files, Model& model) {
   return absl::OkStatus();
 }
 
-// The id's row, or for a store that is keyed by id the id itself, if the table has it.
+// Returns the id's row if the table has the id. For a store that is keyed by id, that is the id.
 absl::StatusOr<std::optional<int64_t>> FindOwnRow(int64_t id, const TableInfo& info,
                                                   const Model::PlacedTable& table) {
   if (!info.keyed_by_id) return FindRow(id, info, table.id_map.get());
@@ -80,16 +82,16 @@ absl::StatusOr<std::optional<int64_t>> FindOwnRow(int64_t id, const TableInfo& i
   return found ? std::optional(id) : std::nullopt;
 }
 
-// A store that is keyed by id has only the rows that the table's rule could name when it was
-// imported.
-absl::Status CheckStandIns(const TableInfo& info, const Model::PlacedTable& table) {
+// A store that is keyed by id holds only the fallback rows that the table's out-of-range rule
+// needed when it was imported. The config may have changed since.
+absl::Status CheckFallbackRows(const TableInfo& info, const Model::PlacedTable& table) {
   if (!info.keyed_by_id) return absl::OkStatus();
   const int64_t row =
       info.unknown_row.value_or(info.out_of_range == OutOfRange::kModulo ? info.rows - 1 : 0);
   std::byte first{};
   const absl::Status status =
       table.shards[0].store->FetchAndWait({{&row, 1}, RowPart::Bytes(0, 1), &first});
-  return status.ok() ? status : At(status, "the row that stands in for unknown ids");
+  return status.ok() ? status : At(status, "the fallback row for unknown ids");
 }
 
 absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& model) {
@@ -114,13 +116,17 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
 
 }  // namespace
 
-absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, Model& model) {
+absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options, Model& model) {
   model.schema = folder.schema;
-  model.limits = options.limits;
+  model.is_mutable = model.schema.is_mutable();
+  model.options = {
+      .limits = options.limits, .gather_memory = options.gather_memory, .defer = options.defer};
   model.head = folder.head;
-  model.defer = options.defer;
-  model.gather_memory = options.gather_memory;
-  if (auto status = model.default_plan.Compile(model.schema, {}, {}); !status.ok()) return status;
+  model.default_plan = std::make_unique<Plan>();
+  if (auto status = model.default_plan->CompileRequest(model.schema, Request(),
+                                                       PooledInputsOf(model.head.get()));
+      !status.ok())
+    return status;
   const absl::StatusOr<Placements> placements =
       options.placements.empty() ? PlanAndPlace(folder, options.gpus) : options.placements;
   if (!placements.ok()) return placements.status();
@@ -128,7 +134,7 @@ absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, 
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     absl::StatusOr<std::unique_ptr<IdMap>> map = folder.LoadIdMap(t);
     const absl::Status status =
-        map.ok() ? CheckStandIns(model.schema.tables[t], model.tables[t]) : map.status();
+        map.ok() ? CheckFallbackRows(model.schema.tables[t], model.tables[t]) : map.status();
     if (!status.ok()) return At(status, "table ", Quote(model.schema.tables[t].name));
     model.tables[t].id_map = *std::move(map);
   }

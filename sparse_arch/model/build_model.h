@@ -7,7 +7,8 @@
 
 namespace sparch {
 
-// Fills `model`, which is new: places the tables, and reads everything that is not left to a store.
-absl::Status LoadModel(const ModelFolder& folder, const EngineOptions& options, Model& model);
+// Fills a new `model`: it places the tables, and reads all rows that are not in a store. If the
+// folder has a head, LoadHead must have been called.
+absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options, Model& model);
 
 }  // namespace sparch

@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "sparch/limits.h"
-#include "sparch/memory.h"
+#include "sparch/options.h"
 #include "sparse_arch/executors/executor.h"
+#include "sparse_arch/model/read_gate.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/id_map.h"
 
@@ -14,30 +14,34 @@ namespace sparch {
 
 struct Head;
 
-// A loaded model, as batches see it. It does not change while they run.
+// A loaded model, as requests see it. It changes only while `gate` keeps them out.
 struct Model {
   struct PlacedTable {
     std::vector<Shard> shards;
     bool has_store = false;
-    std::unique_ptr<IdMap> id_map;  // or null
+    std::unique_ptr<IdMap> id_map;  // null if it has none
   };
 
-  // What a lookup needs from the files.
   struct LookupData {
     std::vector<float> position_weights;
     int64_t default_row = 0;
   };
 
   Schema schema;
-  Plan default_plan;
-  Limits limits;
-  std::shared_ptr<const Head> head;                  // or null
-  std::function<void(std::function<void()>)> defer;  // as in EngineOptions
-  std::shared_ptr<OutputAllocator> gather_memory;    // likewise
+  EngineOptions options;             // only `limits`, `gather_memory` and `defer` are kept
+  std::shared_ptr<const Head> head;  // null if it has none
+  // It serves requests for the default outputs, and includes the inputs of the head.
+  std::unique_ptr<Plan> default_plan;
   bool has_stores = false;
-  std::vector<std::shared_ptr<Executor>> executors;  // those that work apart come first
+  std::vector<std::shared_ptr<Executor>> executors;  // GPUs come first, so that they start first
   std::vector<PlacedTable> tables;                   // in the order of schema.tables
   std::vector<LookupData> lookups;                   // in the order of schema.lookups
+
+  // Requests use the gate only if the model has a mutable table.
+  bool is_mutable = false;
+  mutable ReadGate gate;
+  int64_t sequence = 0;       // the number of the last update that was applied
+  absl::Status update_error;  // set while an update is half applied
 };
 
 }  // namespace sparch

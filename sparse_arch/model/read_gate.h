@@ -1,29 +1,27 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "base/mutex.h"
+#include "sparch/context.h"
 
 namespace sparch {
 
-// Keeps readers apart from one writer, which goes before any reader that comes after it. A reader
-// never blocks its thread, and may leave on another. Thread-safe.
+// A reader-writer lock whose readers never block their thread, and may leave on another one. The
+// writer goes before any reader that arrives after it. Thread-safe.
 class ReadGate {
  public:
-  using Resume = std::function<void()>;
-
-  // True if the reader is in. Otherwise Write returns `resume`, and it is in from then on.
-  bool Enter(Resume resume) {
-    const MutexLock lock(mutex_);
-    if (writing_) {
-      parked_.push_back(std::move(resume));
-    } else {
+  // Calls `entered` once the reader is inside: at once, or at the end of the Write in progress.
+  void Enter(Done entered) {
+    {
+      const MutexLock lock(mutex_);
+      if (writing_) return waiting_.push_back(std::move(entered));
       ++readers_;
     }
-    return !writing_;
+    entered(absl::OkStatus());
   }
 
   void Leave() {
@@ -31,21 +29,23 @@ class ReadGate {
     if (--readers_ == 0 && writing_) empty_.notify_one();
   }
 
-  // Runs `change` once no reader is in, unless that takes longer than `patience`. One thread at a
-  // time calls it, and runs what it returns.
-  template <typename Change>
-  [[nodiscard]] std::vector<Resume> Write(std::chrono::milliseconds patience,
-                                          const Change& change) {
-    const auto end = std::chrono::steady_clock::now() + patience;
+  // Runs `change` once all readers have left. Returns false, without running it, if they take
+  // longer than `timeout`. Only one thread at a time may call this.
+  bool Write(std::chrono::milliseconds timeout, absl::FunctionRef<void()> change) {
+    const auto end = std::chrono::steady_clock::now() + timeout;
     MutexLock lock(mutex_);
     writing_ = true;
-    for (auto now = end - patience; readers_ > 0 && now < end;
+    for (auto now = end - timeout; readers_ > 0 && now < end;
          now = std::chrono::steady_clock::now())
       lock.WaitFor(empty_, end - now);
-    if (readers_ == 0) lock.Without(change);
+    const bool empty = readers_ == 0;
+    if (empty) lock.Without(change);
     writing_ = false;
-    readers_ += parked_.size();
-    return std::exchange(parked_, {});
+    readers_ += waiting_.size();
+    lock.Without([admitted = std::exchange(waiting_, {})] {
+      for (const Done& entered : admitted) entered(absl::OkStatus());
+    });
+    return empty;
   }
 
  private:
@@ -53,7 +53,7 @@ class ReadGate {
   std::condition_variable empty_;
   size_t readers_ ABSL_GUARDED_BY(mutex_) = 0;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<Resume> parked_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Done> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sparch

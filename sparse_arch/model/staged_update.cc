@@ -1,5 +1,10 @@
 #include "sparse_arch/model/staged_update.h"
 
+#include <thread>
+
+#include "base/status.h"
+#include "sparse_arch/head/head.h"
+
 namespace sparch {
 namespace {
 
@@ -21,6 +26,11 @@ absl::StatusOr<StagedUpdate> StagedUpdate::Stage(const Update& update, Model& mo
     grown = std::make_unique<IdMap>(map->WithRoomFor(change.admit_ids.size()));
     ChangeIdMap(change, *grown);
   }
+  if (update.head == nullptr) return staged;
+  staged.default_plan_ = std::make_unique<Plan>();
+  absl::Status status =
+      staged.default_plan_->CompileRequest(model.schema, Request(), update.head->embeddings);
+  if (!status.ok()) return status;
   return staged;
 }
 
@@ -53,7 +63,11 @@ absl::Status StagedUpdate::Apply() {
     const TableUpdate& change = update_->tables[i];
     std::unique_ptr<IdMap>& map = model_->tables[change.table].id_map;
     if (map == nullptr) continue;
-    grown_[i] != nullptr ? map.swap(grown_[i]) : ChangeIdMap(change, *map);
+    if (grown_[i] != nullptr) {
+      map.swap(grown_[i]);
+    } else {
+      ChangeIdMap(change, *map);
+    }
   }
   for (size_t i = 0; i < model_->lookups.size(); ++i) {
     const Lookup& lookup = model_->schema.lookups[i];
@@ -63,8 +77,28 @@ absl::Status StagedUpdate::Apply() {
         map->Find(*lookup.default_id)
             .value_or(FallbackRow(*lookup.default_id, model_->schema.tables[lookup.table]));
   }
-  if (head_ != nullptr) model_->head.swap(head_);
+  if (head_ != nullptr) {
+    model_->head.swap(head_);
+    model_->default_plan.swap(default_plan_);
+  }
   return absl::OkStatus();
+}
+
+absl::Status StagedUpdate::ApplyBetweenRequests(int64_t sequence) {
+  absl::Status status;
+  const auto change = [&] {
+    status = Apply();
+    if (status.ok()) model_->sequence = sequence;
+    model_->update_error = status.ok()
+                               ? status
+                               : absl::UnavailableError(Cat(
+                                     "update ", sequence, " is half applied: ", status.message()));
+  };
+  // A request that waits for a store may stay inside for long. The gate then opens again for four
+  // times as long as it was closed, so other requests are held up a fifth of the time at most.
+  for (std::chrono::milliseconds timeout(25); !model_->gate.Write(timeout, change); timeout *= 2)
+    std::this_thread::sleep_for(4 * timeout);
+  return status;
 }
 
 }  // namespace sparch

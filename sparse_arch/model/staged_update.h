@@ -12,12 +12,15 @@ namespace sparch {
 // it replaces, so that nothing is freed while requests wait.
 class StagedUpdate {
  public:
-  // Batches may be reading `model`. Both must outlive the result. Tables in a store are left as
-  // they are.
+  // Requests may be reading `model`. Both arguments must outlive the result. Tables in a store are
+  // left as they are.
   static absl::StatusOr<StagedUpdate> Stage(const Update& update, Model& model);
 
-  // While no batch runs. If it fails the model is part changed, and the same update mends it.
+  // Changes the model, which no request may be reading. If it fails, the model is partly changed,
+  // and applying the same update again repairs it.
   absl::Status Apply();
+  // Closes the model's gate, waits for the requests inside, and then calls Apply.
+  absl::Status ApplyBetweenRequests(int64_t sequence);
 
  private:
   StagedUpdate(const Update& update, Model& model)
@@ -29,9 +32,10 @@ class StagedUpdate {
   Model* model_;
   std::vector<std::vector<std::byte>> slices_;  // for column shards
   std::vector<Executor::Write> writes_;
-  // For each of the update's tables: a larger id map with its changes, or null.
+  // For each table whose id map is too small, this has a larger one with the changes. Else null.
   std::vector<std::unique_ptr<IdMap>> grown_;
   std::shared_ptr<const Head> head_;
+  std::unique_ptr<Plan> default_plan_;  // for the new head
 };
 
 }  // namespace sparch

@@ -1,92 +1,72 @@
 #include "sparch/engine.h"
 
-#include <thread>
-
 #include "base/status.h"
 #include "sparse_arch/model/build_model.h"
-#include "sparse_arch/model/read_gate.h"
+#include "sparse_arch/model/load_head.h"
 #include "sparse_arch/model/staged_update.h"
 #include "sparse_arch/pipeline/pipeline.h"
-#include "sparse_arch/pipeline/scoring.h"
+#include "sparse_arch/plan/describe.h"
 
 namespace sparch {
+namespace {
 
-struct Engine::State {
-  void Start(const Request& request, const Context& context, OutputAllocator& allocator,
-             Result& result, Done done) {
-    if (Scoring::IsNeeded(model.schema, request))
-      return scorings.Take(model, batches, scorings)
-          ->Start(request, context, allocator, result, std::move(done));
-    batches.Take(model, batches)->Start(request, context, allocator, result, std::move(done));
+// Lets a caller that blocks for a request also run the request's remaining stages, so that they do
+// not hold up the thread of a store or a GPU.
+class BlockingCall {
+ public:
+  void Post(std::function<void()> task) {
+    const MutexLock lock(mutex_);
+    task_ = std::move(task);
+    changed_.notify_one();
   }
 
-  v1::GoldenRequests golden;
-  Model model;
-  bool is_mutable = false;
-  // It guards the model, and these two.
-  ReadGate gate;
-  int64_t sequence = 0;
-  absl::Status half_applied;
-  // Last, so that they wait for their runs while the model still stands.
-  ObjectPool<Batch> batches;
-  ObjectPool<Scoring> scorings;
-  ObjectPool<GatedRun> gated_runs;
-};
+  void Complete(absl::Status status) {
+    const MutexLock lock(mutex_);
+    status_ = std::move(status);
+    changed_.notify_one();
+  }
 
-// A run of a mutable model, which is inside the gate from its first stage to its last.
-class Engine::GatedRun {
- public:
-  explicit GatedRun(State& state) : state_(state) {}
-
-  void Start(const Request& request, const Context& context, OutputAllocator& allocator,
-             Result& result, Done done) {
-    request_ = request;
-    context_ = context;
-    allocator_ = &allocator;
-    result_ = &result;
-    done_ = std::move(done);
-    if (state_.gate.Enter([this] { Run(); })) Run();
+  absl::Status RunUntilComplete() {
+    MutexLock lock(mutex_);
+    while (!status_) {
+      if (task_) {
+        lock.Without(std::exchange(task_, nullptr));
+      } else {
+        lock.Wait(changed_);
+      }
+    }
+    return *status_;
   }
 
  private:
-  void Run() {
-    if (!state_.half_applied.ok()) {
-      result_->Reset(state_.model.schema.features.size());
-      return Finish(state_.half_applied);
-    }
-    state_.Start(request_, context_, *allocator_, *result_,
-                 [this](absl::Status status) { Finish(std::move(status)); });
-  }
+  Mutex mutex_;
+  std::condition_variable changed_;
+  std::function<void()> task_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);
+};
 
-  void Finish(absl::Status status) {
-    result_->sequence = state_.sequence;
-    state_.gate.Leave();
-    const Done done = std::exchange(done_, nullptr);
-    state_.gated_runs.Return(this);
-    done(std::move(status));
-  }
+}  // namespace
 
-  State& state_;
-  Request request_;
-  Context context_;
-  OutputAllocator* allocator_ = nullptr;
-  Result* result_ = nullptr;
-  Done done_;
+struct Engine::State {
+  v1::GoldenRequests golden;
+  Model model;
+  // This comes last, so that its destructor waits for requests while the model still exists.
+  ObjectPool<Pipeline> pipelines;
 };
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const std::string& folder,
                                                      const EngineOptions& options) {
-  absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder, ModelFolder::kServing);
-  if (!opened.ok()) return opened.status();
-  return Load(*opened, options);
+  absl::StatusOr<ModelFolder> parsed = ParseModelFolder(folder);
+  const absl::Status status = parsed.ok() ? LoadHead(*parsed) : parsed.status();
+  if (!status.ok()) return status;
+  return Load(*parsed, options);
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const ModelFolder& folder,
                                                      const EngineOptions& options) {
   auto state = std::make_unique<State>();
-  if (auto status = LoadModel(folder, options, state->model); !status.ok()) return status;
+  if (auto status = BuildModel(folder, options, state->model); !status.ok()) return status;
   state->golden = folder.golden;
-  state->is_mutable = folder.schema.is_mutable();
   return std::unique_ptr<Engine>(new Engine(std::move(state)));
 }
 
@@ -94,9 +74,24 @@ Engine::Engine(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Engine::~Engine() = default;
 
-const Schema& Engine::schema() const { return state_->model.schema; }
+void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
+                 Result& result, Done done) const {
+  state_->pipelines.Take(state_->model, state_->pipelines)
+      ->Start(request, context, allocator, result, std::move(done));
+}
 
-const v1::GoldenRequests& Engine::golden() const { return state_->golden; }
+absl::Status Engine::Run(const Request& request, OutputAllocator& allocator, Result& result,
+                         const Context& context) const {
+  BlockingCall call;
+  Context own = context;
+  if (!own.resume && !state_->model.options.defer)
+    own.resume = [&call](std::function<void()> task) { call.Post(std::move(task)); };
+  Run(request, own, allocator, result,
+      [&call](absl::Status status) { call.Complete(std::move(status)); });
+  return call.RunUntilComplete();
+}
+
+v1::ModelMetadata Engine::metadata() const { return Describe(schema()); }
 
 size_t Engine::table_bytes() const {
   size_t bytes = 0;
@@ -106,45 +101,20 @@ size_t Engine::table_bytes() const {
   return bytes;
 }
 
+bool Engine::has_stores() const { return state_->model.has_stores; }
+
+const Schema& Engine::schema() const { return state_->model.schema; }
+
+const v1::GoldenRequests& Engine::golden() const { return state_->golden; }
+
 std::span<const Shard> Engine::shards(size_t table) const {
   return state_->model.tables[table].shards;
 }
 
-bool Engine::has_stores() const { return state_->model.has_stores; }
-
-void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
-                 Result& result, Done done) const {
-  if (!state_->is_mutable)
-    return state_->Start(request, context, allocator, result, std::move(done));
-  state_->gated_runs.Take(*state_)->Start(request, context, allocator, result, std::move(done));
-}
-
-absl::Status Engine::Run(const Request& request, OutputAllocator& allocator, Result& result,
-                         const Context& context) const {
-  return Await([&](Done done) { Run(request, context, allocator, result, std::move(done)); });
-}
-
 absl::Status Engine::Apply(const Update& update, int64_t sequence) {
-  if (!state_->is_mutable) return Invalid("the model has no mutable table");
+  if (!state_->model.is_mutable) return Invalid("the model has no mutable table");
   absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, state_->model);
-  if (!staged.ok()) return staged.status();
-  std::optional<absl::Status> outcome;
-  const auto change = [&] {
-    outcome = staged->Apply();
-    if (outcome->ok()) state_->sequence = sequence;
-    state_->half_applied =
-        outcome->ok() ? *outcome
-                      : absl::UnavailableError(
-                            Cat("update ", sequence, " is half applied: ", outcome->message()));
-  };
-  // A run that waits for a store may stay long. The others are then held up a fifth of the time at
-  // most.
-  for (std::chrono::milliseconds patience(25);; patience *= 2) {
-    for (const ReadGate::Resume& resume : state_->gate.Write(patience, change))
-      state_->model.defer ? state_->model.defer(resume) : resume();
-    if (outcome) return *outcome;
-    std::this_thread::sleep_for(4 * patience);
-  }
+  return staged.ok() ? staged->ApplyBetweenRequests(sequence) : staged.status();
 }
 
 }  // namespace sparch

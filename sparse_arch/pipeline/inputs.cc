@@ -2,29 +2,26 @@
 
 #include <algorithm>
 
-#include "base/status.h"
+#include "sparse_arch/pipeline/feature_error.h"
 
 namespace sparch {
 namespace {
 
-template <typename... Parts>
-absl::Status BadFeature(std::string_view name, const Parts&... why) {
-  return Invalid("feature ", Quote(name), ": ", why...);
+std::string_view KindName(bool request_only) {
+  return request_only ? "request-only" : "per-candidate";
 }
-
-std::string_view Side(bool request_only) { return request_only ? "request-only" : "per-candidate"; }
 
 bool IsAligned(std::span<const std::byte> bytes, DataType type) {
   return bytes.empty() || reinterpret_cast<uintptr_t>(bytes.data()) % SizeOf(type) == 0;
 }
 
-// Says that a buffer does not end on a whole element, if so.
+// Returns a note for an error message if the buffer does not end on a whole element.
 std::string CutNote(std::span<const std::byte> bytes, DataType type) {
   if (bytes.size() % SizeOf(type) == 0) return "";
   return Cat(" (", bytes.size(), " bytes, cut inside an element of ", SizeOf(type), ")");
 }
 
-// For a fault that cannot be pinned on one key of the tensor.
+// Returns a note for an error whose cause may be any key of the tensor.
 std::string OthersNote(const KeyedJagged& tensor) {
   if (tensor.keys.size() == 1) return "";
   return Cat("; it shares a tensor of ", tensor.keys.size(), " keys, from ", Quote(tensor.keys[0]),
@@ -34,7 +31,7 @@ std::string OthersNote(const KeyedJagged& tensor) {
 absl::Status CheckLayout(const KeyedJagged& tensor, size_t bags, bool request_only) {
   if (tensor.keys.empty()) {
     if (tensor.lengths.empty() && tensor.values.empty() && tensor.weights.empty()) return {};
-    return Invalid("a tensor of ", Side(request_only), " features has data but no keys");
+    return Invalid("a tensor of ", KindName(request_only), " features has data but no keys");
   }
   const std::string_view first = tensor.keys[0];
   if (!IsInteger(tensor.lengths_type) || !IsInteger(tensor.values_type)) {
@@ -63,7 +60,7 @@ absl::Status CheckLayout(const KeyedJagged& tensor, size_t bags, bool request_on
 struct Totals {
   uint64_t ids = 0;
   uint32_t empty_bags = 0;
-  uint64_t bits = 0;  // of all lengths together: if these are small, all lengths are sane
+  uint64_t bits = 0;  // the OR of all lengths, which is large if any is negative or huge
 };
 
 template <typename Length>
@@ -80,7 +77,7 @@ Totals SumLengths(const Length* lengths, uint32_t bags, uint32_t* offsets) {
   return totals;
 }
 
-// Walks the keys of one tensor, whose layout is checked.
+// Splits a tensor that has passed CheckLayout into the bags of its keys.
 class TensorReader {
  public:
   TensorReader(const KeyedJagged& tensor, uint32_t bags)
@@ -114,7 +111,7 @@ class TensorReader {
     return absl::OkStatus();
   }
 
-  // After the last key.
+  // Call it after the last key.
   absl::Status CheckNothingIsLeft() const {
     if (used_ * SizeOf(tensor_.values_type) != tensor_.values.size()) {
       return BadFeature(tensor_.keys.back(), "lengths add up to ", used_, ", but there are ",
@@ -135,11 +132,10 @@ class TensorReader {
   absl::Status ExplainLengths(size_t key, const Bags& lengths, const Totals& totals) const {
     for (uint32_t bag = 0; bag < bags_; ++bag) {
       const int64_t length = IdAt(lengths, bag);
-      if (length < 0)
-        return BadFeature(tensor_.keys[key], "bag ", bag, " has negative length ", length);
+      if (length < 0) return BadBag(tensor_.keys[key], bag, "has negative length ", length);
       if (length > int64_t{UINT32_MAX}) {
-        return BadFeature(tensor_.keys[key], "bag ", bag, " has length ", length,
-                          ", but there are ", ValuesNote());
+        return BadBag(tensor_.keys[key], bag, "has length ", length, ", but there are ",
+                      ValuesNote());
       }
     }
     return BadFeature(tensor_.keys[key], "lengths add up to ", used_ + totals.ids,
@@ -233,24 +229,54 @@ absl::Status Inputs::ReadTensor(const Schema& schema, const KeyedJagged& tensor,
   return reader.CheckNothingIsLeft();
 }
 
-bool Inputs::IsNeeded(const Schema& schema, const Plan& plan, const Plan::Step& step) const {
-  const auto request_only = [&](const Plan::Place& place) {
-    return plan.outputs()[place.output].request_only;
+absl::Status Inputs::ReadDense(const Schema& schema, const Request& request) {
+  static constexpr float kNoValues = 0;  // an empty tensor needs an address too
+  const auto refuse = [](std::string_view name, const auto&... why) {
+    return AboutFeature(name, Invalid("dense feature ", Quote(name), why...));
   };
-  return candidates() > 0 || features_[schema.lookups[step.lookup].feature].copies > 0 ||
-         std::ranges::any_of(step.places, request_only);
+  dense_.assign(schema.dense.size(), nullptr);
+  for (const auto& [name, values] : request.dense_features) {
+    const std::optional<uint32_t> index = schema.dense_index.Find(name);
+    if (!index) continue;
+    const DenseFeature& feature = schema.dense[*index];
+    if (dense_[*index] != nullptr) return refuse(name, " is sent twice");
+    const uint64_t rows = feature.request_only ? requests() : candidates();
+    if (values.size() != rows * feature.dim * sizeof(float) ||
+        !IsAligned(values, DataType::kFp32)) {
+      return refuse(name, " has ", values.size(), " bytes, not ", feature.dim,
+                    " aligned floats for each of ", rows,
+                    feature.request_only ? " requests" : " candidates");
+    }
+    dense_[*index] = values.empty() ? &kNoValues : reinterpret_cast<const float*>(values.data());
+  }
+  for (size_t d = 0; d < dense_.size(); ++d) {
+    const DenseFeature& feature = schema.dense[d];
+    if (dense_[d] != nullptr || !feature.used) continue;
+    if (feature.request_only || candidates() > 0) return refuse(feature.name, " is missing");
+    dense_[d] = &kNoValues;
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Inputs::BagsFor(const Schema& schema, const Lookup& lookup, Bags& bags) const {
+absl::Status Inputs::FindBags(const Schema& schema, const Plan& plan, const Plan::Step& step,
+                              Bags& bags) const {
+  const Lookup& lookup = schema.lookups[step.lookup];
   const Feature& feature = schema.features[lookup.feature];
   const Sent& sent = features_[lookup.feature];
+  const auto refuse = [&](std::string_view kind, const auto&... why) {
+    return AboutFeature(feature.name, Invalid(kind, "feature ", Quote(feature.name), why...));
+  };
   if (sent.copies == 0) {
-    return Invalid(Side(feature.request_only), " feature ", Quote(feature.name), " is missing");
+    const auto has_rows = [&](const Plan::Place& place) {
+      return candidates() > 0 || plan.outputs()[place.output].request_only;
+    };
+    if (std::ranges::none_of(step.places, has_rows)) return absl::OkStatus();
+    return refuse(Cat(KindName(feature.request_only), " "), " is missing");
   }
-  if (sent.copies > 1) return Invalid("feature ", Quote(feature.name), " is sent twice");
+  if (sent.copies > 1) return refuse("", " is sent twice");
   if (sent.request_only != feature.request_only) {
-    return BadFeature(feature.name, "it is ", Side(feature.request_only),
-                      " in the model, but sent as ", Side(sent.request_only));
+    return BadFeature(feature.name, "it is ", KindName(feature.request_only),
+                      " in the model, but sent as ", KindName(sent.request_only));
   }
   bags = sent.bags;
   if (lookup.weighted && bags.weights == nullptr && bags.num_ids > 0) {

@@ -1,4 +1,3 @@
-// The check stage: the one place where a request's shape is validated.
 #pragma once
 
 #include <cstdint>
@@ -15,19 +14,24 @@
 
 namespace sparch {
 
-// A request's features, by the model's numbering. It points into the request and the arena.
+// A request's features, validated and numbered as in the schema. The check stage fills it in. It
+// points into the request and the arena.
 class Inputs {
  public:
-  // Checks the counts, and that each tensor agrees with itself. Ids are left to Resolve.
+  // Checks the counts of candidates, and that each tensor's lengths, values and weights agree.
   absl::Status Read(const Schema& schema, const Request& request, const Limits& limits,
                     Arena& arena, Stats& stats);
 
-  // False if its feature was not sent, and no output has a row for it.
-  bool IsNeeded(const Schema& schema, const Plan& plan, const Plan::Step& step) const;
+  // Finds the bags of one step of the plan. Fails unless its feature was sent once, as request-only
+  // or per-candidate as the model says, and with the weights that the model expects. With zero
+  // candidates, a feature that only per-candidate outputs use may be left out, and has no bags.
+  absl::Status FindBags(const Schema& schema, const Plan& plan, const Plan::Step& step,
+                        Bags& bags) const;
 
-  // The bags of a lookup that is to run. Fails unless its feature was sent once, on the right
-  // side, and with the weights that the model expects.
-  absl::Status BagsFor(const Schema& schema, const Lookup& lookup, Bags& bags) const;
+  // Checks the dense features, which only a request that runs the head needs.
+  absl::Status ReadDense(const Schema& schema, const Request& request);
+  // Returns their values, in the order of Schema::dense.
+  std::span<const float* const> dense() const { return dense_; }
 
   uint32_t requests() const { return static_cast<uint32_t>(first_candidates_.size() - 1); }
   uint32_t candidates() const { return first_candidates_.back(); }
@@ -47,6 +51,7 @@ class Inputs {
 
   std::span<uint32_t> first_candidates_;
   std::vector<Sent> features_;
+  std::vector<const float*> dense_;
 };
 
 }  // namespace sparch

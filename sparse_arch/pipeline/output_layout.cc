@@ -3,122 +3,166 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/status.h"
+#include "sparse_arch/pipeline/feature_error.h"
+#include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
+namespace {
 
-absl::Status OutputLayout::Compute(const Schema& schema, const Plan& plan, const Inputs& inputs,
-                                   std::span<const Bags> bags, DataType type,
-                                   const Limits& limits) {
-  type_ = type;
-  slots_.assign(plan.outputs().size(), {});
-  if (auto status = MatchSequences(schema, plan, bags); !status.ok()) return status;
+using Slot = OutputLayout::Slot;
 
-  // Summed apart from the offsets, in a type that no request can overflow.
-  double wanted = 0;
-  size_t end = 0;
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    const Plan::Output& output = plan.outputs()[i];
-    Slot& slot = slots_[i];
-    slot.rows = output.request_only ? inputs.requests() : inputs.candidates();
-    if (output.sequence) {
-      slot.rows =
-          output.padded_length > 0 ? slot.rows * output.padded_length : slot.sequence->num_ids;
-    }
-    if (slot.rows > INT32_MAX)
-      return Invalid("output ", Quote(output.name), " would have ", slot.rows,
-                     " rows, over the limit of ", INT32_MAX);
-    slot.row_stride = output.columns * SizeOf(type);
-    slot.offset = end;
-    end += OutputAllocator::Aligned(slot.rows * slot.row_stride);
-    wanted += static_cast<double>(slot.rows * slot.row_stride);
-  }
-  pooled_bytes_ = end;
-  for (Slot& slot : slots_) {
-    if (slot.sequence == nullptr) continue;
-    slot.lengths_offset = end;
-    end += OutputAllocator::Aligned(slot.sequence->num_bags * sizeof(int32_t));
-    wanted += static_cast<double>(slot.sequence->num_bags * sizeof(int32_t));
-  }
-  total_bytes_ = end;
-  if (wanted > static_cast<double>(limits.max_output_bytes)) {
-    return Invalid(
-        "the outputs would take ",
-        OverLimit(static_cast<uint64_t>(std::min(wanted, 1e19)), limits.max_output_bytes),
-        "; send fewer candidates, or ask for fewer outputs or half precision");
-  }
-  return absl::OkStatus();
+Tensor Int32Vector(std::string_view name, int64_t size, bool per_candidate = false) {
+  return {.name = name,
+          .type = DataType::kInt32,
+          .rank = 1,
+          .rows = size,
+          .per_candidate = per_candidate};
 }
 
-absl::Status OutputLayout::MatchSequences(const Schema& schema, const Plan& plan,
-                                          std::span<const Bags> bags) {
-  agrees_with_.resize(bags.size());
-  std::iota(agrees_with_.begin(), agrees_with_.end(), 0);
+// Puts slots one after the other from `offset` on, and returns where they end. It takes either
+// those that kernels write, or the others.
+size_t Pack(std::span<Slot> slots, bool pooled, size_t offset) {
+  for (Slot& slot : slots) {
+    if (slot.pooled != pooled) continue;
+    slot.offset = offset;
+    offset += OutputAllocator::Aligned(slot.bytes());
+  }
+  return offset;
+}
+
+// The limit applies separately to the results of lookups and to the outputs of the head.
+absl::Status CheckSize(std::span<const Slot> slots, bool from_head, const Limits& limits) {
+  double bytes = 0;  // no request can overflow this type
+  for (const Slot& slot : slots) {
+    if (slot.from_head == from_head) bytes += static_cast<double>(slot.bytes());
+  }
+  if (bytes <= static_cast<double>(limits.max_output_bytes)) return absl::OkStatus();
+  return Invalid(from_head ? "the head's" : "the", " outputs would take ",
+                 OverLimit(static_cast<uint64_t>(std::min(bytes, 1e19)), limits.max_output_bytes),
+                 "; send fewer candidates, or ask for fewer outputs or half precision");
+}
+
+}  // namespace
+
+absl::Status OutputLayout::Compute(const RequestState& state) {
+  copies_reply_ = state.plan->uses_head() || state.request.top_k.k > 0;
+  outputs_.assign(state.plan->outputs().size(), {});
+  working_.clear();
+  absl::Status status = state.plan->has_sequences() ? MatchSequences(state) : absl::OkStatus();
+  for (size_t i = 0; i < outputs_.size() && status.ok(); ++i) status = AddWorkingSlots(state, i);
+  if (status.ok()) status = CheckSize(working_, /*from_head=*/false, state.limits());
+  if (!status.ok()) return status;
+  pooled_bytes_ = Pack(working_, /*pooled=*/true, 0);
+  working_bytes_ = Pack(working_, /*pooled=*/false, pooled_bytes_);
+  if (!copies_reply_) return status;
+
+  AddReplySlots(state);
+  reply_bytes_ = Pack(reply_, /*pooled=*/false, 0);
+  status = CheckSize(working_, /*from_head=*/true, state.limits());
+  return status.ok() ? CheckSize(reply_, /*from_head=*/false, state.limits()) : status;
+}
+
+absl::Status OutputLayout::MatchSequences(const RequestState& state) {
+  const Schema& schema = state.model.schema;
+  const std::span<const Plan::Step> steps = state.plan->steps();
+  parents_.resize(steps.size());
+  std::iota(parents_.begin(), parents_.end(), 0);
   const auto root = [this](size_t step) {
-    while (agrees_with_[step] != step) step = agrees_with_[step] = agrees_with_[agrees_with_[step]];
+    while (parents_[step] != step) step = parents_[step] = parents_[parents_[step]];
     return step;
   };
-  for (size_t step = 0; step < bags.size(); ++step) {
-    const Lookup& lookup = schema.lookups[plan.steps()[step].lookup];
-    if (lookup.pooling != Pooling::kNone) continue;
-    for (const Plan::Place& place : plan.steps()[step].places) {
-      Slot& slot = slots_[place.output];
-      if (slot.sequence == nullptr) slot = {.sequence = &bags[step], .feature = lookup.feature};
-      const size_t other = root(static_cast<size_t>(slot.sequence - bags.data()));
-      if (other == root(step)) continue;
-      agrees_with_[root(step)] = other;
-      for (uint32_t bag = 0; bag < bags[step].num_bags; ++bag) {
-        if (BagLength(bags[step], bag) == BagLength(*slot.sequence, bag)) continue;
-        return Invalid("features ", Quote(schema.features[slot.feature].name), " and ",
-                       Quote(schema.features[lookup.feature].name), " share the sequence output ",
-                       Quote(plan.outputs()[place.output].name), ", but bag ", bag, " has lengths ",
-                       BagLength(*slot.sequence, bag), " and ", BagLength(bags[step], bag));
+  const auto feature = [&](size_t step) -> std::string_view {
+    return schema.features[schema.lookups[steps[step].lookup].feature].name;
+  };
+  for (size_t step = 0; step < steps.size(); ++step) {
+    if (schema.lookups[steps[step].lookup].pooling != Pooling::kNone) continue;
+    for (const Plan::Place& place : steps[step].places) {
+      size_t& first = outputs_[place.output].first_step;
+      first = std::min(first, step);
+      if (root(first) == root(step)) continue;
+      parents_[root(step)] = root(first);
+      for (uint32_t bag = 0; bag < state.bags[step].num_bags; ++bag) {
+        const uint32_t expected = BagLength(state.bags[first], bag);
+        const uint32_t actual = BagLength(state.bags[step], bag);
+        if (actual == expected) continue;
+        return AboutFeature(
+            feature(step),
+            Invalid("features ", Quote(feature(first)), " and ", Quote(feature(step)),
+                    " share the sequence output ", Quote(state.plan->outputs()[place.output].name),
+                    ", but bag ", bag, " has lengths ", expected, " and ", actual),
+            bag);
       }
     }
   }
   return absl::OkStatus();
 }
 
-void OutputLayout::Publish(const Plan& plan, Result& result) const {
-  size_t name_bytes = 0;
-  for (const Plan::Output& output : plan.outputs()) {
-    name_bytes += output.name.size() + kLengthsSuffix.size();
+absl::Status OutputLayout::AddWorkingSlots(const RequestState& state, size_t index) {
+  const Plan::Output& output = state.plan->outputs()[index];
+  const int64_t bags = output.request_only ? state.inputs.requests() : state.inputs.candidates();
+  const Bags* sequence = output.sequence ? &state.bags[outputs_[index].first_step] : nullptr;
+  Tensor shape{.name = output.name,
+               .type = copies_reply_ ? DataType::kFp32 : state.request.output_type,
+               .rows = bags,
+               .columns = output.columns,
+               .per_candidate = !output.request_only,
+               .sequence = output.sequence};
+  if (output.head_output) {
+    const std::vector<int64_t>& row =
+        state.model.schema.head_outputs[*output.head_output].row_shape;
+    shape.rank = static_cast<int>(row.size()) + 1;
+    shape.columns = row.empty() ? 0 : row.back();
+    shape.steps = row.size() == 2 ? row[0] : 1;
+  } else if (output.padded_length > 0) {
+    shape.rank = 3;
+    shape.steps = output.padded_length;
+  } else if (sequence != nullptr) {
+    shape.rows = sequence->num_ids;
   }
-  result.names.resize(name_bytes);
-  char* next_name = result.names.data();
-  std::byte* base = result.lease.bytes().data();
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    const Plan::Output& output = plan.outputs()[i];
-    const Slot& slot = slots_[i];
-    const char* name = next_name;
-    next_name =
-        std::ranges::copy(kLengthsSuffix, std::ranges::copy(output.name, next_name).out).out;
-    result.outputs.push_back({.name = {name, output.name.size()},
-                              .type = type_,
-                              .rows = static_cast<int64_t>(slot.rows),
-                              .columns = output.columns,
-                              .data = {base + slot.offset, slot.rows * slot.row_stride},
-                              .per_candidate = !output.request_only,
-                              .sequence = output.sequence});
-    if (slot.sequence == nullptr) continue;
-    if (output.padded_length > 0) {
-      Tensor& padded = result.outputs.back();
-      padded.rank = 3;
-      padded.rows = slot.sequence->num_bags;
-      padded.steps = output.padded_length;
-    }
+  if (!output.head_output && shape.rows * shape.steps > INT32_MAX) {
+    return Invalid("output ", Quote(output.name), " would have ", shape.rows * shape.steps,
+                   " rows, over the limit of ", INT32_MAX);
+  }
+  outputs_[index].slot = working_.size();
+  working_.push_back({shape, !output.head_output, output.head_output.has_value()});
+  if (sequence != nullptr) {
+    working_.push_back(
+        {.shape = Int32Vector(output.name, bags, shape.per_candidate), .lengths_of = sequence});
+  }
+  return absl::OkStatus();
+}
 
-    const std::span lengths(reinterpret_cast<int32_t*>(base + slot.lengths_offset),
-                            slot.sequence->num_bags);
-    for (uint32_t bag = 0; bag < lengths.size(); ++bag) {
-      lengths[bag] = static_cast<int32_t>(BagLength(*slot.sequence, bag));
-    }
-    result.outputs.push_back({.name = {name, output.name.size() + kLengthsSuffix.size()},
-                              .type = DataType::kInt32,
-                              .rank = 1,
-                              .rows = slot.sequence->num_bags,
-                              .data = std::as_bytes(lengths),
-                              .per_candidate = !output.request_only});
+void OutputLayout::AddReplySlots(const RequestState& state) {
+  const int32_t k = state.request.top_k.k;
+  int64_t kept = 0;
+  for (const int32_t count : state.request.candidates) kept += k > 0 ? std::min(count, k) : count;
+
+  const size_t outputs = state.plan->reply_outputs().size();
+  const size_t slots = outputs < outputs_.size() ? outputs_[outputs].slot : working_.size();
+  reply_.clear();
+  for (const Slot& source : std::span(working_).first(slots)) {
+    Tensor shape = source.shape;
+    if (k > 0 && shape.per_candidate) shape.rows = kept;
+    if (shape.type == DataType::kFp32) shape.type = state.request.output_type;
+    reply_.push_back({.shape = shape, .lengths_of = source.lengths_of});
+  }
+  if (k == 0) return;
+  reply_.push_back({Int32Vector(kTopKIndices, kept)});
+  reply_.push_back({Int32Vector(kTopKLengths, state.inputs.requests())});
+}
+
+void OutputLayout::ListReply(Result& result) const {
+  size_t name_bytes = 0;
+  for (const Slot& slot : reply()) name_bytes += slot.shape.name.size() + kLengthsSuffix.size();
+  result.names.resize(name_bytes);
+  char* name = result.names.data();
+  for (const Slot& slot : reply()) {
+    char* end = std::ranges::copy(slot.shape.name, name).out;
+    if (slot.lengths_of != nullptr) end = std::ranges::copy(kLengthsSuffix, end).out;
+    Tensor& tensor = result.outputs.emplace_back(slot.shape);
+    tensor.name = {name, end};
+    tensor.data = {slot.In<std::byte>(result.lease), slot.bytes()};
+    name = end;
   }
 }
 

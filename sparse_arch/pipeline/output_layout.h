@@ -3,58 +3,84 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/pool_task.h"
-#include "sparch/limits.h"
 #include "sparch/result.h"
-#include "sparse_arch/pipeline/inputs.h"
-#include "sparse_arch/plan/plan.h"
 
 namespace sparch {
 
-// Where each output lies in a reply's single buffer: first all that kernels write, then the
-// lengths of sequences.
+struct RequestState;
+
+// A request with a top k gets these two outputs after its others.
+inline constexpr std::string_view kTopKIndices = "top_k.indices";
+inline constexpr std::string_view kTopKLengths = "top_k.lengths";
+
+// Says where each tensor of a request lies.
+//
+// Kernels and the head write to the working buffer. It starts with all that kernels write, and ends
+// with the head's outputs and the lengths of sequences. For plain lookups that buffer is the reply.
+// With a head or a top k it is in fp32, and the reply is a second, usually much smaller, buffer.
 class OutputLayout {
  public:
-  // `bags` holds the resolved bags of each step of `plan`. Fails if sequences that share an
-  // output disagree, or if the outputs pass the limit.
-  absl::Status Compute(const Schema& schema, const Plan& plan, const Inputs& inputs,
-                       std::span<const Bags> bags, DataType type, const Limits& limits);
-
-  size_t rows(uint32_t output) const { return slots_[output].rows; }
-  size_t pooled_bytes() const { return pooled_bytes_; }
-  size_t total_bytes() const { return total_bytes_; }
-
-  // `place` in a buffer that starts at `base`.
-  Destination Locate(const Plan::Place& place, std::byte* base) const {
-    const Slot& slot = slots_[place.output];
-    return {base + slot.offset, slot.row_stride, place.column};
-  }
-
-  // Lists the outputs in `result`, whose lease is the buffer, and writes the sequences' lengths.
-  void Publish(const Plan& plan, Result& result) const;
-
- private:
   struct Slot {
-    size_t rows = 0;
-    size_t row_stride = 0;
+    size_t row_elements() const {
+      return shape.rank == 1 ? 1 : static_cast<size_t>(shape.steps * shape.columns);
+    }
+    size_t bytes() const { return shape.rows * row_elements() * SizeOf(shape.type); }
+
+    template <typename T>
+    T* In(const Lease& buffer) const {
+      return reinterpret_cast<T*>(buffer.bytes().data() + offset);
+    }
+
+    Tensor shape;                      // without data
+    bool pooled = false;               // kernels write it
+    bool from_head = false;            // the head writes it
+    const Bags* lengths_of = nullptr;  // set if it holds the lengths of a sequence
     size_t offset = 0;
-    // For a sequence: its first lookup's bags and feature, and where its lengths go.
-    const Bags* sequence = nullptr;
-    uint32_t feature = 0;
-    size_t lengths_offset = 0;
   };
 
-  absl::Status MatchSequences(const Schema& schema, const Plan& plan, std::span<const Bags> bags);
+  // Fails if sequences that share an output have different lengths, or if outputs pass the limit.
+  absl::Status Compute(const RequestState& state);
 
-  std::vector<Slot> slots_;
-  // A forest over the steps: those in one tree are known to have the same lengths.
-  std::vector<size_t> agrees_with_;
-  DataType type_ = DataType::kFp32;
+  bool copies_reply() const { return copies_reply_; }
+  size_t pooled_bytes() const { return pooled_bytes_; }
+  size_t working_bytes() const { return working_bytes_; }
+  size_t reply_bytes() const { return reply_bytes_; }
+
+  // These two return the slots of one of the plan's outputs in the working buffer.
+  const Slot& values(size_t output) const { return working_[outputs_[output].slot]; }
+  const Slot& lengths(size_t output) const { return working_[outputs_[output].slot + 1]; }
+
+  // The reply's slots match the first working slots one for one, and then come those of the top k.
+  std::span<const Slot> working() const { return working_; }
+  std::span<const Slot> reply() const { return copies_reply_ ? reply_ : working_; }
+
+  // Fills `result.outputs`. `result.lease` must be the reply's buffer.
+  void ListReply(Result& result) const;
+
+ private:
+  struct Output {
+    size_t slot = 0;
+    size_t first_step = SIZE_MAX;  // for a sequence, the first step of the plan that writes to it
+  };
+
+  absl::Status MatchSequences(const RequestState& state);
+  absl::Status AddWorkingSlots(const RequestState& state, size_t index);
+  void AddReplySlots(const RequestState& state);
+
+  std::vector<Output> outputs_;  // one for each of the plan's
+  std::vector<Slot> working_;
+  std::vector<Slot> reply_;
+  // This is a union-find forest of steps. Those in one tree are known to have the same lengths.
+  std::vector<size_t> parents_;
+  bool copies_reply_ = false;
   size_t pooled_bytes_ = 0;
-  size_t total_bytes_ = 0;
+  size_t working_bytes_ = 0;
+  size_t reply_bytes_ = 0;
 };
 
 }  // namespace sparch

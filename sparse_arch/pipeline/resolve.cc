@@ -1,9 +1,9 @@
-#include "sparse_arch/pipeline/resolve.h"
-
+// The resolve stage.
 #include <algorithm>
 
-#include "base/status.h"
 #include "kernels/cpu/scan.h"
+#include "sparse_arch/pipeline/feature_error.h"
+#include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
 namespace {
@@ -16,6 +16,17 @@ bool AnyLength(const Bags& bags, const Test& test) {
   return false;
 }
 
+// Counts the row reads that repeating request-only `bags` for each candidate would have added.
+uint64_t SavedLookups(const Bags& bags, const uint32_t* first_candidates) {
+  uint64_t saved = 0;
+  for (uint32_t r = 0; r < bags.num_bags; ++r) {
+    const uint64_t candidates = first_candidates[r + 1] - first_candidates[r];
+    if (candidates > 1) saved += BagLength(bags, r) * (candidates - 1);
+  }
+  return saved;
+}
+
+// Resolves the ids of one lookup.
 class Resolver {
  public:
   Resolver(const Model& model, uint32_t index)
@@ -55,19 +66,17 @@ class Resolver {
       if (lookup_.default_id && count == offsets[bag]) {
         if (weights != nullptr) weights[count] = 1;
         rows[count++] = default_row_;
-        ++counts_.defaults;
+        ++default_ids_;
       }
       offsets[bag + 1] = count;
     }
     return {rows.data(), offsets.data(), weights, bags.num_bags, count, DataType::kInt64};
   }
 
-  const ResolveCounts& counts() const { return counts_; }
-
-  absl::Status CheckStrays() const {
-    if (counts_.out_of_range == 0) return absl::OkStatus();
-    return CheckStray(schema_, lookup_, first_stray_, first_stray_bag_);
-  }
+  // These three describe what Rewrite found.
+  uint64_t default_ids() const { return default_ids_; }
+  uint64_t out_of_range() const { return out_of_range_; }
+  const absl::Status& status() const { return status_; }
 
   absl::Status WeighPositions(Bags& bags, Arena& arena) const {
     if (position_weights_.empty()) return absl::OkStatus();
@@ -76,9 +85,9 @@ class Resolver {
     for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
       const uint32_t length = BagLength(bags, bag);
       if (length > position_weights_.size()) {
-        return Invalid("feature ", Quote(feature_), ": bag ", bag, " has ", length,
-                       " ids, but there are ", position_weights_.size(),
-                       " position weights, and no max_length cuts it to that");
+        return BadBag(feature_, bag, "has ", length, " ids, but there are ",
+                      position_weights_.size(),
+                      " position weights, and no max_length cuts it to that");
       }
       weights = std::copy_n(position_weights_.begin(), length, weights);
     }
@@ -88,7 +97,7 @@ class Resolver {
  private:
   static constexpr uint32_t kMapLookahead = 16;
 
-  // The positions that max_length keeps. Padding does not count towards it.
+  // Returns the range of positions that max_length keeps. Padding ids do not count towards it.
   std::pair<uint32_t, uint32_t> Kept(const Bags& bags, uint32_t bag) const {
     const uint32_t begin = BagStart(bags, bag);
     const uint32_t end = BagStart(bags, bag + 1);
@@ -103,10 +112,7 @@ class Resolver {
 
   int64_t RowOf(int64_t id, uint32_t bag) {
     if (const std::optional<int64_t> row = FindRow(id, table_, id_map_)) return *row;
-    if (counts_.out_of_range++ == 0) {
-      first_stray_ = id;
-      first_stray_bag_ = bag;
-    }
+    if (out_of_range_++ == 0) status_ = CheckOutOfRangeId(schema_, lookup_, id, bag);
     return FallbackRow(id, table_);
   }
 
@@ -117,44 +123,38 @@ class Resolver {
   const IdMap* id_map_;
   std::span<const float> position_weights_;
   int64_t default_row_;
-  ResolveCounts counts_;
-  int64_t first_stray_ = 0;
-  uint32_t first_stray_bag_ = 0;
+  uint64_t default_ids_ = 0;
+  uint64_t out_of_range_ = 0;
+  absl::Status status_;
 };
 
 }  // namespace
 
-absl::Status Resolve(const Model& model, uint32_t lookup, Arena& arena, Bags& bags,
-                     ResolveCounts& counts) {
-  Resolver resolver(model, lookup);
-  if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags, arena);
-  counts = resolver.counts();
-  if (auto status = resolver.CheckStrays(); !status.ok()) return status;
-  return resolver.WeighPositions(bags, arena);
-}
+absl::Status ResolveIds(RequestState& state) {
+  const Model& model = state.model;
+  Stats& stats = state.result->stats;
+  state.gathers.resize(model.has_stores ? model.tables.size() : 0);
+  for (uint32_t t = 0; t < state.gathers.size(); ++t) state.gathers[t].Reset(model, t);
 
-absl::Status CheckStray(const Schema& schema, const Lookup& lookup, int64_t id, uint32_t bag) {
-  const TableInfo& table = schema.tables[lookup.table];
-  if (table.out_of_range != OutOfRange::kReject || table.unknown_row) return absl::OkStatus();
-  return Invalid(
-      "feature ", Quote(schema.features[lookup.feature].name), ": id ", id, " in bag ", bag,
-      table.has_id_map
-          ? Cat(" is not in the id map of table ", Quote(table.name))
-          : Cat(" is outside table ", Quote(table.name), ", which has ", table.rows, " rows"));
-}
+  for (size_t step = 0; step < state.bags.size(); ++step) {
+    Bags& bags = state.bags[step];
+    if (bags.num_bags == 0) continue;
+    const uint32_t index = state.plan->steps()[step].lookup;
+    const Lookup& lookup = model.schema.lookups[index];
+    Resolver resolver(model, index);
+    if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags, state.arena);
+    uint64_t& out_of_range = stats.features[lookup.feature].out_of_range;
+    out_of_range = std::max(out_of_range, resolver.out_of_range());
+    if (!resolver.status().ok()) return resolver.status();
+    if (auto status = resolver.WeighPositions(bags, state.arena); !status.ok()) return status;
 
-Bags SequenceAsBags(const Bags& sequence, uint32_t padded_length, Arena& arena) {
-  if (padded_length == 0)
-    return {sequence.ids, nullptr, nullptr, sequence.num_ids, sequence.num_ids, sequence.id_type};
-  const uint32_t count = sequence.num_bags * padded_length;
-  const std::span<int64_t> rows = arena.Allocate<int64_t>(count);
-  std::ranges::fill(rows, kSkippedId);
-  for (uint32_t bag = 0; bag < sequence.num_bags; ++bag) {
-    for (uint32_t i = 0; i < BagLength(sequence, bag); ++i) {
-      rows[bag * padded_length + i] = IdAt(sequence, BagStart(sequence, bag) + i);
-    }
+    if (model.tables[lookup.table].has_store)
+      state.gathers[lookup.table].Add(lookup, bags, resolver.default_ids());
+    if (model.schema.features[lookup.feature].request_only)
+      stats.saved_lookups += SavedLookups(bags, state.inputs.first_candidates());
   }
-  return {rows.data(), nullptr, nullptr, count, count, DataType::kInt64};
+  // The lengths of sequences are final only now.
+  return state.plan->has_sequences() ? state.layout.Compute(state) : absl::OkStatus();
 }
 
 }  // namespace sparch

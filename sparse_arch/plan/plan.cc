@@ -8,23 +8,23 @@
 
 namespace sparch {
 
-absl::Status Plan::Compile(const Schema& schema, std::span<const std::string_view> names,
-                           std::span<const GroupSpec> groups) {
+absl::Status Plan::CompileRequest(const Schema& schema, const Request& request,
+                                  std::span<const HeadInput> head_inputs) {
   outputs_.clear();
   places_.clear();
   steps_.clear();
-  if (names.empty() && groups.empty()) {
-    for (const std::string& name : schema.default_outputs) {
-      if (auto status = AddNamed(schema, name); !status.ok()) return status;
+  absl::Status status = AddReplyOutputs(schema, request, !head_inputs.empty());
+  if (status.ok()) status = CheckNamesDiffer();
+  num_reply_outputs_ = outputs_.size();
+  if (std::ranges::any_of(outputs_,
+                          [](const Output& each) { return each.head_output.has_value(); })) {
+    for (const HeadInput& input : head_inputs) {
+      if (status.ok())
+        status = AddOutput(schema, input.name, input.keys, !input.shape.request_only);
     }
   }
-  for (const std::string_view name : names) {
-    if (auto status = AddNamed(schema, name); !status.ok()) return status;
-  }
-  for (const GroupSpec& group : groups) {
-    if (auto status = AddGroup(schema, group); !status.ok()) return status;
-  }
-  if (auto status = CheckNamesDiffer(); !status.ok()) return status;
+  if (!status.ok()) return status;
+  has_sequences_ = std::ranges::any_of(outputs_, &Output::sequence);
 
   std::ranges::sort(places_, {}, [](const Place& place) {
     return std::tuple(place.lookup, place.output, place.column);
@@ -38,7 +38,51 @@ absl::Status Plan::Compile(const Schema& schema, std::span<const std::string_vie
   return absl::OkStatus();
 }
 
-absl::Status Plan::AddNamed(const Schema& schema, std::string_view name) {
+bool Plan::IsDefaultFor(const Request& request) const {
+  return request.groups.empty() && FindRanking(request.top_k) < num_reply_outputs_ &&
+         (request.outputs.empty() ||
+          std::ranges::equal(request.outputs, reply_outputs(), {}, {}, &Output::name));
+}
+
+size_t Plan::FindRanking(const TopK& top_k) const {
+  if (top_k.output.empty()) return 0;
+  const std::span<const Output> reply = reply_outputs();
+  return std::ranges::find(reply, top_k.output, &Output::name) - reply.begin();
+}
+
+absl::Status Plan::AddReplyOutputs(const Schema& schema, const Request& request, bool has_head) {
+  absl::Status status;
+  const auto add = [&](std::string_view name) {
+    if (status.ok()) status = AddNamed(schema, name, has_head);
+  };
+  if (!request.outputs.empty() || !request.groups.empty()) {
+    std::ranges::for_each(request.outputs, add);
+  } else if (has_head) {
+    std::ranges::for_each(schema.head_outputs, add, &HeadOutput::name);
+  } else {
+    std::ranges::for_each(schema.default_outputs, add);
+  }
+  // The output that a top k ranks by is returned even if the caller did not list it.
+  const std::string_view ranking = request.top_k.output;
+  if (!ranking.empty() && std::ranges::count(outputs_, ranking, &Output::name) == 0 &&
+      std::ranges::count(request.groups, ranking, &GroupSpec::name) == 0) {
+    add(ranking);
+  }
+  for (const GroupSpec& group : request.groups) {
+    if (status.ok()) status = AddGroup(schema, group);
+  }
+  return status;
+}
+
+absl::Status Plan::AddNamed(const Schema& schema, std::string_view name, bool has_head) {
+  if (const auto index = has_head ? schema.head_output_index.Find(name) : std::nullopt) {
+    const HeadOutput& output = schema.head_outputs[*index];
+    outputs_.push_back({.name = name,
+                        .columns = static_cast<uint32_t>(output.columns()),
+                        .request_only = output.request_only,
+                        .head_output = index});
+    return absl::OkStatus();
+  }
   if (const std::optional<uint32_t> group = schema.group_index.Find(name)) {
     return AddOutput(schema, name, schema.groups[*group].keys);
   }
@@ -58,14 +102,11 @@ absl::Status Plan::AddGroup(const Schema& schema, const GroupSpec& group) {
     if (!key) return Invalid("group ", Quote(group.name), ": unknown key ", Quote(name));
     keys_.push_back(*key);
   }
-  absl::Status status = AddOutput(schema, group.name, keys_);
-  if (status.ok() && group.per_candidate && !outputs_.back().sequence)
-    outputs_.back().request_only = false;
-  return status;
+  return AddOutput(schema, group.name, keys_, group.per_candidate);
 }
 
 absl::Status Plan::AddOutput(const Schema& schema, std::string_view name,
-                             std::span<const uint32_t> keys) {
+                             std::span<const uint32_t> keys, bool per_candidate) {
   const auto refuse = [name](const auto&... why) {
     return Invalid("output ", Quote(name), ": ", why...);
   };
@@ -96,6 +137,7 @@ absl::Status Plan::AddOutput(const Schema& schema, std::string_view name,
       if (output.columns > kMaxColumns) return refuse("it has over ", kMaxColumns, " columns");
     }
   }
+  if (per_candidate && !output.sequence) output.request_only = false;
   outputs_.push_back(output);
   return absl::OkStatus();
 }

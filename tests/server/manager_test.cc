@@ -11,6 +11,7 @@
 #include "server/models/version_keeper.h"
 #include "sparch/devices.h"
 #include "sparch/memory.h"
+#include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/config.h"
 #include "tests/support/spy_executor.h"
 #include "tests/support/status.h"

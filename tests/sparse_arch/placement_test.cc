@@ -4,6 +4,7 @@
 #include <future>
 
 #include "sparch/devices.h"
+#include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/updates/update.h"
 #include "tests/support/backend.h"

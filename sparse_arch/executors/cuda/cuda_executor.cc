@@ -1,4 +1,5 @@
 #include "sparch/devices.h"
+#include "sparse_arch/executors/executor.h"
 
 #include "base/status.h"
 #include "sparse_arch/executors/cuda/launch_queue.h"

@@ -8,6 +8,7 @@
 #include "base/mutex.h"
 #include "sparch/devices.h"
 #include "sparse_arch/executors/cuda/slot.h"
+#include "sparse_arch/executors/executor.h"
 
 namespace sparch::cuda {
 

@@ -1,4 +1,5 @@
 #include "sparch/devices.h"
+#include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
 #include "tests/support/backend.h"
 #include "tests/support/delayed_store.h"

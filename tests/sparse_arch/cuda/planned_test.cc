@@ -1,5 +1,6 @@
 // The planner with two simulated GPUs.
 #include "sparch/devices.h"
+#include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/placement/planner.h"
 #include "tests/sparse_arch/cuda/fixture.h"

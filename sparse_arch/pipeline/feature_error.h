@@ -1,0 +1,44 @@
+// Errors about one feature of a request. They name it in their text and in their ErrorDetails.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/status.h"
+#include "sparch/errors.h"
+#include "sparse_arch/plan/schema.h"
+
+namespace sparch {
+
+// `status` must already name the feature in its text.
+inline absl::Status AboutFeature(std::string_view name, absl::Status status,
+                                 std::optional<int64_t> bag = std::nullopt) {
+  return WithErrorDetails(std::move(status), {.feature = std::string(name), .bag = bag});
+}
+
+template <typename... Parts>
+absl::Status BadFeature(std::string_view name, const Parts&... why) {
+  return AboutFeature(name, Invalid("feature ", Quote(name), ": ", why...));
+}
+
+template <typename... Parts>
+absl::Status BadBag(std::string_view name, uint32_t bag, const Parts&... why) {
+  return AboutFeature(name, Invalid("feature ", Quote(name), ": bag ", bag, " ", why...), bag);
+}
+
+// Returns an error if the lookup's table rejects out-of-range ids, such as `id`.
+inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup, int64_t id,
+                                      uint32_t bag) {
+  const TableInfo& table = schema.tables[lookup.table];
+  if (table.out_of_range != OutOfRange::kReject || table.unknown_row) return absl::OkStatus();
+  const std::string& feature = schema.features[lookup.feature].name;
+  const std::string why =
+      table.has_id_map
+          ? Cat(" is not in the id map of table ", Quote(table.name))
+          : Cat(" is outside table ", Quote(table.name), ", which has ", table.rows, " rows");
+  return AboutFeature(feature,
+                      Invalid("feature ", Quote(feature), ": id ", id, " in bag ", bag, why), bag);
+}
+
+}  // namespace sparch

@@ -1,0 +1,98 @@
+// The pool stage: turns each lookup into tasks for the executors that hold its table.
+#include <algorithm>
+
+#include "sparse_arch/pipeline/stages.h"
+
+namespace sparch {
+namespace {
+
+void WriteSequenceLengths(const RequestState& state) {
+  for (const OutputLayout::Slot& slot : state.layout.working()) {
+    if (slot.lengths_of == nullptr) continue;
+    auto* lengths = slot.In<int32_t>(state.working_buffer);
+    for (uint32_t bag = 0; bag < slot.lengths_of->num_bags; ++bag)
+      lengths[bag] = static_cast<int32_t>(BagLength(*slot.lengths_of, bag));
+  }
+}
+
+void SetDestinations(RequestState& state, const Plan::Step& step, uint32_t first_column,
+                     PoolTask& task) {
+  const Schema& schema = state.model.schema;
+  const bool request_only = schema.features[schema.lookups[step.lookup].feature].request_only;
+  const std::span<Destination> destinations = state.arena.Allocate<Destination>(step.places.size());
+  task.destinations = destinations.data();
+  task.num_destinations = static_cast<uint32_t>(destinations.size());
+  size_t plain = 0;
+  for (const Plan::Place& place : step.places) {
+    const OutputLayout::Slot& slot = state.layout.values(place.output);
+    const bool repeated = request_only && slot.shape.per_candidate;
+    task.output_type = slot.shape.type;
+    destinations[repeated ? destinations.size() - ++task.num_repeated : plain++] = {
+        slot.In<std::byte>(state.working_buffer), slot.shape.columns * SizeOf(slot.shape.type),
+        place.column + first_column};
+  }
+  if (task.num_repeated > 0) task.repeats = state.inputs.first_candidates();
+}
+
+// Each column shard of the table is one task, which writes only its own columns.
+void AddTasks(RequestState& state, const Plan::Step& step, const Bags& bags) {
+  const Lookup& lookup = state.model.schema.lookups[step.lookup];
+  const std::vector<Shard>& shards = state.model.tables[lookup.table].shards;
+  for (size_t s = 0; s < shards.size() && bags.num_bags > 0; ++s) {
+    PoolTask task{
+        .table = shards[s].resident.view, .bags = bags, .mean = lookup.pooling == Pooling::kMean};
+    if (shards[s].store != nullptr) {
+      task.table = state.gathers[lookup.table].ScratchTable(s);
+      task.bags = state.gathers[lookup.table].ScratchBags(bags);
+    }
+    if (lookup.pooling == Pooling::kNone)
+      task.bags = SequenceAsBags(task.bags, lookup.padded_length, state.arena);
+    if (task.bags.num_bags == 0) return;
+    SetDestinations(state, step, shards[s].columns.begin, task);
+    state.tasks[shards[s].executor].push_back(task);
+  }
+}
+
+}  // namespace
+
+absl::Status PoolBags(RequestState& state) {
+  if (auto status = state.context.Check(); !status.ok()) return status;
+  absl::StatusOr<Lease> lease = state.allocator->Allocate(state.layout.working_bytes());
+  if (!lease.ok()) return lease.status();
+  state.working_buffer = *std::move(lease);
+  WriteSequenceLengths(state);
+  const std::span<std::byte> outputs =
+      state.working_buffer.bytes().first(state.layout.pooled_bytes());
+  if (outputs.empty()) return absl::OkStatus();
+
+  state.tasks.resize(state.model.executors.size());
+  state.works.resize(state.model.executors.size());
+  for (std::vector<PoolTask>& tasks : state.tasks) tasks.clear();
+  for (size_t step = 0; step < state.bags.size(); ++step)
+    AddTasks(state, state.plan->steps()[step], state.bags[step]);
+
+  const auto writers =
+      std::ranges::count_if(state.tasks, [](const auto& tasks) { return !tasks.empty(); });
+  for (size_t e = 0; e < state.works.size(); ++e) {
+    if (state.tasks[e].empty()) continue;
+    state.works[e] = {state.tasks[e], outputs, writers == 1};
+    state.model.executors[e]->Pool(state.works[e], state.context, state.pending.Add());
+  }
+  return absl::OkStatus();
+}
+
+Bags SequenceAsBags(const Bags& sequence, uint32_t padded_length, Arena& arena) {
+  if (padded_length == 0)
+    return {sequence.ids, nullptr, nullptr, sequence.num_ids, sequence.num_ids, sequence.id_type};
+  const uint32_t count = sequence.num_bags * padded_length;
+  const std::span<int64_t> rows = arena.Allocate<int64_t>(count);
+  std::ranges::fill(rows, kSkippedId);
+  for (uint32_t bag = 0; bag < sequence.num_bags; ++bag) {
+    for (uint32_t i = 0; i < BagLength(sequence, bag); ++i) {
+      rows[bag * padded_length + i] = IdAt(sequence, BagStart(sequence, bag) + i);
+    }
+  }
+  return {rows.data(), nullptr, nullptr, count, count, DataType::kInt64};
+}
+
+}  // namespace sparch

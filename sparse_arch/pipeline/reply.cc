@@ -1,0 +1,80 @@
+// The last two stages, which only a request with a head or a top k needs.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <tuple>
+
+#include "kernels/half.h"
+#include "sparse_arch/pipeline/stages.h"
+
+namespace sparch {
+namespace {
+
+// Copies elements of four bytes to `to`, narrowing them if `type` is smaller. Returns their end.
+std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
+  if (SizeOf(type) == 4) return std::ranges::copy(from, to).out;
+  const std::span floats(reinterpret_cast<const float*>(from.data()), from.size() / sizeof(float));
+  const auto narrow = type == DataType::kFp16 ? FloatToFp16 : FloatToBf16;
+  return reinterpret_cast<std::byte*>(
+      std::ranges::transform(floats, reinterpret_cast<uint16_t*>(to), narrow).out);
+}
+
+void WriteTopKPositions(const RequestState& state, int32_t* indices, int32_t* lengths) {
+  auto row = state.top_rows.begin();
+  for (uint32_t r = 0; r < state.inputs.requests(); ++r) {
+    const auto first = static_cast<int32_t>(state.inputs.first_candidates()[r]);
+    lengths[r] = std::min(state.request.candidates[r], state.request.top_k.k);
+    for (int32_t i = 0; i < lengths[r]; ++i) *indices++ = *row++ - first;
+  }
+}
+
+}  // namespace
+
+absl::Status SelectTopK(RequestState& state) {
+  const TopK& top_k = state.request.top_k;
+  const auto* scores =
+      state.layout.values(state.plan->FindRanking(top_k)).In<float>(state.working_buffer);
+  // Ties keep their order, and NaN comes last.
+  const auto rank = [scores](int32_t row) {
+    return std::tuple(std::isnan(scores[row]), std::isnan(scores[row]) ? 0 : -scores[row], row);
+  };
+  // Each request sorts its rows right after those that the earlier requests kept.
+  const std::span<int32_t> rows = state.arena.Allocate<int32_t>(state.inputs.candidates());
+  size_t kept = 0;
+  for (uint32_t r = 0; r < state.inputs.requests(); ++r) {
+    const std::span<int32_t> own = rows.subspan(kept, state.request.candidates[r]);
+    std::iota(own.begin(), own.end(), static_cast<int32_t>(state.inputs.first_candidates()[r]));
+    const int32_t best = std::min(state.request.candidates[r], top_k.k);
+    std::ranges::partial_sort(own, own.begin() + best, {}, rank);
+    kept += best;
+  }
+  state.top_rows = rows.first(kept);
+  return absl::OkStatus();
+}
+
+absl::Status CopyToReply(RequestState& state) {
+  absl::StatusOr<Lease> lease = state.allocator->Allocate(state.layout.reply_bytes());
+  if (!lease.ok()) return lease.status();
+  const Lease& reply = state.result->lease = *std::move(lease);
+
+  const bool has_top_k = state.request.top_k.k > 0;
+  const std::span<const OutputLayout::Slot> slots = state.layout.reply();
+  const size_t copied = slots.size() - (has_top_k ? 2 : 0);
+  for (size_t i = 0; i < copied; ++i) {
+    const OutputLayout::Slot& source = state.layout.working()[i];
+    const std::span from(source.In<const std::byte>(state.working_buffer), source.bytes());
+    auto* to = slots[i].In<std::byte>(reply);
+    if (!has_top_k || !source.shape.per_candidate) {
+      CopyAs(slots[i].shape.type, from, to);
+      continue;
+    }
+    const size_t row_bytes = source.row_elements() * SizeOf(source.shape.type);
+    for (const int32_t row : state.top_rows)
+      to = CopyAs(slots[i].shape.type, from.subspan(row * row_bytes, row_bytes), to);
+  }
+  if (has_top_k)
+    WriteTopKPositions(state, slots[copied].In<int32_t>(reply), slots.back().In<int32_t>(reply));
+  return absl::OkStatus();
+}
+
+}  // namespace sparch

@@ -1,0 +1,83 @@
+// The state of one request, and the stages that work on it. pipeline.cc runs them in order.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "sparse_arch/memory/arena.h"
+#include "sparse_arch/model/model.h"
+#include "sparse_arch/pipeline/gather.h"
+#include "sparse_arch/pipeline/inputs.h"
+#include "sparse_arch/pipeline/output_layout.h"
+#include "sparse_arch/pipeline/pending_work.h"
+
+namespace sparch {
+
+// It is reused for one request after another, so that its vectors and its arena stay allocated.
+struct RequestState {
+  // `on_done` is called when a stage that had to wait has ended.
+  explicit RequestState(const Model& loaded, std::function<void()> on_done = nullptr)
+      : model(loaded), pending(std::move(on_done)) {}
+
+  const Limits& limits() const { return context.limits ? *context.limits : model.options.limits; }
+
+  const Model& model;
+  PendingWork pending;
+  Arena arena;
+
+  // The caller sets these.
+  Request request;
+  Context context;
+  OutputAllocator* allocator = nullptr;
+  Result* result = nullptr;
+
+  // CheckRequest sets these, and ResolveIds completes the last three.
+  const Plan* plan = nullptr;  // the model's default plan, or `own_plan`
+  Plan own_plan;
+  Inputs inputs;
+  OutputLayout layout;
+  std::vector<Bags> bags;       // one for each step of the plan
+  std::vector<Gather> gathers;  // one for each table, if the model has stores
+
+  // The later stages set these.
+  Lease gathered_rows;
+  std::vector<std::vector<PoolTask>> tasks;  // one list for each executor
+  std::vector<Work> works;                   // one for each executor
+  Lease working_buffer;
+  std::span<const int32_t> top_rows;  // the candidates that a top k keeps, numbered across requests
+};
+
+// Chooses the plan, and validates everything that does not depend on the values of ids.
+absl::Status CheckRequest(RequestState& state);
+
+// Turns ids into row numbers that a kernel may trust. For each lookup it applies, in this order,
+// the padding id and max_length, the table's id map and out-of-range rule, and the default id and
+// position weights. Ids are copied only if one of them changes. If a table's store is keyed by raw
+// ids, they stay raw, and FetchFallbackRows applies the out-of-range rule.
+absl::Status ResolveIds(RequestState& state);
+
+// Starts fetching the distinct rows that the request needs from SSD and Redis.
+absl::Status FetchRows(RequestState& state);
+
+// Starts fetching the rows that replace the raw ids which a store turned out not to have.
+absl::Status FetchFallbackRows(RequestState& state);
+
+// Leases the working buffer, and starts each executor on the lookups of its tables.
+absl::Status PoolBags(RequestState& state);
+
+// Runs the head on its inputs in the working buffer, and writes its outputs there.
+absl::Status RunHead(RequestState& state);
+
+// Finds the best candidates of each ranking request.
+absl::Status SelectTopK(RequestState& state);
+
+// Copies the requested outputs from the working buffer to the reply's, in the requested type.
+absl::Status CopyToReply(RequestState& state);
+
+// A kernel sees a sequence as one bag for each id. If `padded_length` is not 0, skipped ids fill
+// each sequence up to that length.
+Bags SequenceAsBags(const Bags& sequence, uint32_t padded_length, Arena& arena);
+
+}  // namespace sparch
