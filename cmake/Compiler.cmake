@@ -5,7 +5,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
-# Designated initialisers leave fields out on purpose.
+# Designated initialisers leave fields out on purpose. GCC takes a source in a unity file for a header,
+# and would warn of members whose types are file-local.
 set(SPARCH_WARNINGS -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers
   -Wno-subobject-linkage)
 if(SPARCH_WERROR)
@@ -19,20 +20,15 @@ if(SPARCH_SANITIZE)
   add_link_options(${flags})
 endif()
 
-set(SPARCH_INCLUDE_DIRS "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/compat")
+if(SPARCH_LINKER)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=${SPARCH_LINKER} SPARCH_HAS_${SPARCH_LINKER})
+  if(SPARCH_HAS_${SPARCH_LINKER})
+    add_link_options(-fuse-ld=${SPARCH_LINKER})
+  endif()
+endif()
 
-# Compiles a target's sources that share a folder as one translation unit, so that the headers and
-# templates they have in common are compiled once. File-local names must differ within a folder.
-function(sparch_unity target)
-  get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
-    cmake_path(ABSOLUTE_PATH source)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
-    set_property(SOURCE "${source}" PROPERTY UNITY_GROUP ${group})
-  endforeach()
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-endfunction()
+set(SPARCH_INCLUDE_DIRS "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/compat")
 
 # sparch_library(NAME SOURCES ... [PUBLIC libraries] [PRIVATE libraries])
 function(sparch_library name)
@@ -45,6 +41,5 @@ function(sparch_library name)
   endif()
   target_compile_features(${name} PUBLIC cxx_std_20)
   target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${SPARCH_INCLUDE_DIRS}>")
-  sparch_unity(${name})
   target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()

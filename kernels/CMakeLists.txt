@@ -3,13 +3,17 @@ sparch_library(sparch_kernels
   PRIVATE PkgConfig::hwy)
 # The kernels keep vectors in arrays, which SVE and RVV do not allow; those CPUs get NEON or the
 # baseline. SSSE3 alone is too rare to be worth its compile time.
-target_compile_definitions(sparch_kernels PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+set(disabled "HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV")
+if(SPARCH_SANITIZE)
+  # Instrumented loops take several times as long to compile.
+  string(APPEND disabled "|HWY_SSE4")
+  target_compile_definitions(sparch_kernels PRIVATE SPARCH_GENERIC_KERNELS)
+endif()
+target_compile_definitions(sparch_kernels PRIVATE "HWY_DISABLED_TARGETS=(${disabled})")
 # A bag's bits must not depend on which instance of a loop the compiler chose to fuse.
 target_compile_options(sparch_kernels PRIVATE -ffp-contract=off)
-
 # Highway includes each source again for every instruction set.
-set_target_properties(sparch_kernels PROPERTIES UNITY_BUILD OFF)
+set_target_properties(sparch_kernels PROPERTIES SPARCH_SEPARATE_SOURCES ON SPARCH_PCH OFF)
 
 sparch_library(sparch_reference SOURCES reference.cc)
 
@@ -18,6 +22,9 @@ if(SPARCH_HAS_CUDA)
   target_include_directories(sparch_cuda_kernel PUBLIC "$<BUILD_INTERFACE:${SPARCH_INCLUDE_DIRS}>")
   # Static, so that the programs start on a host with no driver and no toolkit.
   target_link_libraries(sparch_cuda_kernel PUBLIC CUDA::cudart_static)
-  target_compile_options(sparch_cuda_kernel PRIVATE --expt-relaxed-constexpr -lineinfo
-    "$<$<BOOL:${SPARCH_WERROR}>:-Werror=all-warnings>")
+  target_compile_options(sparch_cuda_kernel PRIVATE --expt-relaxed-constexpr -lineinfo)
+  # Other toolkits may have warnings that nobody has seen yet.
+  if(SPARCH_WERROR AND CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.0\\.")
+    target_compile_options(sparch_cuda_kernel PRIVATE -Werror=all-warnings)
+  endif()
 endif()

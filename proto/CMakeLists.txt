@@ -19,8 +19,6 @@ function(sparch_proto name)
   sparch_library(${name} SOURCES ${sources} PUBLIC ${arg_PUBLIC})
   target_include_directories(${name} SYSTEM PUBLIC "$<BUILD_INTERFACE:${out}>")
   target_compile_options(${name} PRIVATE -w)
-  # Generated sources repeat the same file-local names.
-  set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
 endfunction()
 
 sparch_proto(sparch_model_proto

@@ -59,7 +59,7 @@ include(CheckCXXSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
 check_cxx_symbol_exists(XXH3_128bits_dispatch xxh_x86dispatch.h SPARCH_XXH_DISPATCH)
 if(SPARCH_XXH_DISPATCH)
-  set_property(SOURCE files/checksum.cc APPEND PROPERTY COMPILE_DEFINITIONS SPARCH_XXH_DISPATCH)
+  target_compile_definitions(sparse_arch PRIVATE SPARCH_XXH_DISPATCH)
 endif()
 set_property(SOURCE version.cc APPEND PROPERTY
   COMPILE_DEFINITIONS SPARCH_VERSION="${PROJECT_VERSION}" SPARCH_CUDA_BUILD="${SPARCH_CUDA_BUILD}")

@@ -1,19 +1,31 @@
 find_package(GTest REQUIRED)
 
+add_subdirectory(support/cuda_simulator)
+
 # Tests compile several times faster unoptimised, and spend their time in the libraries.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
+sparch_precompile(sparch_test_pch <gtest/gtest.h>)
 
-# sparch_test(NAME SOURCES ... LIBRARIES ... [LAUNCHER ...])
+# The programs that run under ThreadSanitizer. It reports false races in the distributions' gRPC, so
+# none of them may use that.
+add_custom_target(thread_tests)
+
+# sparch_test(NAME [THREADS] SOURCES ... LIBRARIES ... [LAUNCHER ...])
 function(sparch_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LAUNCHER")
+  cmake_parse_arguments(PARSE_ARGV 1 arg THREADS "" "SOURCES;LIBRARIES;LAUNCHER")
+  if(SPARCH_SANITIZE STREQUAL thread AND NOT arg_THREADS)
+    return()
+  endif()
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${arg_LAUNCHER} $<TARGET_FILE:${name}> --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  if(arg_THREADS)
+    add_dependencies(thread_tests ${name})
+  endif()
 endfunction()
 
 add_subdirectory(fuzz)
-add_subdirectory(support/cuda_simulator)
 
 sparch_library(sparch_test_tables SOURCES support/tables.cc PUBLIC sparch_reference)
 sparch_library(sparch_test_support
@@ -38,15 +50,15 @@ sparch_test(base_test
   SOURCES base/resources_test.cc base/text_test.cc base/tune_malloc_test.cc
   LIBRARIES sparch_base)
 sparch_test(kernels_test SOURCES kernels/cpu_test.cc LIBRARIES sparch_kernels sparch_test_tables)
-sparch_test(cpu_conformance_test SOURCES sparse_arch/cpu_backends.cc LIBRARIES sparch_conformance)
+sparch_test(cpu_conformance_test THREADS SOURCES sparse_arch/cpu_backends.cc LIBRARIES sparch_conformance)
 sparch_test(simulated_conformance_test
   SOURCES sparse_arch/cuda/simulated_backends.cc
   LIBRARIES sparch_conformance sparch_simulated_gpu)
-sparch_test(placed_conformance_test
+sparch_test(placed_conformance_test THREADS
   SOURCES sparse_arch/placed_backends.cc
-  LIBRARIES sparch_conformance sparch_commands sparch_simulated_gpu
+  LIBRARIES sparch_conformance sparch_model_tools sparch_simulated_gpu
   LAUNCHER python3 "${CMAKE_CURRENT_SOURCE_DIR}/support/redis_cluster.py")
-sparch_test(simulated_gpu_test
+sparch_test(simulated_gpu_test THREADS
   SOURCES
     sparse_arch/cuda/executor_test.cc
     sparse_arch/cuda/failure_test.cc
@@ -56,7 +68,7 @@ sparch_test(simulated_gpu_test
 sparch_test(allocation_test
   SOURCES sparse_arch/allocation_test.cc
   LIBRARIES sparch_test_support sparch_simulated_gpu)
-sparch_test(sparse_arch_test
+sparch_test(sparse_arch_test THREADS
   SOURCES
     sparse_arch/golden_test.cc
     sparse_arch/learner_test.cc
@@ -70,12 +82,16 @@ sparch_test(sparse_arch_test
 sparch_test(tools_test
   SOURCES tools/json_test.cc tools/load_run_test.cc tools/workload_test.cc
   LIBRARIES sparch_commands)
-sparch_test(server_core_test
+sparch_test(server_core_test THREADS
   SOURCES server/manager_test.cc server/scheduler_test.cc
   LIBRARIES sparch_server_core sparch_test_support)
 sparch_test(server_test
   SOURCES client/retry_test.cc server/codec_test.cc server/server_test.cc
   LIBRARIES sparch_server sparch_client sparch_test_support sparch_simulated_gpu)
+
+if(SPARCH_SANITIZE)
+  return()
+endif()
 
 # For scripts/gpu-check. They fail where there is no GPU, so they are not among CTest's tests.
 add_library(sparch_gpu_backends OBJECT sparse_arch/cuda/gpu_backends.cc)

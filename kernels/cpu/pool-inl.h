@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <type_traits>
 
 #include "hwy/highway.h"
 #include "kernels/cpu/codec-inl.h"
@@ -20,6 +21,25 @@ namespace sparch::cpu::HWY_NAMESPACE {
 // Biases are summed as scalars, which leaves one multiply-add per vector. Adding their sum to the
 // vectors every so many rows keeps the two from growing apart and cancelling.
 inline constexpr uint32_t kRowsPerBias = 16;
+
+// In place of an id type, this selects the generic loop. It looks at the task for the ids' type and
+// for whether there are weights, and gives the same bits as the loops that are compiled for those.
+struct AnyId;
+
+template <typename Id>
+HWY_INLINE auto ReadId(const Bags& bags, size_t position) {
+  if constexpr (std::is_same_v<Id, AnyId>) {
+    return IdAt(bags, position);
+  } else {
+    return static_cast<const Id*>(bags.ids)[position];
+  }
+}
+
+template <typename Id, bool kWeighted>
+HWY_INLINE float ReadWeight(const Bags& bags, size_t position) {
+  const bool weighted = std::is_same_v<Id, AnyId> ? bags.weights != nullptr : kWeighted;
+  return weighted ? bags.weights[position] : 1.0F;
+}
 
 template <RowFormat kFormat, size_t kVectors, bool kWeighted>
 class Accumulator {
@@ -72,12 +92,11 @@ class Accumulator {
 // Pools the columns of `run` that fit in kVectors registers, from `first_vector` on.
 template <RowFormat kFormat, size_t kVectors, typename Id, bool kWeighted>
 void PoolTile(const Run& run, size_t first_vector) {
-  // Copies, because the compiler must assume that stores to the output change the task.
+  // These are copied because the compiler must assume that stores to the output change the task.
   const PoolTask& task = *run.task;
   const size_t stride = task.table.stride;
   const std::byte* const rows = task.table.rows;
-  const auto* const ids = static_cast<const Id*>(task.bags.ids);
-  const float* const weights = task.bags.weights;
+  const Bags bags = task.bags;
   const size_t tail = run.tail;
   const size_t quiet = first_vector == 0 ? run.quiet : 0;
   const size_t depth = run.depth;
@@ -88,12 +107,13 @@ void PoolTile(const Run& run, size_t first_vector) {
   const auto add = [&](Sum& sum, size_t i) HWY_ATTR __attribute__((always_inline)) {
     if (HWY_LIKELY(i < tail)) {
       Prefetch<RowBytes(kFormat, kVectors * kLanes)>(
-          tiles + static_cast<uintptr_t>(ids[i + depth]) * stride);
+          tiles + static_cast<uintptr_t>(ReadId<Id>(bags, i + depth)) * stride);
     } else if (i < quiet) {
       Prefetch(run.beyond[i - tail]);
     }
-    if (HWY_LIKELY(ids[i] >= 0)) {
-      sum.Add(rows + static_cast<size_t>(ids[i]) * stride, kWeighted ? weights[i] : 1.0F);
+    const auto id = ReadId<Id>(bags, i);
+    if (HWY_LIKELY(id >= 0)) {
+      sum.Add(rows + static_cast<size_t>(id) * stride, ReadWeight<Id, kWeighted>(bags, i));
     }
   };
 

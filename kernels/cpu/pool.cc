@@ -21,6 +21,15 @@ namespace {
 // that the pieces of a row are read close together.
 constexpr uint32_t kIdsPerPass = 32;
 
+// The targets that only old processors use get the generic loop, which leaves a quarter as much to
+// compile. So do all targets in a build with a sanitizer.
+#if defined(SPARCH_GENERIC_KERNELS) || HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_EMU128 || \
+    HWY_TARGET == HWY_SCALAR
+constexpr bool kGeneric = true;
+#else
+constexpr bool kGeneric = false;
+#endif
+
 template <RowFormat kFormat, typename Id, bool kWeighted, size_t kVectors = kMaxVectors>
 HWY_INLINE void PoolColumns(const Run& run, size_t first_vector, size_t vectors) {
   for (; first_vector + kVectors <= vectors; first_vector += kVectors) {
@@ -48,14 +57,22 @@ void PoolPasses(const Run& run) {
 
 template <RowFormat kFormat, typename Id>
 void PoolIds(const Run& run) {
-  (run.task->bags.weights != nullptr ? PoolPasses<kFormat, Id, true>
-                                     : PoolPasses<kFormat, Id, false>)(run);
+  if (run.task->bags.weights != nullptr) {
+    PoolPasses<kFormat, Id, true>(run);
+  } else {
+    PoolPasses<kFormat, Id, false>(run);
+  }
 }
 
 template <RowFormat kFormat>
 void PoolFormat(const Run& run) {
-  (run.task->bags.id_type == DataType::kInt64 ? PoolIds<kFormat, int64_t>
-                                              : PoolIds<kFormat, int32_t>)(run);
+  if constexpr (kGeneric) {
+    PoolPasses<kFormat, AnyId, true>(run);
+  } else if (run.task->bags.id_type == DataType::kInt64) {
+    PoolIds<kFormat, int64_t>(run);
+  } else {
+    PoolIds<kFormat, int32_t>(run);
+  }
 }
 
 }  // namespace

@@ -7,6 +7,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${SPARCH_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sparch}
 venv=$cache/venv
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+# ccache needs these two to cache what uses a precompiled header. In its depend mode, a miss does not
+# cost an extra run of the preprocessor.
+export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1
 export PYTHONPYCACHEPREFIX=$cache/pycache PYTHONPATH=$root/client/python
 
 # shellcheck source=scripts/lib/packages.sh
@@ -95,6 +98,12 @@ has_gpu() { [[ -e /dev/nvidiactl ]] || nvidia-smi -L >/dev/null 2>&1; }
 # Looks where cmake/Cuda.cmake does.
 find_nvcc() { command -v "${CUDACXX:-nvcc}" || command -v nvcc || command -v /usr/local/cuda/bin/nvcc; }
 
+# Warnings are errors with the compiler that CI uses, so that everyday builds and CI share a cache.
+# Another compiler may have warnings that nobody has seen yet, and those must not stop a build.
+default_werror() {
+  if [[ $(uname -m) == x86_64 && $("${CXX:-c++}" -dumpversion) == 12 ]]; then echo ON; else echo OFF; fi
+}
+
 # build PRESET [TARGET...]: with no target, everything. With with_tests=OFF, tests and benchmarks
 # are left out, and so is what only they need.
 build() {
@@ -108,8 +117,13 @@ build() {
   fi
   mapfile -t optional < <(optional_flags "$preset")
   say "Building $preset"
-  (cd "$root" &&
-    quietly cmake --preset "$preset" "-DSPARCH_TESTS=$tests" "-DSPARCH_WERROR=${SPARCH_WERROR:-OFF}" \
-      "${optional[@]}")
-  ninja -C "$root/build/$preset" -j "${SPARCH_JOBS:-$(nproc)}" "${@:2}" >&2
+  mkdir -p "$root/build/$preset"
+  (
+    # Scripts that run at the same time take turns in a tree.
+    flock 9
+    cd "$root"
+    quietly cmake --preset "$preset" "-DSPARCH_TESTS=$tests" \
+      "-DSPARCH_WERROR=${SPARCH_WERROR:-$(default_werror)}" "${optional[@]}"
+    ninja -C "build/$preset" -j "${SPARCH_JOBS:-$(nproc)}" "${@:2}" >&2
+  ) 9>"$root/build/$preset/lock"
 }

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034
 # The same names serve Debian 12 and Ubuntu 24.04.
 build_packages=(
-  ca-certificates ccache cmake g++ ninja-build pkg-config
+  ca-certificates ccache cmake g++ mold ninja-build pkg-config
   libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhiredis-dev libhwy-dev
   libprotobuf-dev libsimdjson-dev libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev
   librocksdb-dev libxxhash-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev

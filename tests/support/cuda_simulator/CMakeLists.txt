@@ -6,13 +6,13 @@ sparch_library(sparch_cuda_simulator
   PRIVATE Boost::context absl::config)
 target_include_directories(sparch_cuda_simulator PUBLIC include)
 target_compile_options(sparch_cuda_simulator PRIVATE -O2 -Wno-unknown-pragmas)
+set_property(TARGET sparch_cuda_simulator PROPERTY SPARCH_PCH OFF)
 
 # In place of sparch_gpu.
-add_library(sparch_simulated_gpu OBJECT)
-target_link_libraries(sparch_simulated_gpu
-  PUBLIC sparse_arch sparch_cuda_simulator
-  PRIVATE sparch_gpu_sources)
-target_compile_options(sparch_simulated_gpu PRIVATE -O1)
+get_property(sources GLOBAL PROPERTY SPARCH_GPU_SOURCES)
+add_library(sparch_simulated_gpu OBJECT ${sources})
+target_link_libraries(sparch_simulated_gpu PUBLIC sparse_arch sparch_cuda_simulator)
+target_compile_options(sparch_simulated_gpu PRIVATE ${SPARCH_COLD_OPTIONS})
 
 add_executable(sparch-server-simulated)
 target_link_libraries(sparch-server-simulated PRIVATE sparch_server_main sparch_simulated_gpu)

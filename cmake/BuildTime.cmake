@@ -1,0 +1,107 @@
+# Keeps builds short. Most of a file's compile time goes to library headers and their templates, so
+# these are precompiled, and the sources of a folder share one translation unit.
+option(SPARCH_PRECOMPILE "Precompile the libraries' headers" OFF)
+set(SPARCH_COLD_OPTIONS "" CACHE STRING "Compiler options for code that no request runs through")
+
+# The sources that get SPARCH_COLD_OPTIONS. Do not use -O0 for them: the linker keeps one copy of each
+# template and inline function, and requests would run through their unoptimised copies.
+string(JOIN "|" SPARCH_COLD_SOURCES
+  "^proto/(health/|oip/.*grpc|sparch/v1/(admin|golden|model_))"
+  "^server/(admin/|models/|flags|main)"
+  "^sparse_arch/(golden|loader|placement)/"
+  "^tools/(cli|model)/")
+set(SPARCH_HOT_SOURCES "^server/models/registry")
+
+define_property(TARGET PROPERTY SPARCH_PCH INITIALIZE_FROM_VARIABLE SPARCH_PCH
+  BRIEF_DOCS "The target whose precompiled header this one uses, or OFF")
+
+# Precompiles the headers that most sources use, and any that are given, for the targets that are
+# defined after it in this folder and below.
+function(sparch_precompile name)
+  if(NOT SPARCH_PRECOMPILE)
+    return()
+  endif()
+  file(CONFIGURE OUTPUT ${name}.cc CONTENT "")
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/${name}.cc")
+  set_property(TARGET ${name} PROPERTY SPARCH_PCH OFF)
+  target_link_libraries(${name} PRIVATE absl::statusor protobuf::libprotobuf)
+  target_precompile_headers(${name} PRIVATE
+    <algorithm> <chrono> <cmath> <condition_variable> <filesystem> <functional> <future> <map> <memory>
+    <numeric> <optional> <random> <set> <span> <sstream> <string> <thread> <vector>
+    <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_cat.h>
+    <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/strings/str_split.h>
+    <google/protobuf/extension_set.h> <google/protobuf/generated_message_reflection.h>
+    <google/protobuf/map_field_inl.h> <google/protobuf/message.h> ${ARGN})
+  set(SPARCH_PCH ${name} PARENT_SCOPE)
+endfunction()
+
+# Compiles the sources of `target` that share a folder as one unit, so file-local names must differ
+# within a folder. CMake's own unity files have absolute paths, which would keep checkouts from
+# sharing a compiler cache.
+function(sparch_group_sources target)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(source_dir ${target} SOURCE_DIR)
+  get_target_property(binary_dir ${target} BINARY_DIR)
+  get_target_property(separate ${target} SPARCH_SEPARATE_SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cc$")
+  set(groups "")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY "${source_dir}" NORMALIZE)
+    cmake_path(IS_PREFIX PROJECT_BINARY_DIR "${source}" generated)
+    if(generated)
+      file(RELATIVE_PATH path "${PROJECT_BINARY_DIR}" "${source}")
+    else()
+      file(RELATIVE_PATH path "${PROJECT_SOURCE_DIR}" "${source}")
+    endif()
+    cmake_path(GET path PARENT_PATH group)
+    if(separate OR generated)
+      set(group "${path}")
+    endif()
+    if(path MATCHES "${SPARCH_COLD_SOURCES}" AND NOT path MATCHES "${SPARCH_HOT_SOURCES}")
+      string(APPEND group "/cold")
+    endif()
+    string(MAKE_C_IDENTIFIER "${group}" group)
+    list(APPEND groups ${group})
+    list(APPEND ${group}_sources "${source}")
+    string(APPEND ${group}_text "#include \"${path}\"\n")
+  endforeach()
+
+  list(REMOVE_DUPLICATES groups)
+  foreach(group IN LISTS groups)
+    set(unit "${${group}_sources}")
+    list(LENGTH unit count)
+    if(count GREATER 1)
+      set_property(SOURCE ${unit} TARGET_DIRECTORY ${target} PROPERTY HEADER_FILE_ONLY ON)
+      set(unit "${binary_dir}/${target}.unity/${group}.cc")
+      file(CONFIGURE OUTPUT "${unit}" CONTENT "${${group}_text}")
+      target_sources(${target} PRIVATE "${unit}")
+    endif()
+    if(group MATCHES "_cold$")
+      set_property(SOURCE "${unit}" TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS ${SPARCH_COLD_OPTIONS})
+    endif()
+  endforeach()
+endfunction()
+
+# Applies both to every target of `folder` and of the folders below it.
+function(sparch_shorten_build folder)
+  get_directory_property(targets DIRECTORY "${folder}" BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(sources ${target} SOURCES)
+    if(NOT sources MATCHES "\\.cc(;|$)")
+      continue()
+    endif()
+    sparch_group_sources(${target})
+    get_target_property(pch ${target} SPARCH_PCH)
+    if(pch)
+      target_precompile_headers(${target} REUSE_FROM ${pch})
+      # Programs would otherwise get -fPIE, which the precompiled header does not match.
+      target_compile_options(${target} PRIVATE -fPIC)
+    endif()
+  endforeach()
+  get_directory_property(children DIRECTORY "${folder}" SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    sparch_shorten_build("${child}")
+  endforeach()
+endfunction()
+
+cmake_language(DEFER CALL sparch_shorten_build "${PROJECT_SOURCE_DIR}")
