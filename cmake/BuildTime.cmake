@@ -12,6 +12,9 @@ string(JOIN "|" SPARCH_COLD_SOURCES
   "^tools/(cli|model)/")
 set(SPARCH_HOT_SOURCES "^server/models/registry")
 
+# A precompiled header and its users must agree on these, which otherwise differ between targets.
+set(SPARCH_PCH_OPTIONS -fPIC -pthread)
+
 define_property(TARGET PROPERTY SPARCH_PCH INITIALIZE_FROM_VARIABLE SPARCH_PCH
   BRIEF_DOCS "The target whose precompiled header this one uses, or OFF")
 
@@ -24,6 +27,7 @@ function(sparch_precompile name)
   file(CONFIGURE OUTPUT ${name}.cc CONTENT "")
   add_library(${name} OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/${name}.cc")
   set_property(TARGET ${name} PROPERTY SPARCH_PCH OFF)
+  target_compile_options(${name} PRIVATE ${SPARCH_PCH_OPTIONS})
   target_link_libraries(${name} PRIVATE absl::statusor protobuf::libprotobuf)
   target_precompile_headers(${name} PRIVATE
     <algorithm> <chrono> <cmath> <condition_variable> <filesystem> <functional> <future> <map> <memory>
@@ -94,8 +98,7 @@ function(sparch_shorten_build folder)
     get_target_property(pch ${target} SPARCH_PCH)
     if(pch)
       target_precompile_headers(${target} REUSE_FROM ${pch})
-      # Programs would otherwise get -fPIE, which the precompiled header does not match.
-      target_compile_options(${target} PRIVATE -fPIC)
+      target_compile_options(${target} PRIVATE ${SPARCH_PCH_OPTIONS})
     endif()
   endforeach()
   get_directory_property(children DIRECTORY "${folder}" SUBDIRECTORIES)
