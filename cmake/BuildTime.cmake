@@ -13,7 +13,7 @@ string(JOIN "|" SPARCH_COLD_SOURCES
 set(SPARCH_HOT_SOURCES "^server/models/registry")
 
 # A precompiled header and its users must agree on these, which otherwise differ between targets.
-set(SPARCH_PCH_OPTIONS -fPIC -pthread)
+set(SPARCH_PCH_OPTIONS -fPIC -pthread -D_FILE_OFFSET_BITS=64)
 
 define_property(TARGET PROPERTY SPARCH_PCH INITIALIZE_FROM_VARIABLE SPARCH_PCH
   BRIEF_DOCS "The target whose precompiled header this one uses, or OFF")

@@ -8,11 +8,11 @@
 namespace sparch::server {
 namespace {
 
-using Tensor = inference::ModelMetadataResponse::Tensor;
+using TensorInfo = inference::ModelMetadataResponse::Tensor;
 
 constexpr const char* kPlatform = "sparch";
 
-void Fill(Tensor* tensor, std::string name, DataType type,
+void Fill(TensorInfo* tensor, std::string name, DataType type,
           const std::vector<int64_t>& shape = {-1}) {
   tensor->set_name(std::move(name));
   tensor->set_datatype(std::string(DatatypeOf(type)));
@@ -20,7 +20,7 @@ void Fill(Tensor* tensor, std::string name, DataType type,
 }
 
 template <typename Entry>
-void Copy(const Tensor& tensor, Entry& entry) {
+void Copy(const TensorInfo& tensor, Entry& entry) {
   inference::DataType type = inference::TYPE_INVALID;
   inference::DataType_Parse("TYPE_" + tensor.datatype(), &type);
   entry.set_name(tensor.name());
@@ -65,12 +65,12 @@ inference::ModelConfigResponse DescribeConfig(const ServedModel& model) {
   auto& config = *response.mutable_config();
   config.set_name(model.name);
   config.set_platform(kPlatform);
-  for (const Tensor& tensor : metadata.inputs()) {
+  for (const TensorInfo& tensor : metadata.inputs()) {
     auto& input = *config.add_input();
     Copy(tensor, input);
     input.set_optional(tensor.name() == kCandidatesInput);
   }
-  for (const Tensor& tensor : metadata.outputs()) Copy(tensor, *config.add_output());
+  for (const TensorInfo& tensor : metadata.outputs()) Copy(tensor, *config.add_output());
   return response;
 }
 
