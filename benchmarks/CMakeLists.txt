@@ -1,7 +1,7 @@
 add_library(sparch_bench_objects OBJECT bridge.cc floor_probe.cc kernel_bridge.cc)
 target_link_libraries(sparch_bench_objects PUBLIC sparch_workload)
 
-# The benchmarks for one GPU backend, with `suffix` on their names.
+# Defines the benchmarks for one GPU backend, with `suffix` on their names.
 function(sparch_benchmarks suffix gpu)
   add_library(sparch_bench_bridge${suffix} MODULE)
   target_link_libraries(sparch_bench_bridge${suffix} PRIVATE sparch_bench_objects ${gpu})

@@ -1,4 +1,4 @@
-// The engine behind a C interface, so that a Python benchmark can run it and its peers in turn, in
+// The engine behind a C interface, so that a Python benchmark can run it and its baselines in
 // one process and on the same requests. bridge.py is the other half.
 #include <cstdio>
 
@@ -40,7 +40,7 @@ struct Bytes {
 
 extern "C" {
 
-// `folder` holds `workload` at `scale`. Null on failure.
+// `folder` holds `workload` at `scale`. Returns null on failure.
 void* BenchOpen(const char* workload, double scale, const char* folder, bool on_gpu) {
   auto shape = cli::MakeWorkload(workload, scale);
   const absl::StatusOr<Gpu> gpu = on_gpu ? OpenGpu() : Gpu{"", MakeCpuExecutor(), AllocatePages};
@@ -72,7 +72,7 @@ void BenchAddRequest(void* handle, int32_t candidates, bool uniform_ids, void* b
   }
 }
 
-// The whole of Engine::Run, checks included.
+// Calls Engine::Run, which includes validating the request.
 bool BenchRun(void* handle, size_t request) {
   Bench& bench = *static_cast<Bench*>(handle);
   return Succeeded(
@@ -90,7 +90,7 @@ int BenchMakeProbes(void* handle) {
   return bench.probes.size() == bench.traffic.requests().size() ? FloorProbe::kVariants : 0;
 }
 
-// Writes over the last run's outputs.
+// Overwrites the last request's outputs.
 uint64_t BenchProbe(void* handle, int variant, size_t request) {
   Bench& bench = *static_cast<Bench*>(handle);
   const FloorProbe& probe = bench.probes[request];
@@ -99,7 +99,7 @@ uint64_t BenchProbe(void* handle, int variant, size_t request) {
   return probe.Run(variant, bench.result.lease.bytes().data());
 }
 
-// From the last run.
+// Returns an output of the last request.
 void BenchOutput(void* handle, const char* name, void* buffer) {
   *static_cast<Bytes*>(buffer) = static_cast<Bench*>(handle)->result.Find(name)->data;
 }

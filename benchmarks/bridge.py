@@ -12,7 +12,7 @@ import torch
 from processes import BUILD
 from synthetic import Model
 
-# Up to 400 roundings of sums that stay below 64, which are 2**-19 each at most.
+# A sum stays below 64 and has up to 400 roundings, each of at most 2**-19.
 FP32_TOLERANCE = 400 * 2**-19
 
 library = ctypes.CDLL(str(BUILD / "benchmarks/libsparch_bench_bridge.so"))
@@ -71,7 +71,7 @@ class Engine:
         library.BenchClose(self.handle)
 
     def add_request(self, candidates: int, uniform_ids: bool) -> dict[str, Side]:
-        """Makes the next request, and returns a copy of each side for the peers."""
+        """Makes the next request, and returns copies of its user and candidate features."""
         buffers = (Bytes * 4)()
         library.BenchAddRequest(self.handle, candidates, uniform_ids, buffers)
         return {
@@ -84,12 +84,12 @@ class Engine:
             raise SystemExit(f"request {request} failed")
 
     def floor_probes(self) -> list[Callable[[int], object]]:
-        """Ways to only read a request's rows and write as many bytes as its outputs have."""
+        """Returns calls that only read a request's rows and write its outputs' bytes."""
         variants = range(library.BenchMakeProbes(self.handle))
         return [functools.partial(library.BenchProbe, self.handle, variant) for variant in variants]
 
     def output(self, name: str) -> torch.Tensor:
-        """From the last run, flat."""
+        """Returns an output of the last request, flattened."""
         buffer = Bytes()
         library.BenchOutput(self.handle, name.encode(), ctypes.byref(buffer))
         return buffer.copy(torch.float32)
@@ -108,7 +108,7 @@ class BorrowedTable:
         library.KernelClose(self.handle)
 
     def prepare(self, lengths: torch.Tensor, ids: torch.Tensor) -> Callable[[], int | None]:
-        """A call that pools these, which must outlive it, and returns the output's address."""
+        """Returns a call that pools these and gives the output's address. They must outlive it."""
         arguments = len(lengths), lengths.data_ptr(), len(ids), ids.data_ptr()
         return functools.partial(library.KernelRun, self.handle, *arguments)
 

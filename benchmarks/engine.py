@@ -1,4 +1,4 @@
-"""Times the engine on one thread beside TorchRec, FBGEMM and memory. See docs/performance.md."""
+"""Times the engine on one thread against TorchRec, FBGEMM and memory. See docs/performance.md."""
 
 import json
 import math
@@ -18,14 +18,14 @@ from torchrec_peer import RepeatedTorchRec
 
 Contenders = dict[str, Callable[[int], object]]
 Requests = list[dict[str, bridge.Side]]
-# The usual candidates, and enough requests for their rows to far exceed the last-level cache.
+# Each entry is (candidates, requests). The rows of the requests far exceed the last-level cache.
 WORKLOADS = {
     "ranking": (256, 1000),
     "dlrm-v2": (270, 200),
     "wide": (150, 30),
     "sequence": (2048, 200),
 }
-# Repeating makes a request fifteen times larger, so this peer goes round fewer.
+# Repeating user features makes a request fifteen times larger, so TorchRec gets fewer requests.
 REPEATED_REQUESTS = 200
 
 

@@ -1,4 +1,4 @@
-"""FBGEMM arranged by hand: one table-batched op per side, so user features are looked up once."""
+"""The FBGEMM baseline. User features have their own table-batched op, so they are pooled once."""
 
 import ctypes
 import timeit
@@ -32,7 +32,7 @@ def prepare(side: Side) -> Inputs:
 
 
 def make_module(tables: list[tuple[str, int, int, str]], device: torch.device) -> Any:
-    """For tables given as name, rows, dim and format."""
+    """Each table is given as its name, rows, dim and format."""
     on_gpu = device.type == "cuda"
     location = EmbeddingLocation.DEVICE if on_gpu else EmbeddingLocation.HOST
     module = IntNBitTableBatchedEmbeddingBagsCodegen(
@@ -46,7 +46,7 @@ def make_module(tables: list[tuple[str, int, int, str]], device: torch.device) -
 
 
 class RawLookup:
-    """A module's op, without the module's Python or its bounds check."""
+    """Calls a module's op without the module's Python or its bounds check."""
 
     def __init__(self, tbe: Any) -> None:
         self.tables = (

@@ -8,7 +8,7 @@
 namespace sparch {
 namespace {
 
-// On the rows that the kernel would not prefetch either.
+// This bit marks the rows that the kernel would not prefetch either.
 constexpr uint64_t kInCache = uint64_t{1} << 63;
 
 cpu::Extent Unpack(uint64_t row) { return {row << 16 >> 16, (row & ~kInCache) >> 48}; }

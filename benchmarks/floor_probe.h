@@ -1,5 +1,5 @@
-// The least that memory allows for a request: it reads one word from each cache line of the same
-// rows, whose addresses it is given, and writes as many bytes in order. It computes nothing.
+// Measures the lower bound that memory puts on a request's time. It reads one word from each cache
+// line of the request's rows, and writes as many bytes as its outputs have. It computes nothing.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ namespace sparch {
 
 class FloorProbe {
  public:
-  // The ways to run it. The floor is the fastest.
+  // The lower bound is the time of the fastest variant.
   static constexpr int kVariants = 8;
 
   // The rows are at most 64 KiB wide, and must outlive the probe.
@@ -25,7 +25,7 @@ class FloorProbe {
   uint64_t Run(int variant, std::byte* out) const;
 
  private:
-  // An address with the row's size in its top 16 bits, so that a row costs what an id does.
+  // Each is an address with the row's size in its top 16 bits, so it is as small as an id.
   std::vector<uint64_t> rows_;
   size_t output_bytes_;
 };

@@ -1,4 +1,4 @@
-"""Latency on the GPU beside PyTorch and FBGEMM, from ids in host memory to outputs there.
+"""Latency on the GPU against PyTorch and FBGEMM, from ids in host memory to outputs there.
 
 Peers start from pinned inputs that are ready for their ops, and make one copy in.
 """
@@ -15,7 +15,7 @@ from synthetic import Model, Table
 from timing import print_times, time_in_turn
 
 Request = dict[str, bridge.Side]
-# Turns one side's tensors, on the device, into its group.
+# Pools the user's or the candidates' tensors, which are on the device, into their group.
 Pool = Callable[[list[torch.Tensor]], torch.Tensor]
 Prepare = Callable[[bridge.Side], list[torch.Tensor]]
 
@@ -42,7 +42,7 @@ def fbgemm_side(tables: list[Table], device: torch.device) -> tuple[Prepare, Poo
     peer = fbgemm_peer.FbgemmSide(tables, device)
     if device.type == "cuda":
         peer.regroup = peer.regroups["permute_multi_embedding"]
-    # Its CUDA kernels are given int32, as by TorchRec.
+    # FBGEMM's CUDA kernels are given int32, as TorchRec does.
     return (
         lambda side: [tensor.int() for tensor in fbgemm_peer.prepare(side)],
         lambda inputs: peer.lookup_and_regroup((inputs[0], inputs[1])),

@@ -1,4 +1,4 @@
-// The GPU kernel's memory bandwidth on a large batch, beside a device-to-device copy. Inputs and
+// Compares the GPU kernel's bandwidth on a large launch with a device-to-device copy. Inputs and
 // outputs stay on the device. Only useful bytes count: rows without padding, ids, and outputs.
 #include <algorithm>
 #include <chrono>
@@ -31,7 +31,7 @@ void Must(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.ToString());
 }
 
-// The median over rounds of ten calls of `enqueue`, in seconds a call.
+// Returns the median seconds per call of `enqueue`, over rounds of ten calls.
 template <typename Enqueue>
 double Time(const Stream& stream, const Enqueue& enqueue) {
   constexpr int kCalls = 10;
@@ -49,11 +49,12 @@ double Time(const Stream& stream, const Enqueue& enqueue) {
 // Fills `table` with copies of `rows`, and returns how many rows it then has.
 size_t Fill(const Stream& stream, const test::TestTable& rows, std::byte* table,
             size_t table_bytes) {
-  std::vector<std::byte> laid(kDistinctRows * DeviceStride(rows.format, kDim));
-  LayRows(rows.view(), kDistinctRows, laid.data());
-  const size_t copies = table_bytes / laid.size();
+  std::vector<std::byte> padded(kDistinctRows * DeviceStride(rows.format, kDim));
+  CopyToDeviceLayout(rows.view(), kDistinctRows, padded.data());
+  const size_t copies = table_bytes / padded.size();
   for (size_t i = 0; i < copies; ++i) {
-    Must(stream.Copy(table + i * laid.size(), laid.data(), laid.size(), cudaMemcpyHostToDevice));
+    Must(stream.Copy(table + i * padded.size(), padded.data(), padded.size(),
+                     cudaMemcpyHostToDevice));
   }
   Must(stream.Wait());
   return copies * kDistinctRows;
@@ -75,12 +76,12 @@ double PoolBytesPerSecond(const Stream& stream, RowFormat format, std::byte* tab
                       &destination,
                       1};
   const Work work{{&task, 1}, pooled};
-  const Footprint footprint = Packer::Measure(work);
-  const Memory packed = AllocatePinned(0, footprint.input_bytes()).value();
-  const Memory inputs = AllocateOnDevice(0, footprint.input_bytes(), "inputs").value();
-  const Memory outputs = AllocateOnDevice(0, footprint.output_bytes, "outputs").value();
+  const LaunchSize size = Packer::Measure(work);
+  const Memory packed = AllocatePinned(0, size.input_bytes()).value();
+  const Memory inputs = AllocateOnDevice(0, size.input_bytes(), "inputs").value();
+  const Memory outputs = AllocateOnDevice(0, size.output_bytes, "outputs").value();
   Packer packer;
-  packer.Begin(footprint, packed.get(), inputs.get(), outputs.get());
+  packer.Begin(size, packed.get(), inputs.get(), outputs.get());
   packer.Add(work);
   Must(stream.Copy(inputs.get(), packed.get(), packer.packed_bytes(), cudaMemcpyHostToDevice));
   const double seconds =

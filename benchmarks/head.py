@@ -1,4 +1,4 @@
-"""Times a whole DLRM, served on loopback, beside quantised TorchRec in this process."""
+"""Times a whole DLRM, served on loopback, against quantised TorchRec in this process."""
 
 import json
 import tempfile

@@ -14,7 +14,7 @@ namespace sparch {
 namespace {
 
 constexpr int32_t kBlockRows = 1024;
-// Enough that their rows do not stay in cache.
+// There are enough requests that their rows do not stay in cache.
 constexpr size_t kBlocks = 200;
 
 double Seconds(const std::string& folder, size_t rows, size_t threads) {

@@ -1,4 +1,4 @@
-// The engine on one table whose rows are the peer's own memory, for kernels.py.
+// Runs the engine on one table whose rows are FBGEMM's own memory, for kernels.py.
 #include <cstdio>
 
 #include "sparch/devices.h"
@@ -36,7 +36,7 @@ struct KernelBench {
 
 extern "C" {
 
-// `folder` describes `rows`, and has one candidate feature, "f". Null on failure.
+// `folder` describes `rows`, and has one candidate feature, "f". Returns null on failure.
 void* KernelOpen(const char* folder, const std::byte* rows) {
   auto engine = Engine::Load(folder, {.executor = std::make_shared<BorrowedRows>(rows)});
   if (engine.ok()) return new KernelBench{*std::move(engine)};
@@ -46,7 +46,7 @@ void* KernelOpen(const char* folder, const std::byte* rows) {
 
 void KernelClose(void* bench) { delete static_cast<KernelBench*>(bench); }
 
-// The whole of Engine::Run. Returns the output, or null on failure.
+// Calls Engine::Run. Returns the output, or null on failure.
 const void* KernelRun(void* handle, int32_t bags, const int32_t* lengths, size_t count,
                       const int64_t* ids) {
   KernelBench& bench = *static_cast<KernelBench*>(handle);

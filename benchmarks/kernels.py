@@ -1,4 +1,4 @@
-"""Times one table at a time beside FBGEMM's CPU table-batched op. See docs/performance.md."""
+"""Times one table at a time against FBGEMM's CPU table-batched op. See docs/performance.md."""
 
 import itertools
 import json
@@ -43,7 +43,7 @@ class Case:
 
 
 def describe_table(folder: Path, name: str, dim: int, rows: torch.Tensor) -> None:
-    """A model folder whose table file is all a hole, since the engine borrows the peer's rows."""
+    """Writes a model folder with a sparse table file, since the engine reads FBGEMM's rows."""
     (folder / "model.pbtxt").write_text(
         f"format_version: 1 tables {{ name: 't' format: {name} dim: {dim} }}"
         "collections { name: 'c' lookups { feature: 'f' table: 't' } }"
@@ -58,7 +58,7 @@ def describe_table(folder: Path, name: str, dim: int, rows: torch.Tensor) -> Non
 def time_length(
     engine: bridge.BorrowedTable, peer: RawLookup, rows: int, length: int, calls: int
 ) -> list[float]:
-    """Nanoseconds a row, for sparch and for the peer."""
+    """Returns the nanoseconds per row, for sparch and for FBGEMM."""
     bags = min(IDS_PER_CALL // length, 2048)
     lengths, offsets = (
         torch.full((bags,), length, dtype=torch.int32),
@@ -91,7 +91,7 @@ def measure(name: str, dim: int, memory: str, folder: Path) -> Iterator[Case]:
     for length in (1, 20, 200):
         # In DRAM, a pass touches more lines than the last-level cache holds.
         calls = 4 if memory == "cache" else 300 if length == 1 else 16
-        if name == "FP8":  # the peer has only a scalar loop for it
+        if name == "FP8":  # FBGEMM has only a scalar loop for it
             calls = max(calls // 8, 1)
         yield Case(name, dim, length, memory, *time_length(engine, peer, count, length, calls))
 

@@ -36,7 +36,7 @@ class Running:
 @contextlib.contextmanager
 def start(log: Path, *command: object) -> Iterator[Running]:
     """Waits until the program's output has a line that ends in its address."""
-    # The tunables are for the peers; sparch runs as it is shipped.
+    # The tunables are for the baselines; sparch runs as it is shipped.
     peer = command[0] == sys.executable
     environment = {k: v for k, v in os.environ.items() if peer or k != "GLIBC_TUNABLES"}
     arguments = [*map(str, command)]

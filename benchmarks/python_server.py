@@ -1,4 +1,4 @@
-"""python_server.py WORKLOAD SCALE: FBGEMM arranged by hand behind grpcio. It prints its address."""
+"""python_server.py WORKLOAD SCALE: serves FBGEMM with grpcio, and prints its address."""
 
 import sys
 import tempfile
@@ -17,7 +17,7 @@ from sparch._protos import message
 
 
 def delimited(field: int, size: int) -> bytes:
-    """What stands before a field's bytes on the wire."""
+    """Returns the tag and length that precede a field's bytes on the wire."""
     start = [field << 3 | 2]
     while size > 127:
         start.append(size & 127 | 128)

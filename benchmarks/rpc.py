@@ -1,4 +1,4 @@
-"""Times the server on loopback beside a bare gRPC call and a Python server."""
+"""Times the server on loopback against a bare gRPC call and a Python server."""
 
 import json
 import subprocess
@@ -37,7 +37,7 @@ def main() -> None:
     times, rates = figures["microseconds"], figures["per_second"]
     figures["ratios"] = {
         "over_transport_floor": times["sparch"] / (times["engine"] + times["bare_call"]),
-        # No rate of the peer's may have kept the bound, on a busy machine.
+        # On a busy machine, the Python server may miss the latency bound at every rate.
         "vs_python_server": rates["sparch"] / rates["python_server"]
         if rates["python_server"]
         else None,

@@ -22,7 +22,7 @@ namespace {
 
 constexpr double kP99Milliseconds = 10;
 constexpr int kConcurrency = 16;
-// As FP32_TOLERANCE in bridge.py.
+// This matches FP32_TOLERANCE in bridge.py.
 constexpr double kTolerance = 400 * 0x1p-19;
 
 // Sends and receives slices, and copies nothing.
@@ -103,7 +103,7 @@ void Main(const std::vector<std::string>& arguments) {
       {[&](size_t i) { Require(engine->Run(traffic.requests()[i], outputs, result)); },
        [&](size_t i) { Require(bare.Call(bytes[i])); },
        [&](size_t i) { Require(ours.Call(bytes[i])); },
-       // Other requests than the last turn's, whose rows the server still has in cache.
+       // Use new requests, because the last round's rows are still in the server's cache.
        [&](size_t i) { Require(shipped.Predict(messages[(i + count / 2) % count], reply)); },
        [&](size_t i) { Require(python.Call(bytes[i])); }},
       count, /*passes=*/2);

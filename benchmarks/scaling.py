@@ -1,4 +1,4 @@
-"""How time follows a request's size and its cores, how fast a model loads, and what it takes."""
+"""Measures how time scales with request size and cores, and a model's load time and memory."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-// scaling_driver FOLDER SCALE: how the engine's time follows a request's size and its cores, and
+// scaling_driver FOLDER SCALE: measures how the engine scales with request size and cores, and
 // how fast it loads. FOLDER holds `ranking` at SCALE. It prints JSON, for scaling.py.
 #include <iostream>
 
@@ -43,7 +43,7 @@ std::string Growth(const std::function<Contender(int)>& grow) {
   return Cat("[", absl::StrJoin(TimeInTurn(contenders, kRequests, 2), ", "), "]");
 }
 
-// `factor` copies of every feature and table. The tables together are as large as the usual ones.
+// Makes `factor` copies of every feature and table, and keeps the total size of the tables.
 Contender WithMoreFeatures(double scale, int factor) {
   const cli::Workload part = cli::MakeWorkload("ranking", scale / factor).value();
   cli::Workload workload{.candidates = part.candidates};
@@ -61,7 +61,7 @@ Contender WithMoreFeatures(double scale, int factor) {
   return Runs(Engine::Load(folder.path()).value(), workload);
 }
 
-// Reading the table file into new memory, then loading the model on one core and on all.
+// Times reading the table file into new memory, and loading the model on one core and on all.
 std::vector<double> LoadTimes(const std::string& folder) {
   const auto read = [&](size_t) {
     const File file = File::Open(Cat(folder, "/", kDefaultTableFile)).value();

@@ -1,4 +1,4 @@
-"""Times `sparch score`, Parquet to Parquet, beside the engine and head alone."""
+"""Times `sparch score`, Parquet to Parquet, against the engine and head alone."""
 
 import contextlib
 import json
@@ -33,10 +33,10 @@ def write_rows(path: Path, group_rows: int, groups: int) -> None:
 
 
 def run(*command: object) -> tuple[float, int]:
-    """Its seconds, and its peak resident MiB."""
+    """Returns the command's seconds and its peak resident MiB."""
     start, peak = time.perf_counter(), 0
     with subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL) as child:
-        # Not from rusage, which counts this process's own pages from before the exec.
+        # rusage is not used, because it counts this process's own pages from before the exec.
         while child.poll() is None:
             with contextlib.suppress(OSError, IndexError):
                 peak = int(
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="small", help="of the DLRM")
     arguments = parser.parse_args()
     rows, threads = 10**5 if arguments.quick else 10**6, len(os.sched_getaffinity(0))
-    # They are for the peers.
+    # The tunables are for the baselines.
     os.environ.pop("GLIBC_TUNABLES", None)
     with tempfile.TemporaryDirectory() as name:
         scratch, model = Path(name), Path(name) / "model"

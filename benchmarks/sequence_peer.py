@@ -11,7 +11,7 @@ from synthetic import Model
 def sequence_peers(
     model: Model, requests: list[dict[str, Side]]
 ) -> dict[str, Callable[[int], list[torch.Tensor]]]:
-    """Each gives the history's rows and the candidates'."""
+    """Each baseline returns the history's rows and the candidates' rows."""
     (table,) = model.sides["candidate"]
     module = make_module([("t", len(table.packed), table.dim, "FP16")], torch.device("cpu"))
     ((stored, _),) = module.split_embedding_weights(split_scale_shifts=False)

@@ -41,7 +41,7 @@ class Soak:
     def __init__(self, scratch: Path) -> None:
         self.scratch, self.version = scratch, 0
         self.counts: collections.Counter[str] = collections.Counter()
-        # By version and sequence.
+        # This is keyed by version and sequence number.
         self.marks: dict[tuple[int, int], int] = {}
         self.swap()
 
@@ -178,7 +178,7 @@ def main() -> None:
     )
     if len(soak.counts) < 4:
         raise SystemExit("some of the traffic never ran")
-    # From the second sixth on, as many versions are loaded as ever. A quick run is too short.
+    # After the first sixth, the number of loaded versions is steady. A quick run is too short.
     for label in () if arguments.quick else ("resident_mib_by_sixth", "open_files_by_sixth"):
         if figures[label][-1] > 1.1 * figures[label][1]:
             raise SystemExit(f"{label} grew by more than a tenth")

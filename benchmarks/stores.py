@@ -1,4 +1,4 @@
-"""A table ten times the memory budget, on SSD beside the same in RAM; and the planner's truth."""
+"""Times a table of ten times the memory budget on SSD against RAM, and checks the planner."""
 
 import json
 import subprocess
@@ -16,7 +16,7 @@ EXPONENTS = 1.05, 1.2, 1.4
 
 
 def planned_bytes(folder: Path, *flags: object) -> int:
-    """What the plan says is in RAM before any request."""
+    """Returns the RAM that the planner predicts before any request."""
     cpu = json.loads(sparch("plan", folder, "--json", *flags))["devices"][0]
     return int(cpu["total_bytes"] - cpu["buffer_bytes"])
 
@@ -40,7 +40,7 @@ def write_mapped(folder: Path, rows: int) -> Path:
 
 
 def measure_plans(folders: dict[str, Path], scratch: Path) -> dict[str, dict[str, int]]:
-    """Each beside the growth of a server over one with a tiny model."""
+    """Compares each prediction with a server's growth over one that has a tiny model."""
 
     def resident(folder: Path) -> int:
         with start_sparch(scratch / "log", "--model", folder) as server:

@@ -46,7 +46,7 @@ void Main(const std::vector<std::string>& arguments) {
   Result result;
   v1::PredictResponse reply;
 
-  // With half as many ids as the table has rows.
+  // Warm up with half as many ids as the table has rows.
   Traffic traffic(workload);
   for (int64_t ids = 0; ids < workload.tables[0].rows / 2; ids += kWarmingCandidates) {
     const Request& request = traffic.Add(kWarmingCandidates);
@@ -54,7 +54,7 @@ void Main(const std::vector<std::string>& arguments) {
     Require(ssd_server.Predict(Message(request), reply));
   }
 
-  // No store sees a request twice, for its rows would then be in the cache.
+  // No store sees a request twice, because its rows would then be in the cache.
   const size_t first = traffic.requests().size();
   std::vector<v1::PredictRequest> messages;
   while (messages.size() <= kRequests + kColdRequests)

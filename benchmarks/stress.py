@@ -18,7 +18,7 @@ from processes import BUILD, Running, sparch, start_sparch
 from sparch import Client
 
 SCALE = 0.1
-# More than the server's queue holds, so that an open loop can overflow it.
+# This is more than the server's queue holds, so that an open loop can overflow it.
 CALLERS, QUEUE = 256, 64
 Figures = dict[str, Any]
 
@@ -71,7 +71,7 @@ def p99(runs: list[Figures]) -> float:
 
 
 def overload(server: Running, traffic: Traffic, seconds: float) -> Figures:
-    """Capacity and overload take turns, so that a busy spell on the machine falls on both."""
+    """Alternates capacity and overload, so that noise on the machine affects both."""
     capacities, runs, memory = [], [], [server.resident_bytes() >> 20]
     for _ in range(4):
         capacities.append(traffic.run(seconds, 8)["per_second"])
@@ -91,7 +91,7 @@ def overload(server: Running, traffic: Traffic, seconds: float) -> Figures:
 def swaps(
     server: Running, traffic: Traffic, repository: Repository, rate: float, count: int
 ) -> Figures:
-    """Runs of two seconds, in turn without swaps and through them."""
+    """Alternates two-second runs without and with version swaps."""
     usual, during = [], []
     with ThreadPoolExecutor(1) as pool:
         for _ in range(count // 5):
@@ -123,7 +123,7 @@ def measure(scratch: Path, workload: str, quick: bool) -> Figures:
         with subprocess.Popen([*map(str, command), workload], **pipes) as process:
             traffic = Traffic(process)
             half = traffic.run(2, 8)["per_second"] / 2
-            # First, since what an overload leaves with malloc could hide a leak.
+            # This goes first, since memory that malloc keeps after an overload could hide a leak.
             baseline, count = server.resident_bytes() >> 20, 10 if quick else 100
             repository.swap(server, count)
             time.sleep(0.5)

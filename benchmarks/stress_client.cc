@@ -21,7 +21,7 @@ namespace {
 constexpr size_t kRequests = 300;
 constexpr std::chrono::milliseconds kDeadline(250);
 
-// The last row of each output, which has columns from every table.
+// Returns the last row of each output, which has columns from every table.
 std::string LastRows(const Result& result) {
   std::string rows;
   for (const Tensor& output : result.outputs) {

@@ -1,4 +1,4 @@
-"""A synthetic model folder, and its tables as the peers need them."""
+"""A synthetic model folder, and its tables as the baselines need them."""
 
 import json
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Model:
 
         metadata = json.loads(sparch("inspect", "--json", self.folder))
         dims = {table["name"]: int(table["dim"]) for table in metadata["tables"]}
-        # By the name of the side's group; a side without features is left out.
+        # This is keyed by group name. A group without features is left out.
         self.sides: dict[str, list[Table]] = {}
         for feature in metadata["features"]:
             (name,) = feature["tables"]

@@ -2,14 +2,14 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-# Short turns, so that a busy spell on a shared machine falls on all contenders alike.
+# The contenders take short turns, so that noise on a shared machine affects them all alike.
 REQUESTS_PER_TURN = 100
 
 
 def time_in_turn(
     contenders: Mapping[str, Callable[[int], object]], requests: int, passes: int
 ) -> dict[str, float]:
-    """Microseconds per request: the median of the turns, after one pass to warm up."""
+    """Returns the median microseconds per request over the turns, after a warm-up pass."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     firsts = range(0, requests, REQUESTS_PER_TURN)
     for first in [*firsts] * (passes + 1):

@@ -17,7 +17,7 @@ inline void Require(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.ToString());
 }
 
-// A driver's main. It has the arguments after the program's name, and throws on failure.
+// Each driver defines this. It gets the arguments after the program's name, and throws on failure.
 inline int RunDriver(int argc, char** argv, void (*run)(const std::vector<std::string>&)) try {
   run({argv + 1, argv + argc});
   return 0;
@@ -41,8 +41,8 @@ inline double Quantile(std::vector<double> values, double fraction) {
 
 inline double Median(std::vector<double> values) { return Quantile(std::move(values), 0.5); }
 
-// The median microseconds of each contender's calls with 0 to `count` - 1, after a pass to warm up.
-// They take short turns, so that a busy spell on a shared machine falls on all alike.
+// Calls each contender with 0 to `count` - 1, after a warm-up, and returns the median microseconds.
+// They take short turns, so that noise on a shared machine affects them all alike.
 inline std::vector<double> TimeInTurn(const std::vector<std::function<void(size_t)>>& contenders,
                                       size_t count, int passes) {
   constexpr size_t kTurn = 50;

@@ -1,4 +1,4 @@
-"""Lookups while 100,000 rows a second are applied, beside the same without updates."""
+"""Times lookups while 100,000 rows a second are updated, against lookups without updates."""
 
 import contextlib
 import json
@@ -50,7 +50,7 @@ def release(files: list[Path], interval: float) -> None:
 
 
 def summarize(runs: dict[str, list[Any]]) -> dict[str, float]:
-    """Medians over the turns; of ratios, between neighbouring turns."""
+    """Returns medians over the turns. Ratios are taken between neighbouring turns."""
     if any(run["runs"][0]["errors"] for each in runs.values() for run in each):
         raise SystemExit(f"some calls failed: {runs}")
 

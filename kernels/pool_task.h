@@ -24,8 +24,8 @@ struct TableView {
   size_t stride = 0;  // bytes from one row to the next; a multiple of the element's size
   uint32_t dim = 0;
   RowFormat format = RowFormat::kFp32;
-  bool gathered = false;  // by a batch, in host memory
-  size_t num_rows = 0;    // 0 if unknown; a gathered table always says
+  bool gathered = false;  // The request fetched these rows into host memory.
+  size_t num_rows = 0;    // This may be 0, for unknown, unless `gathered` is set.
 };
 
 // Columns [column, column + dim) of a row-major output. A kernel writes no other column.

@@ -13,7 +13,7 @@ namespace {
 bool EncodeScaled(std::span<const float> values, RowFormat format, std::byte* out) {
   const size_t bits = ElementBits(format);
   const auto top = static_cast<float>((1 << bits) - 1);
-  // The codes are made against the rounded scale and bias, since those are what a reader gets.
+  // The codes are computed from the rounded scale and bias, because a reader gets those.
   const float bias = Fp16ToFloat(FloatToFp16(std::ranges::min(values)));
   float scale = Fp16ToFloat(FloatToFp16((std::ranges::max(values) - bias) / top));
   if (!std::isfinite(bias) || !std::isfinite(scale)) return false;

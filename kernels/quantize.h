@@ -1,4 +1,4 @@
-// Converting rows between formats, byte for byte as TorchRec and FBGEMM do.
+// Converts rows between formats, with exactly the bytes that TorchRec and FBGEMM produce.
 #pragma once
 
 #include <cstddef>
@@ -8,11 +8,11 @@
 
 namespace sparch {
 
-// `format` is FP32, FP16 or BF16.
+// `format` must be FP32, FP16 or BF16.
 void DecodeFloatRow(RowFormat format, const std::byte* row, std::span<float> out);
 
-// Writes RowBytes(format, values.size()) bytes. False if a value is not finite, or too large for
-// the format; FP8 alone saturates instead, at 240.
+// Writes RowBytes(format, values.size()) bytes. Returns false if a value is not finite, or is too
+// large for the format. FP8 instead saturates at 240.
 bool EncodeRow(std::span<const float> values, RowFormat format, std::byte* out);
 
 }  // namespace sparch

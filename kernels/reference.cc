@@ -46,7 +46,7 @@ Minifloat FloatOf(DataType type) {
   return type == DataType::kFp16 ? kFp16 : kBf16;
 }
 
-// Field `index` of a little-endian array of `bits`-wide fields.
+// Returns element `index` of a little-endian array whose elements are `bits` wide.
 uint32_t Field(const std::byte* data, size_t bits, size_t index) {
   uint64_t value = 0;
   std::memcpy(&value, data + index * bits / 8, (bits + 7) / 8);
@@ -79,8 +79,8 @@ Element Decode(RowFormat format, const std::byte* row, size_t column) {
 std::vector<Value> PoolBag(const TableView& table, const Bags& bags, uint32_t bag, bool mean) {
   const uint32_t begin = BagStart(bags, bag);
   const uint32_t length = BagLength(bags, bag);
-  // No term passes through more roundings than this: the additions, of two terms a row where
-  // there is a bias, then two products and the mean's division.
+  // This bounds the roundings that any term goes through. There is one addition per row, or two
+  // with a bias, then two products and the mean's division.
   const double roundings = (HasScale(table.format) ? 2.0 : 1.0) * length + 3;
   const double divisor = mean ? std::max(length, 1U) : 1;
 

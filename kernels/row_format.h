@@ -19,10 +19,10 @@ enum class RowFormat : uint8_t {
 
 constexpr bool HasScale(RowFormat format) { return format >= RowFormat::kInt8; }
 
-// The formats that training uses, and that are quantised from.
+// Returns true for the formats that training uses, and that can be quantised.
 constexpr bool IsFloat(RowFormat format) { return format <= RowFormat::kBf16; }
 
-// The bytes in front of a row's first element.
+// Returns the size of the scale and bias that precede a row's first element.
 constexpr size_t HeaderBytes(RowFormat format) { return HasScale(format) ? 4 : 0; }
 
 constexpr size_t ElementBits(RowFormat format) {
@@ -47,7 +47,7 @@ constexpr uint32_t ColumnsPerByte(RowFormat format) {
   return ElementBits(format) < 8 ? static_cast<uint32_t>(8 / ElementBits(format)) : 1;
 }
 
-// The size of a row without padding.
+// Returns the size of a row without padding.
 constexpr size_t RowBytes(RowFormat format, size_t dim) {
   return HeaderBytes(format) + (dim * ElementBits(format) + 7) / 8;
 }

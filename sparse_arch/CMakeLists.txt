@@ -54,7 +54,7 @@ sparch_library(sparse_arch
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
   PRIVATE PkgConfig::hiredis PkgConfig::rocksdb PkgConfig::xxhash simdjson::simdjson sparch_reference)
 sparch_optional_source(sparse_arch onnxruntime head/graph_onnx.cc head/graph_absent.cc)
-# Where it has this, it picks the widest instructions at run time.
+# Where xxHash has a dispatcher, it picks the widest instructions at run time.
 include(CheckCXXSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)
 check_cxx_symbol_exists(XXH3_128bits_dispatch xxh_x86dispatch.h SPARCH_XXH_DISPATCH)

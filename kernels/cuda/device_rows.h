@@ -1,5 +1,5 @@
-// How rows lie in device memory: each starts on 16 bytes, so that lanes can load 16 at a time, with
-// its codes first and any scale and bias after them.
+// The layout of rows in device memory. Each row is aligned to 16 bytes, so that lanes can load 16
+// at a time. Its codes come first, and any scale and bias follow them.
 #pragma once
 
 #include <cstddef>
@@ -25,8 +25,8 @@ constexpr size_t DeviceStride(RowFormat format, size_t dim) {
   return RoundUp(HeaderOffset(format, dim) + HeaderBytes(format), kLoadBytes);
 }
 
-// Writes the first `count` rows of `table`, which is in host memory, to `out` in that layout.
-inline void LayRows(const TableView& table, size_t count, std::byte* out) {
+// Writes the first `count` rows of `table`, which is in host memory, to `out` in this layout.
+inline void CopyToDeviceLayout(const TableView& table, size_t count, std::byte* out) {
   const size_t header = HeaderBytes(table.format);
   const size_t codes = CodeBytes(table.format, table.dim);
   const size_t header_offset = HeaderOffset(table.format, table.dim);

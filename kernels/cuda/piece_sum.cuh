@@ -1,4 +1,4 @@
-// One lane's work: the fp32 sum of one piece of some rows.
+// One lane computes the fp32 sum of one piece, which is a few adjacent columns, over some rows.
 #pragma once
 
 #include "kernels/cuda/access.cuh"
@@ -7,7 +7,7 @@
 
 namespace sparch::cuda {
 
-// Ids begin, begin + step, ... below end.
+// The ids at positions begin, begin + step, and so on, below end.
 struct IdRange {
   uint32_t begin;
   uint32_t end;
@@ -50,7 +50,7 @@ class PieceSum {
     }
   }
 
-  // Columns past the table's last hold nothing of use.
+  // Entries past the table's last column are meaningless.
   float sums[kColumns] = {};
 
  private:
@@ -63,14 +63,14 @@ class PieceSum {
     return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
   }
 
-  // Selects, because indexing by a variable would move the load out of registers.
+  // This uses conditionals, because indexing by a variable would move `load` out of registers.
   __device__ __forceinline__ static uint32_t Word(const uint4& load, uint32_t index) {
     const uint32_t low = index % 2 == 0 ? load.x : load.y;
     const uint32_t high = index % 2 == 0 ? load.z : load.w;
     return index < 2 ? low : high;
   }
 
-  // The element in the lowest bits of `bits`, without scale and bias.
+  // Returns the element in the lowest bits of `bits`, without scale and bias.
   __device__ __forceinline__ static float Decode(uint32_t bits) {
     if constexpr (kFormat == RowFormat::kFp32) {
       return __uint_as_float(bits);
@@ -81,7 +81,7 @@ class PieceSum {
     } else if constexpr (kFormat == RowFormat::kFp8) {
       return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120F;
     } else {
-      // 2^23 + code is exact, and two cheap operations where a conversion is a slow one.
+      // 2^23 + code is exact in fp32, and these two operations are faster than a conversion.
       return __uint_as_float(0x4B000000 | (bits & ((1U << kBits) - 1))) - 0x1p23F;
     }
   }

@@ -1,5 +1,5 @@
-// A block pools its tile into shared memory, in code made for the row format, and then stores it
-// at every destination, a column per thread. No two blocks write the same byte.
+// A block pools its tile into shared memory, with code specialised for the row format. Then each
+// thread stores one column at every destination. No two blocks write the same byte.
 #include "kernels/cuda/pool.h"
 
 #include "kernels/cuda/access.cuh"
@@ -10,7 +10,7 @@ namespace {
 
 constexpr uint32_t kBlockWarps = kBlockThreads / kWarpThreads;
 
-// A piece per thread. The odd width keeps a warp's writes in different banks.
+// This holds one piece per thread. The odd width keeps a warp's writes in different banks.
 using Staged = float[kBlockThreads][kMaxPieceColumns + 1];
 
 template <RowFormat kFormat>
@@ -20,7 +20,7 @@ __device__ __forceinline__ void SumPiece(const PoolTask& task, const Tile& tile,
   const uint32_t piece = tile.first_piece + (threadIdx.x & (lanes - 1));
   if (piece * PieceColumns(kFormat) >= task.table.dim) ids.end = 0;
   PieceSum<kFormat> sum(task, piece, ids);
-  // The groups of a warp that share a long bag add up in a fixed tree.
+  // Within a warp, the groups that share a long bag are reduced in a fixed order.
 #pragma unroll 1
   for (uint32_t distance = lanes; tile.split && distance < kWarpThreads; distance *= 2) {
 #pragma unroll
@@ -69,8 +69,8 @@ class Column {
     lane_ = in_tile / piece_columns;
     in_piece_ = in_tile % piece_columns;
     column_ = tile.first_piece * piece_columns + in_tile;
-    turn_ = threadIdx.x / width;
-    turns_ = kBlockThreads / width;
+    first_row_ = threadIdx.x / width;
+    row_step_ = kBlockThreads / width;
   }
 
   __device__ __forceinline__ void Store() const {
@@ -78,17 +78,17 @@ class Column {
     const uint32_t num_plain = task_.num_destinations - task_.num_repeated;
     for (uint32_t d = 0; d < num_plain; ++d) {
       const Destination to = LoadStruct(task_.destinations + d);
-      for (uint32_t b = turn_; b < tile_.num_bags; b += turns_)
+      for (uint32_t b = first_row_; b < tile_.num_bags; b += row_step_)
         StoreAt(to, tile_.first_bag + b, Result(b));
     }
     for (uint32_t b = 0; task_.num_repeated > 0 && b < tile_.num_bags; ++b) {
-      const uint32_t begin = __ldg(task_.repeats + tile_.first_bag + b) + turn_;
+      const uint32_t begin = __ldg(task_.repeats + tile_.first_bag + b) + first_row_;
       const uint32_t end = __ldg(task_.repeats + tile_.first_bag + b + 1);
       if (begin >= end) continue;
       const float value = Result(b);
       for (uint32_t d = num_plain; d < task_.num_destinations; ++d) {
         const Destination to = LoadStruct(task_.destinations + d);
-        for (uint32_t row = begin; row < end; row += turns_) StoreAt(to, row, value);
+        for (uint32_t row = begin; row < end; row += row_step_) StoreAt(to, row, value);
       }
     }
   }
@@ -100,7 +100,7 @@ class Column {
                  value);
   }
 
-  // Of the tile's bag number `b`.
+  // Returns this column of the tile's bag `b`.
   __device__ __forceinline__ float Result(uint32_t b) const {
     float sum = staged_[(b << tile_.lanes_log2) + lane_][in_piece_];
     if (tile_.split) {
@@ -120,11 +120,11 @@ class Column {
   uint32_t lane_;
   uint32_t in_piece_;
   uint32_t column_;
-  uint32_t turn_;
-  uint32_t turns_;
+  uint32_t first_row_;
+  uint32_t row_step_;
 };
 
-// Three blocks on a multiprocessor allow 80 registers a thread.
+// With three blocks per multiprocessor, each thread may use 80 registers.
 __global__ void __launch_bounds__(kBlockThreads, 3)
     PoolKernel(const PoolTask* tasks, const Tile* tiles) {
   __shared__ Staged staged;

@@ -1,4 +1,4 @@
-// The GPU's pooling kernel: one launch for all tables, formats, dims and destinations.
+// The GPU's pooling kernel. One launch covers all tables, formats, dims and destinations.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,8 +10,8 @@
 
 namespace sparch::cuda {
 
-// All of it, and all that the tasks point at, is in device memory. Tables are laid out as in
-// device_rows.h, and need no slack.
+// The tasks, the tiles and everything that they point to are in device memory. Tables are laid out
+// as in device_rows.h, and need no kTableSlack.
 struct Launch {
   const PoolTask* tasks = nullptr;
   const Tile* tiles = nullptr;

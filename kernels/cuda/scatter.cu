@@ -5,7 +5,7 @@ namespace {
 
 constexpr unsigned kScatterThreads = 256;
 
-// A thread copies 16 bytes.
+// Each thread copies 16 bytes.
 __global__ void ScatterKernel(Scatter scatter) {
   const size_t at = (size_t{blockIdx.x} * kScatterThreads + threadIdx.x) * sizeof(uint4);
   const size_t index = at / scatter.stride;

@@ -8,7 +8,7 @@
 
 namespace sparch::cuda {
 
-// All in device memory. Both `values` and `table` are laid out as in device_rows.h.
+// All pointers are to device memory. `values` and `table` are laid out as in device_rows.h.
 struct Scatter {
   const std::byte* values = nullptr;
   const int64_t* rows = nullptr;  // distinct

@@ -10,8 +10,8 @@
 namespace sparch {
 namespace {
 
-// Bytes read and written per share: a few hundred microseconds. That is enough to pay for waking
-// a helper, and little enough to notice a cancellation soon.
+// A large request is split into shares that each read and write about this many bytes. A share is
+// long enough to be worth waking a thread, and short enough to notice a cancellation soon.
 constexpr uint64_t kShareBytes = uint64_t{4} << 20;
 
 uint32_t CountShares(const Work& work) {
@@ -36,7 +36,7 @@ class CpuExecutor final : public Executor {
 
     TableReader reader(file);
     std::vector<absl::Status> blocks(reader.blocks());
-    // Threads of its own, which have the caller's priority and never hold up a request.
+    // Loading uses separate threads, which inherit the caller's priority and never delay a request.
     const int threads = file.reading().threads > 0 ? file.reading().threads : cores_;
     ThreadTeam readers(static_cast<int>(std::min<size_t>(threads, blocks.size() / 4 + 1)));
     readers.For(static_cast<uint32_t>(blocks.size()), [&](uint32_t b) {

@@ -11,12 +11,13 @@
 
 namespace sparch {
 
-// One executor's part of a batch. All pointers but the rows of its own tables are to host memory.
+// One executor's part of a request. Every pointer is to host memory, except those to the rows of
+// tables that this executor loaded.
 struct Work {
-  std::span<const PoolTask> tasks;  // at least one, each with at least one bag
-  // Every destination lies in here.
+  std::span<const PoolTask> tasks;  // Not empty, and each task has at least one bag.
+  // The buffer that contains every task's destinations.
   std::span<std::byte> outputs;
-  // If so, the executor may write all of `outputs`; otherwise only its destinations' columns.
+  // If true, the executor may write all of `outputs`. If false, it may write only its own columns.
   bool sole_writer = true;
 };
 
@@ -27,29 +28,28 @@ class Executor {
 
   virtual ~Executor() = default;
 
-  // Asked before a model's first Load, so that one that cannot fit fails at once, with its whole
-  // size.
+  // Called before a model's first Load, so that a model that is too large fails at once.
   virtual absl::Status CheckRoom(std::span<const TableInfo> /*tables*/) { return absl::OkStatus(); }
 
-  // For the planner. RAM has a budget instead.
+  // Returns the memory that the planner may fill. The CPU has no limit here, as RAM has a budget.
   virtual absl::StatusOr<size_t> FreeBytes() { return SIZE_MAX; }
 
-  // If so, Pool returns before the work is done, and a batch starts it before the others.
+  // Returns true if Pool is asynchronous. A request starts such executors before the others.
   virtual bool works_apart() const { return false; }
 
   // Reads the rows into this device's memory. The table may outlive the executor.
   virtual absl::StatusOr<Table> Load(const TableFile& file) = 0;
 
-  // Gets ready to replace some distinct `rows` of one of its tables with `values`, which are in
-  // host memory. The result does that, and is called while no work reads the table. The arguments
-  // and the executor outlive it.
+  // Prepares to replace the distinct `rows` of `table` with `values`, which are in host memory.
+  // Call the returned function to write them, while no request reads the table. The arguments and
+  // the executor must outlive that function.
   virtual absl::StatusOr<Write> StageRows(const Table& /*table*/, std::span<const int64_t> /*rows*/,
                                           const TableView& /*values*/) {
     return absl::UnimplementedError("this executor's tables cannot be updated");
   }
 
-  // Calls `done` once the outputs are written, or will never be touched again. `work` and
-  // `context` stay valid until then.
+  // Calls `done` once the outputs are written or, after a failure, will not be touched again.
+  // `work` and `context` must stay valid until then.
   virtual void Pool(const Work& work, const Context& context, Done done) = 0;
 };
 

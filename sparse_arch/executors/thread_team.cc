@@ -5,7 +5,7 @@
 namespace sparch {
 
 ThreadTeam::ThreadTeam(int cores) : cores_(cores) {
-  for (int i = 1; i < cores; ++i) helpers_.emplace_back([this] { Help(); });
+  for (int i = 1; i < cores; ++i) helpers_.emplace_back([this] { RunHelper(); });
 }
 
 ThreadTeam::~ThreadTeam() {
@@ -21,7 +21,7 @@ void ThreadTeam::For(uint32_t count, absl::FunctionRef<void(uint32_t)> body) {
   } else {
     Loop loop{body, count};
     MutexLock lock(mutex_);
-    open_.push_back(&loop);
+    pending_.push_back(&loop);
     for (uint32_t i = std::min(count - 1, static_cast<uint32_t>(idle)); i > 0; --i) {
       work_.notify_one();
     }
@@ -31,14 +31,14 @@ void ThreadTeam::For(uint32_t count, absl::FunctionRef<void(uint32_t)> body) {
   --busy_;
 }
 
-void ThreadTeam::Help() {
+void ThreadTeam::RunHelper() {
   MutexLock lock(mutex_);
   while (!stopping_) {
-    if (open_.empty() || busy_ >= cores_) {
+    if (pending_.empty() || busy_ >= cores_) {
       lock.Wait(work_);
       continue;
     }
-    Loop& loop = *open_.front();
+    Loop& loop = *pending_.front();
     ++busy_;
     ++loop.helpers;
     RunNext(loop, lock);
@@ -48,9 +48,9 @@ void ThreadTeam::Help() {
 }
 
 void ThreadTeam::RunNext(Loop& loop, MutexLock& lock) {
-  const uint32_t round = loop.next++;
-  if (loop.next == loop.count) std::erase(open_, &loop);
-  lock.Without([&] { loop.body(round); });
+  const uint32_t iteration = loop.next++;
+  if (loop.next == loop.count) std::erase(pending_, &loop);
+  lock.Without([&] { loop.body(iteration); });
 }
 
 }  // namespace sparch

@@ -11,14 +11,14 @@
 
 namespace sparch {
 
-// Lends idle cores to a loop. Callers and helpers together use at most the team's cores, so under
-// load each caller runs its own loop with no hand-off. Thread-safe.
+// Runs parallel loops on idle cores. Callers and helper threads together use at most `cores`, so
+// under load each caller runs its whole loop itself. Thread-safe.
 class ThreadTeam {
  public:
   explicit ThreadTeam(int cores);
   ~ThreadTeam();
 
-  // Calls body(0) to body(count - 1), some perhaps on other threads, and waits for all of them.
+  // Calls body(0) to body(count - 1), possibly on several threads, and waits for all of them.
   void For(uint32_t count, absl::FunctionRef<void(uint32_t)> body);
 
  private:
@@ -29,16 +29,16 @@ class ThreadTeam {
     int helpers = 0;
   };
 
-  void Help();
-  // Runs the next round of `loop`, which has one left. The lock is dropped meanwhile.
+  void RunHelper();
+  // Runs the next iteration of `loop`, which must have one left. It releases the lock meanwhile.
   void RunNext(Loop& loop, MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int cores_;
-  std::atomic<int> busy_ = 0;  // callers, and helpers that are in a round
+  std::atomic<int> busy_ = 0;  // Counts callers, and helpers that are running an iteration.
   Mutex mutex_;
   std::condition_variable work_;
   std::condition_variable helper_left_;
-  std::vector<Loop*> open_ ABSL_GUARDED_BY(mutex_);  // loops with rounds left
+  std::vector<Loop*> pending_ ABSL_GUARDED_BY(mutex_);  // These have iterations left.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::jthread> helpers_;
 };

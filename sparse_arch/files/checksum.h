@@ -11,12 +11,12 @@
 
 namespace sparch {
 
-// A block is as many whole rows as fit in 1 MiB, and at least one.
+// Returns the rows in a block, which is as many as fit in 1 MiB, and at least one.
 constexpr size_t BlockRows(size_t row_bytes) {
   return std::max<size_t>((size_t{1} << 20) / std::max<size_t>(row_bytes, 1), 1);
 }
 
-// 32 hexadecimal digits.
+// Returns the XXH3-128 of `bytes` as 32 hexadecimal digits.
 std::string HashOf(std::span<const std::byte> bytes);
 
 class Checksum {
@@ -27,7 +27,7 @@ class Checksum {
   size_t blocks() const { return digests_.size(); }
   // Different blocks may be added from different threads.
   void Add(size_t block, std::span<const std::byte> bytes);
-  // Once all are added.
+  // Call this after every block has been added.
   std::string Finish() const { return HashOf(std::as_bytes(std::span(digests_))); }
 
  private:

@@ -23,7 +23,7 @@ class FirstError final : public google::protobuf::io::ErrorCollector {
   absl::Status status;
 };
 
-// The text format takes any integer for an enum.
+// Protobuf's text format accepts any integer for an enum.
 absl::Status CheckEnums(const v1::ModelConfig& config) {
   if (!v1::DuplicateKeys_IsValid(config.duplicate_keys())) return Invalid("unknown duplicate_keys");
   for (const v1::TableConfig& table : config.tables()) {
@@ -52,7 +52,7 @@ absl::Status CheckEnums(const v1::ModelConfig& config) {
 }  // namespace
 
 absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
-  // With only carriage returns, the first comment would swallow the rest of the file.
+  // If lines end in a bare carriage return, the first comment would swallow the rest of the file.
   std::string lines = text;
   for (size_t i = 0; i < lines.size(); ++i) {
     if (lines[i] == '\r' && lines[i + 1] != '\n') lines[i] = '\n';
@@ -62,7 +62,7 @@ absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
   parser.RecordErrorsTo(&error);
   v1::ModelConfig config;
   const bool parsed = parser.ParseFromString(lines, &config);
-  // Before any syntax error, because a later format may well have fields that this one lacks.
+  // This comes before syntax errors, because a newer format may have fields that this one lacks.
   if (config.format_version() > kFormatVersion) {
     return Invalid("format_version ", config.format_version(),
                    " needs a newer sparch; this one reads ", kFormatVersion);
@@ -78,7 +78,7 @@ absl::Status WriteConfig(const std::string& folder, const v1::ModelConfig& confi
   v1::ModelConfig rest = config;
   rest.clear_format_version();
   google::protobuf::TextFormat::PrintToString(rest, &text);
-  // Last, so that a file which is half copied never passes for a whole one.
+  // The version goes last, so that a partly copied file is never accepted.
   text += Cat("format_version: ", config.format_version(), "\n");
   return WriteText(Cat(folder, "/", kConfigFile), text);
 }

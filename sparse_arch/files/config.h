@@ -1,4 +1,4 @@
-// Reading and writing model.pbtxt.
+// Reads and writes model.pbtxt.
 #pragma once
 
 #include <string_view>
@@ -12,10 +12,10 @@ namespace sparch {
 inline constexpr std::string_view kConfigFile = "model.pbtxt";
 inline constexpr std::string_view kDefaultTableFile = "tables.safetensors";
 
-// Checks the syntax, the format's version and that every enum is known. Schema checks the meaning.
+// Checks the syntax, the format version and the enums. CompileSchema checks the meaning.
 absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text);
 
-// Writes a new model.pbtxt in `folder`.
+// Creates model.pbtxt in `folder`.
 absl::Status WriteConfig(const std::string& folder, const v1::ModelConfig& config);
 
 }  // namespace sparch

@@ -19,9 +19,9 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "files and messages are little-endian");
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // as in the format's own reader
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The safetensors library has the same limit.
 
-// Nothing for types that no table can have, whose size is then taken on trust.
+// Returns nullopt for a dtype that no table can have. The size of such a tensor is not checked.
 std::optional<uint64_t> ElementBytes(std::string_view dtype) {
   if (dtype == "F64" || dtype == "I64" || dtype == "U64") return 8;
   if (dtype == "F32" || dtype == "I32" || dtype == "U32") return 4;
@@ -52,7 +52,7 @@ absl::StatusOr<std::vector<uint64_t>> Numbers(simdjson::dom::element entry, cons
   return numbers;
 }
 
-// The offset is from the end of the header.
+// The returned offset is relative to the end of the header.
 absl::StatusOr<StoredTensor> ParseEntry(simdjson::dom::element entry) {
   std::string_view dtype;
   if (entry["dtype"].get(dtype) != simdjson::SUCCESS) return Invalid("it has no \"dtype\"");
@@ -73,7 +73,7 @@ absl::StatusOr<StoredTensor> ParseEntry(simdjson::dom::element entry) {
   return StoredTensor{std::string(dtype), *shape, range->front(), bytes};
 }
 
-// The format allows only strings.
+// The format allows only string values, so others are ignored.
 TensorMetadata ParseMetadata(simdjson::dom::element entry) {
   TensorMetadata metadata;
   simdjson::dom::object fields;
@@ -107,7 +107,7 @@ absl::StatusOr<TensorIndex> ParseHeader(const simdjson::padded_string& header,
   return index;
 }
 
-absl::Status CheckTiling(const TensorIndex& index, uint64_t data_bytes) {
+absl::Status CheckContiguous(const TensorIndex& index, uint64_t data_bytes) {
   std::vector<const TensorIndex::value_type*> in_order;
   for (const auto& entry : index) in_order.push_back(&entry);
   std::ranges::sort(in_order, {}, [](const auto* entry) {
@@ -126,7 +126,7 @@ absl::Status CheckTiling(const TensorIndex& index, uint64_t data_bytes) {
                      " bytes past the end of the file");
     }
   }
-  if (end != data_bytes) return Invalid(data_bytes - end, " stray bytes follow the last tensor");
+  if (end != data_bytes) return Invalid(data_bytes - end, " extra bytes follow the last tensor");
   return absl::OkStatus();
 }
 
@@ -156,14 +156,12 @@ absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file, TensorMetadata* me
   const absl::StatusOr<uint64_t> size = ReadHeaderSize(file);
   if (!size.ok()) return size.status();
   simdjson::padded_string header(*size);
-  if (auto status = file.ReadAt(8, std::as_writable_bytes(std::span(header.data(), *size)));
-      !status.ok()) {
-    return status;
-  }
+  const std::span bytes = std::as_writable_bytes(std::span(header.data(), *size));
+  if (auto status = file.ReadAt(8, bytes); !status.ok()) return status;
   absl::StatusOr<TensorIndex> index = ParseHeader(header, metadata);
   if (!index.ok()) return At(index.status(), file.path());
   const uint64_t data_start = 8 + *size;
-  if (auto status = CheckTiling(*index, file.size() - data_start); !status.ok()) {
+  if (auto status = CheckContiguous(*index, file.size() - data_start); !status.ok()) {
     return At(status, file.path());
   }
   for (auto& [name, tensor] : *index) tensor.offset += data_start;

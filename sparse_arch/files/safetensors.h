@@ -26,18 +26,18 @@ using TensorIndex = std::map<std::string, StoredTensor>;
 
 using TensorMetadata = std::map<std::string, std::string>;
 
-// Reads the header, and checks that its tensors tile the rest of the file exactly.
+// Reads the header, and checks that its tensors cover the rest of the file without gap or overlap.
 absl::StatusOr<TensorIndex> ReadTensorIndex(const File& file, TensorMetadata* metadata = nullptr);
 
 struct TensorToWrite {
   std::string name;
   std::string dtype;
-  std::vector<uint64_t> shape;  // rows first
+  std::vector<uint64_t> shape;  // The first dimension is the rows.
   // Fills `out` with whole rows from `first_row` on. It is called in row order.
   std::function<absl::Status(uint64_t first_row, std::span<std::byte> out)> fill;
 };
 
-// Of `bytes`, which must last until it is written.
+// Describes a tensor that is already in memory. `bytes` must stay valid until it is written.
 TensorToWrite WholeTensor(std::string name, std::string dtype, std::vector<uint64_t> shape,
                           std::span<const std::byte> bytes);
 
@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<std::string>> WriteSafetensors(const std::string& pat
                                                           std::span<const TensorToWrite> tensors,
                                                           const TensorMetadata& metadata = {});
 
-// The dtype that holds rows of `format`: its own, or "U8" for the packed formats.
+// Returns the dtype that stores rows of `format`, which is "U8" for the packed formats.
 std::string_view DtypeOf(RowFormat format);
 
 }  // namespace sparch

@@ -16,17 +16,13 @@ absl::StatusOr<RowFormat> FormatOf(const v1::TableConfig& config, const StoredTe
     if (!stated || !config.has_dim()) return Invalid("a uint8 tensor needs \"format\" and \"dim\"");
     return FromProto(config.format());
   }
-  const std::map<std::string, v1::RowFormat> floats = {
-      {"F32", v1::FP32}, {"F16", v1::FP16}, {"BF16", v1::BF16}};
-  const auto own = floats.find(tensor.dtype);
-  if (own == floats.end()) {
-    return Invalid("its tensor's dtype is ", Quote(tensor.dtype), ", not F32, F16, BF16 or U8");
-  }
-  if (stated && config.format() != own->second) {
+  for (const v1::RowFormat format : {v1::FP32, v1::FP16, v1::BF16}) {
+    if (tensor.dtype != DtypeOf(FromProto(format))) continue;
+    if (!stated || config.format() == format) return FromProto(format);
     return Invalid("its format is ", v1::RowFormat_Name(config.format()),
                    ", but its tensor's dtype is ", tensor.dtype);
   }
-  return FromProto(own->second);
+  return Invalid("its tensor's dtype is ", Quote(tensor.dtype), ", not F32, F16, BF16 or U8");
 }
 
 absl::StatusOr<TableInfo> DescribeRows(const v1::TableConfig& config, const StoredTensor& tensor) {
@@ -48,12 +44,9 @@ absl::StatusOr<TableInfo> DescribeRows(const v1::TableConfig& config, const Stor
   if (stride * 8 % ElementBits(*format) != 0) {
     return Invalid("rows of ", stride, " bytes do not hold whole ", format_name, " elements");
   }
-  return TableInfo{config.name(),
-                   *format,
-                   static_cast<int64_t>(tensor.shape[0]),
-                   static_cast<uint32_t>(dim),
-                   stride,
-                   FromProto(config.out_of_range())};
+  const auto rows = static_cast<int64_t>(tensor.shape[0]);
+  const OutOfRange out_of_range = FromProto(config.out_of_range());
+  return TableInfo{config.name(), *format, rows, static_cast<uint32_t>(dim), stride, out_of_range};
 }
 
 template <typename Config>
@@ -72,14 +65,14 @@ absl::StatusOr<StoredTensor> TensorOfStore(const v1::StoreConfig& store) {
       (store.folder().empty() && store.redis().empty()) || store.row_bytes() > UINT32_MAX ||
       __builtin_mul_overflow(rows, store.row_bytes(), &bytes) || bytes > kMaxTableBytes ||
       store.index_bytes() > kMaxTableBytes) {
-    return Invalid("its store is not as `sparch import` writes it");
+    return Invalid("its \"store\" entry is incomplete or invalid; `sparch import` writes it");
   }
   return StoredTensor{"U8", {rows, store.row_bytes()}, 0, bytes};
 }
 
 absl::Status CheckShards(const v1::TableConfig& config, const TableInfo& table) {
   if (config.shards_size() > 0 && (config.placement() != v1::AUTO || config.has_gpu()))
-    return Invalid("with shards, each of them takes the placement and the gpu");
+    return Invalid("it has shards, so set \"placement\" and \"gpu\" on each shard instead");
   uint64_t columns = 0;
   for (const v1::ColumnShard& shard : config.shards()) {
     if (shard.columns() == 0) return Invalid("a shard has no columns");
@@ -101,7 +94,7 @@ absl::Status CheckShards(const v1::TableConfig& config, const TableInfo& table) 
           home.kind == Home::kSsd ? "on SSD" : "in Redis");
     }
   }
-  if (config.cache_bytes() > kMaxTableBytes) return Invalid("its cache_bytes are too many");
+  if (config.cache_bytes() > kMaxTableBytes) return Invalid("cache_bytes is too large");
   return absl::OkStatus();
 }
 
@@ -149,7 +142,7 @@ absl::StatusOr<TableInfo> DescribeTable(const v1::TableConfig& config, const Sto
     return Invalid("its store and its tensor have different shapes");
   table->keyed_by_id = store.keyed_by_id();
   if (table->keyed_by_id && (tensor != nullptr || config.id_map().has_ids()))
-    return Invalid("its store is keyed by id, so all of it must be placed there");
+    return Invalid("its store is keyed by id, so every shard must be placed in the store");
   table->has_id_map = config.has_id_map() || table->keyed_by_id;
   if (config.id_map().has_unknown_row()) {
     const int64_t row = table->unknown_row.emplace(config.id_map().unknown_row());

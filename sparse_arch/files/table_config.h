@@ -1,4 +1,4 @@
-// What a table's entry in the config means.
+// Interprets a table's entry in the model config.
 #pragma once
 
 #include <vector>
@@ -12,19 +12,18 @@ namespace sparch {
 
 inline constexpr uint32_t kStoreFormatVersion = 1;
 
-// A column shard as the config asks for it.
 struct WantedShard {
   Columns columns;
   Home home;
 };
 
-// At least one, in column order.
+// Returns the column shards in order. A table that is not sharded has one.
 std::vector<WantedShard> WantedShards(const v1::TableConfig& config, uint32_t dim);
 
-// False if all of its rows have been imported into stores.
+// Returns false if the table was imported and every shard is in a store.
 bool HasTensor(const v1::TableConfig& config);
 
-// Checks the entry against itself, and against its tensor, which is null if it has none.
+// Validates the entry, and checks that it matches `tensor`, which is null if !HasTensor(config).
 absl::StatusOr<TableInfo> DescribeTable(const v1::TableConfig& config, const StoredTensor* tensor);
 
 }  // namespace sparch

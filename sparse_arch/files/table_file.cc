@@ -20,12 +20,12 @@ absl::Status TableFile::ReadRows(int64_t first_row, std::span<std::byte> out) co
 }
 
 absl::Status TableFile::Read(uint64_t first_row, std::span<std::byte> out,
-                             absl::FunctionRef<void(std::span<const std::byte>)> see) const {
+                             absl::FunctionRef<void(std::span<const std::byte>)> on_rows) const {
   const size_t count = out.size() / info_.stride;
   std::vector<std::byte> whole(part_ ? count * stored_stride_ : 0);
   const std::span<std::byte> stored = part_ ? whole : out;
   if (auto status = ReadStored(first_row, stored); !status.ok()) return status;
-  see(stored);
+  on_rows(stored);
   for (size_t r = 0; part_ && r < count; ++r)
     part_->Copy(&whole[r * stored_stride_], &out[r * info_.stride]);
   return absl::OkStatus();

@@ -19,11 +19,11 @@ namespace sparch {
 // A table's rows in an open file. A one-dimensional tensor is a table of dim 1. Thread-safe.
 class TableFile {
  public:
-  // How a TableReader goes about its work.
+  // Options for a TableReader of this file.
   struct Reading {
-    // The most threads to read with; 0 leaves it to the executor.
+    // The maximum number of threads that read. With 0, the executor chooses.
     int threads = 0;
-    // Told the size of each block before it is read, on any thread. An error ends the reading.
+    // Called on any thread with the size of each block before it is read. An error stops the read.
     std::function<absl::Status(size_t bytes)> on_block;
   };
 
@@ -37,36 +37,36 @@ class TableFile {
 
   const TableInfo& info() const { return info_; }
   bool has_rows() const { return file_ != nullptr; }
-  // What is loaded of some columns. Its checksum is still that of the whole rows.
+  // Returns a view of some columns. Its checksum still covers the whole rows.
   TableFile Slice(Columns columns) const;
-  // As the config states it, or empty.
+  // Returns the checksum that the config states, which may be empty.
   const std::string& checksum() const { return checksum_; }
   const Reading& reading() const { return reading_; }
   void set_reading(Reading reading) { reading_ = std::move(reading); }
 
-  // Fills `out`, a whole number of strides, with rows from `first_row` on. Fails on a scale or a
-  // bias that is not finite.
+  // Fills `out`, whose size is a multiple of the stride, with the rows from `first_row` on. Fails
+  // if a scale or a bias is not finite.
   absl::Status ReadRows(int64_t first_row, std::span<std::byte> out) const;
 
  private:
   friend class TableReader;
 
-  // Whole rows.
+  // Reads whole rows, even if this is a slice.
   absl::Status ReadStored(uint64_t first_row, std::span<std::byte> out) const;
-  // As ReadRows, and it shows the whole rows to `see`.
+  // Does what ReadRows does, and passes the whole stored rows to `on_rows`.
   absl::Status Read(uint64_t first_row, std::span<std::byte> out,
-                    absl::FunctionRef<void(std::span<const std::byte>)> see) const;
+                    absl::FunctionRef<void(std::span<const std::byte>)> on_rows) const;
 
   TableInfo info_;
   size_t stored_stride_;
-  std::optional<RowPart> part_;  // of a slice
+  std::optional<RowPart> part_;  // Set if this is a slice.
   std::shared_ptr<const File> file_;
   uint64_t offset_;
   std::string checksum_;
   Reading reading_;
 };
 
-// Reads a whole table in blocks, and checks its checksum.
+// Reads a whole table in blocks, and verifies its checksum.
 class TableReader {
  public:
   struct Block {
@@ -80,9 +80,9 @@ class TableReader {
   size_t blocks() const { return checksum_.blocks(); }
   Block block(size_t index) const;
 
-  // `out` has room for the block. Different blocks may be read from different threads.
+  // `out` must have room for the block. Different blocks may be read from different threads.
   absl::Status Read(size_t index, std::byte* out);
-  // These two once all are read.
+  // Call these two after every block has been read. Finish fails if the checksum is wrong.
   absl::Status Finish() const;
   std::string checksum() const { return checksum_.Finish(); }
 
@@ -91,13 +91,13 @@ class TableReader {
   Checksum checksum_;
 };
 
-// Reads and checks a table without keeping it, and returns the checksum that it has.
+// Reads and verifies a table without keeping it, and returns its actual checksum.
 absl::StatusOr<std::string> ReadChecksum(const TableFile& file);
 
-// Reads and checks a whole table. `out` has room for it.
+// Reads and verifies a whole table. `out` must have room for it.
 absl::Status ReadWhole(const TableFile& file, std::byte* out);
 
-// A one-dimensional tensor of T.
+// Reads and verifies a one-dimensional tensor of T.
 template <typename T>
 absl::StatusOr<std::vector<T>> ReadVector(const TableFile& file) {
   std::vector<T> values(static_cast<size_t>(file.info().rows));

@@ -43,11 +43,9 @@ absl::StatusOr<std::string> PathInside(const std::string& folder, std::string_vi
 absl::StatusOr<TableFile> TensorFinder::Find(const v1::TableConfig& config) {
   const std::string& name = config.tensor().empty() ? config.name() : config.tensor();
   const absl::StatusOr<Found> found = HasTensor(config) ? Locate(config.file(), name) : Found();
-  if (!found.ok()) {
-    return config.has_store()
-               ? At(found.status(), "it was imported, so its rows are only in its store")
-               : found.status();
-  }
+  if (!found.ok() && config.has_store())
+    return At(found.status(), "it was imported, so its rows are only in its store");
+  if (!found.ok()) return found.status();
   absl::StatusOr<TableInfo> info = DescribeTable(config, found->tensor);
   if (!info.ok()) return info.status();
   const uint64_t offset = found->tensor != nullptr ? found->tensor->offset : 0;
@@ -73,25 +71,19 @@ absl::StatusOr<TensorFinder::Found> TensorFinder::Locate(const std::string& file
                                                          const std::string& name) {
   Opened& opened = opened_[file];
   if (opened.file == nullptr) {
-    if (auto status = Open(file.empty() ? kDefaultTableFile : file, opened); !status.ok())
-      return status;
+    const absl::StatusOr<std::string> path =
+        PathInside(folder_, file.empty() ? kDefaultTableFile : file);
+    if (!path.ok()) return path.status();
+    absl::StatusOr<File> handle = File::Open(*path);
+    absl::StatusOr<TensorIndex> index = handle.ok() ? ReadTensorIndex(*handle) : handle.status();
+    if (!index.ok()) return index.status();
+    opened = {std::make_shared<File>(*std::move(handle)), *std::move(index)};
   }
   const auto tensor = opened.index.find(name);
   if (tensor == opened.index.end()) {
     return Invalid(opened.file->path(), " has no tensor ", Quote(name), Hint(opened.index, name));
   }
   return Found{opened.file, &tensor->second};
-}
-
-absl::Status TensorFinder::Open(std::string_view name, Opened& opened) const {
-  const absl::StatusOr<std::string> path = PathInside(folder_, name);
-  if (!path.ok()) return path.status();
-  absl::StatusOr<File> file = File::Open(*path);
-  if (!file.ok()) return file.status();
-  absl::StatusOr<TensorIndex> index = ReadTensorIndex(*file);
-  if (!index.ok()) return index.status();
-  opened = {std::make_shared<File>(*std::move(file)), *std::move(index)};
-  return absl::OkStatus();
 }
 
 }  // namespace sparch

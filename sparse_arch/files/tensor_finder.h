@@ -10,10 +10,10 @@
 
 namespace sparch {
 
-// The path of the regular file `name`, which must lie in `folder` even after links are followed.
+// Returns the path of the regular file `name`, which must be in `folder` after links are followed.
 absl::StatusOr<std::string> PathInside(const std::string& folder, std::string_view name);
 
-// Finds the tensors that a config names, and checks that they fit it. It opens each file once.
+// Finds the tensors that a config names, and checks that they match it. It opens each file once.
 class TensorFinder {
  public:
   explicit TensorFinder(std::string folder) : folder_(std::move(folder)) {}
@@ -32,7 +32,6 @@ class TensorFinder {
   };
 
   absl::StatusOr<Found> Locate(const std::string& file, const std::string& name);
-  absl::Status Open(std::string_view name, Opened& opened) const;
 
   std::string folder_;
   std::map<std::string, Opened> opened_;

@@ -66,26 +66,28 @@ void Compare(const v1::GoldenRequest::Key& expected, const v1::GoldenRequest::Ke
 absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden) {
   std::vector<std::string_view> names;
   names.reserve(static_cast<size_t>(golden.features_size()));
-  std::array<std::vector<KeyedJagged>, 2> sides;
+  std::vector<KeyedJagged> request_features;
+  std::vector<KeyedJagged> candidate_features;
   for (const v1::GoldenRequest::Feature& feature : golden.features()) {
-    sides[feature.request_only() ? 0 : 1].push_back({{&names.emplace_back(feature.name()), 1},
-                                                     std::as_bytes(View(feature.lengths())),
-                                                     std::as_bytes(View(feature.ids())),
-                                                     std::as_bytes(View(feature.weights()))});
+    auto& tensors = feature.request_only() ? request_features : candidate_features;
+    tensors.push_back({{&names.emplace_back(feature.name()), 1},
+                       std::as_bytes(View(feature.lengths())),
+                       std::as_bytes(View(feature.ids())),
+                       std::as_bytes(View(feature.weights()))});
   }
   std::vector<DenseTensor> dense;
   dense.reserve(static_cast<size_t>(golden.dense_features_size()));
   for (const auto& feature : golden.dense_features())
     dense.push_back({feature.name(), std::as_bytes(View(feature.values()))});
-  // The limits that an operator set are for callers' requests.
+  // Golden requests use the default limits, because an operator's limits are meant for callers.
   BufferPool allocator(Limits().max_output_bytes);
   Result result;
-  // One key at a time, so that long padded sequences never add up to a limit. Asking for it as a
-  // group reaches it even where a group of the model has its name.
+  // Keys run one at a time, so that long padded sequences never add up to a limit. Each is asked
+  // for as a group, which works even if a group of the model hides the key's name.
   for (v1::GoldenRequest::Key& key : *golden.mutable_keys()) {
     const std::string_view name = key.name();
     const GroupSpec group{name, {&name, 1}};
-    Request request{View(golden.candidates()), sides[0], sides[1]};
+    Request request{View(golden.candidates()), request_features, candidate_features};
     request.dense_features = dense;
     if (key.from_head()) {
       request.outputs = group.keys;

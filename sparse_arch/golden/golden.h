@@ -1,4 +1,4 @@
-// Golden requests: a few requests that a model folder keeps with their right answers.
+// Golden requests are a few requests that a model folder stores with their expected outputs.
 #pragma once
 
 #include <string>
@@ -10,8 +10,7 @@
 
 namespace sparch {
 
-// Runs `golden` and stores, in it, what the engine returns for each of its keys: values and
-// lengths, but not tolerances.
+// Runs `golden`, and overwrites its keys' values and lengths with what the engine returns.
 absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden);
 
 struct KeyError {
@@ -19,19 +18,19 @@ struct KeyError {
 
   std::string key;
   size_t values = 0;
-  size_t wrong = 0;  // outside their tolerance
+  size_t wrong = 0;  // The number of values that are outside their tolerance.
   double largest = 0;
   double largest_tolerance = 0;
 };
 
-// How far `actual` is from `expected`, which has the same requests, for each key.
+// Returns the error of each key. `actual` and `expected` must hold the same requests.
 std::vector<KeyError> CompareGolden(const v1::GoldenRequests& expected,
                                     const v1::GoldenRequests& actual);
 
 // Replays the engine's own golden requests. Fails only if they cannot be run.
 absl::StatusOr<std::vector<KeyError>> ReplayGolden(const Engine& engine);
 
-// Names the first key that is wrong.
+// Returns DATA_LOSS, naming the first key that has wrong values, if there is one.
 absl::Status CheckKeyErrors(const std::vector<KeyError>& errors);
 
 }  // namespace sparch

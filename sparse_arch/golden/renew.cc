@@ -11,7 +11,7 @@
 namespace sparch {
 namespace {
 
-// Writes fp32 outputs: the exact results, or how far from them a kernel may be.
+// Writes fp32 outputs, which are the exact results or, if `tolerances` is set, their error bounds.
 class ReferenceExecutor final : public Executor {
  public:
   absl::StatusOr<Table> Load(const TableFile& /*file*/) override {
@@ -39,7 +39,7 @@ class ReferenceExecutor final : public Executor {
         std::ranges::transform(
             values, reinterpret_cast<float*>(to.base + row * to.row_stride) + to.column,
             [this](reference::Value value) {
-              // The exact value is itself rounded, to be stored.
+              // The second term allows for rounding the exact value to fp32.
               const double tolerance = value.error + std::abs(value.exact) * 0x1p-23;
               return static_cast<float>(tolerances ? tolerance : value.exact);
             });
@@ -48,12 +48,12 @@ class ReferenceExecutor final : public Executor {
   }
 };
 
-// A head's tolerances come from the exporter. They keep their size beside its largest answer.
+// A head's tolerances come from the exporter. They grow in proportion to its largest output.
 void ScaleTolerances(const v1::GoldenRequest::Key& old, v1::GoldenRequest::Key& key) {
   const auto largest = [](const auto& values) {
-    float most = 0;
-    for (const float value : values) most = std::max(most, std::abs(value));
-    return most;
+    float result = 0;
+    for (const float value : values) result = std::max(result, std::abs(value));
+    return result;
   };
   const float growth = largest(key.values()) / largest(old.values());
   if (!std::isfinite(growth) || growth <= 1) return;
@@ -74,18 +74,19 @@ absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
   v1::GoldenRequests golden = old;
   golden.set_source("sparch's float64 reference");
   for (v1::GoldenRequest& request : *golden.mutable_requests()) {
+    v1::GoldenRequest bounds = request;
+    const v1::GoldenRequest before = request;
     executor->tolerances = true;
-    if (auto status = RunGolden(**engine, request); !status.ok()) return status;
-    for (v1::GoldenRequest::Key& key : *request.mutable_keys()) {
-      if (!key.from_head()) *key.mutable_tolerances() = key.values();
-    }
+    if (auto status = RunGolden(**engine, bounds); !status.ok()) return status;
     executor->tolerances = false;
     if (auto status = RunGolden(**engine, request); !status.ok()) return status;
-  }
-  for (int r = 0; r < golden.requests_size(); ++r) {
-    for (int k = 0; k < golden.requests(r).keys_size(); ++k) {
-      const v1::GoldenRequest::Key& key = old.requests(r).keys(k);
-      if (key.from_head()) ScaleTolerances(key, *golden.mutable_requests(r)->mutable_keys(k));
+    for (int k = 0; k < request.keys_size(); ++k) {
+      v1::GoldenRequest::Key& key = *request.mutable_keys(k);
+      if (key.from_head()) {
+        ScaleTolerances(before.keys(k), key);
+      } else {
+        *key.mutable_tolerances() = bounds.keys(k).values();
+      }
     }
   }
   return golden;

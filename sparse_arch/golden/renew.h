@@ -7,8 +7,8 @@
 
 namespace sparch {
 
-// The requests of `old`, with the float64 reference's answers for the model in `folder`. It reads
-// only the rows that they name.
+// Returns the requests of `old` with new expected outputs, which the float64 reference computes
+// from the model in `folder`. It reads only the rows that those requests look up.
 absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
                                                const v1::GoldenRequests& old);
 

@@ -10,14 +10,14 @@
 namespace sparch {
 namespace {
 
-// One reading of a row. Its key numbers the rows of all tables together.
+// One use of a row by a bag. Its key numbers the rows of all tables consecutively.
 struct Use {
   uint64_t key;
-  const float* gradient;  // of its bag
+  const float* gradient;  // The gradient of the bag.
   float weight;
 };
 
-// Stable, so that a row's gradients are added in the request's order.
+// The sort is stable, so that a row's gradients are added in the request's order.
 void RadixSort(std::vector<Use>& uses, int bits) {
   constexpr int kDigitBits = 11;
   std::vector<Use> sorted(uses.size());
@@ -31,9 +31,9 @@ void RadixSort(std::vector<Use>& uses, int bits) {
   }
 }
 
-class Pass {
+class BackwardPass {
  public:
-  explicit Pass(const Model& model) : schema_(model.schema), first_keys_{0}, state_(model) {
+  explicit BackwardPass(const Model& model) : schema_(model.schema), first_keys_{0}, state_(model) {
     for (const TableInfo& table : schema_.tables)
       first_keys_.push_back(first_keys_.back() + static_cast<uint64_t>(table.rows));
   }
@@ -50,7 +50,7 @@ class Pass {
   }
 
  private:
-  // The same checks, and the same rows, as serving the request.
+  // Checks the request and resolves its ids, exactly as serving does.
   absl::Status Forward(const Request& request) {
     if (request.top_k.k != 0) return Invalid("a gradient step cannot go through a top k");
     const auto from_head = [&](std::string_view name) {
@@ -88,8 +88,8 @@ class Pass {
                    " values: ", shapes);
   }
 
-  // Of each bag: the sum over the places that it went to, and over the candidates that it was
-  // repeated for.
+  // Returns each bag's gradient. This is the sum over the outputs that contain the bag, and over
+  // the candidates that it was repeated for.
   std::span<const float> BagGradients(const Plan::Step& step, uint32_t bags) {
     const Lookup& lookup = schema_.lookups[step.lookup];
     const size_t dim = schema_.tables[lookup.table].dim;
@@ -119,14 +119,14 @@ class Pass {
       bags = SequenceAsBags(bags, lookup.padded_length, state_.arena);
     const std::span<const float> gradients = BagGradients(step, bags.num_bags);
     for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
-      const auto share =
+      const auto divisor =
           static_cast<float>(lookup.pooling == Pooling::kMean ? BagLength(bags, bag) : 1);
       for (uint32_t i = BagStart(bags, bag); i < BagStart(bags, bag + 1); ++i) {
         const int64_t row = IdAt(bags, i);
         if (row == kSkippedId) continue;
         uses_.push_back({first_keys_[lookup.table] + static_cast<uint64_t>(row),
                          &gradients[size_t{bag} * table.dim],
-                         (bags.weights != nullptr ? bags.weights[i] : 1) / share});
+                         (bags.weights != nullptr ? bags.weights[i] : 1) / divisor});
       }
     }
   }
@@ -156,7 +156,7 @@ class Pass {
   }
 
   const Schema& schema_;
-  std::vector<uint64_t> first_keys_;  // of each table, and their end
+  std::vector<uint64_t> first_keys_;  // Each table's first key, and then the end.
   RequestState state_;
   std::vector<const float*> by_output_;
   std::vector<Use> uses_;
@@ -166,7 +166,7 @@ class Pass {
 
 absl::StatusOr<std::vector<RowGradients>> Backward(const Model& model, const Request& request,
                                                    std::span<const float> gradients) {
-  return Pass(model).Run(request, gradients);
+  return BackwardPass(model).Run(request, gradients);
 }
 
 }  // namespace sparch

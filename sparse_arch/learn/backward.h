@@ -1,4 +1,4 @@
-// The plan, run backwards: from the gradients of a request's outputs to those of its rows.
+// The backward pass, from the gradients of a request's outputs to the gradients of table rows.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ namespace sparch {
 struct RowGradients {
   size_t table = 0;
   std::vector<int64_t> rows;  // ascending and distinct
-  std::vector<float> values;  // the table's dim for each
+  std::vector<float> values;  // `dim` values for each row
 };
 
-// `gradients` has those of the request's outputs, one after the other. The result has each mutable
-// table that the request reads a row of; the others are frozen.
+// `gradients` holds the gradients of the request's outputs, concatenated. The result has an entry
+// for each mutable table that the request reads. Other tables are frozen.
 absl::StatusOr<std::vector<RowGradients>> Backward(const Model& model, const Request& request,
                                                    std::span<const float> gradients);
 

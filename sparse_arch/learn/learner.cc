@@ -16,7 +16,7 @@ bool AreFinite(std::span<const float> values) {
   return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
-// As FBGEMM's exact optimizers, without weight decay.
+// Matches FBGEMM's exact optimizers, without weight decay.
 void Optimize(Optimizer optimizer, const Learner::Rates& rates, std::span<const float> gradient,
               std::span<float> weights, std::span<float> state) {
   const auto scaled = [&](float moment) {
@@ -55,7 +55,7 @@ absl::StatusOr<Learner::Step> Learner::Learn(const Request& request,
         std::isfinite(rates.learning_rate + rates.epsilon)))
     return Invalid("the learning rate and epsilon must be above 0, and finite");
   if (!AreFinite(gradients)) return Invalid("a gradient is not finite");
-  // If another publisher takes the number, the step is worked out again on top of its update.
+  // If another publisher takes the sequence number, the step is recomputed on top of its update.
   while (true) {
     if (auto status = CatchUp(); !status.ok()) return status;
     const absl::StatusOr<std::vector<RowGradients>> tables = Backward(model_, request, gradients);
@@ -63,7 +63,7 @@ absl::StatusOr<Learner::Step> Learner::Learn(const Request& request,
     if (tables->empty()) return Step{log_.sequence()};
     Update update;
     for (const RowGradients& table : *tables) {
-      absl::StatusOr<TableUpdate> change = Descend(table, rates);
+      absl::StatusOr<TableUpdate> change = UpdateRows(table, rates);
       if (!change.ok())
         return At(change.status(), "table ", Quote(model_.schema.tables[table.table].name));
       update.tables.push_back(*std::move(change));
@@ -76,7 +76,7 @@ absl::StatusOr<Learner::Step> Learner::Learn(const Request& request,
   }
 }
 
-// Its own updates too are learnt of only by reading them back.
+// The learner applies its own updates too only by reading them back from the log.
 absl::Status Learner::CatchUp() {
   const absl::Status status = log_.CatchUp([this](const Update& update, int64_t /*sequence*/) {
     absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, model_);
@@ -88,12 +88,12 @@ absl::Status Learner::CatchUp() {
                      : absl::FailedPreconditionError(Cat("the log is blocked: ", status.message()));
 }
 
-absl::StatusOr<TableUpdate> Learner::Descend(const RowGradients& gradients,
-                                             const Rates& rates) const {
+absl::StatusOr<TableUpdate> Learner::UpdateRows(const RowGradients& gradients,
+                                                const Rates& rates) const {
   const TableInfo& table = model_.schema.tables[gradients.table];
-  if (!IsFloat(table.format)) return Invalid("only a float table can learn");
+  if (!IsFloat(table.format)) return Invalid("only an FP32, FP16 or BF16 table can be trained");
   if (table.optimizer == Optimizer::kUnknown || table.optimizer == Optimizer::kAdam)
-    return Invalid("to learn, it needs the optimizer SGD, ADAGRAD or ROWWISE_ADAGRAD");
+    return Invalid("training needs the optimizer SGD, ADAGRAD or ROWWISE_ADAGRAD");
   const size_t row_bytes = RowBytes(table.format, table.dim);
   const size_t state_values = *table.state_values();
   TableUpdate change{gradients.table, gradients.rows,

@@ -11,9 +11,9 @@
 
 namespace sparch {
 
-// Takes gradient steps, and publishes each as an update. All that it knows comes from the folder,
-// so a new one carries on where another stopped. It holds the id maps, and the rows that have
-// changed. Not thread-safe.
+// Takes gradient steps, and publishes each as an update. All of its state comes from the model
+// folder, so a new learner continues where another stopped. It keeps the id maps and the changed
+// rows in memory. Not thread-safe.
 class Learner {
  public:
   struct Rates {
@@ -22,16 +22,16 @@ class Learner {
   };
 
   struct Step {
-    int64_t sequence = 0;  // of its update; or, if no row changed, of the last
+    int64_t sequence = 0;  // The step's update, or the latest one if no row changed.
     size_t rows = 0;
   };
 
-  // `folder` must outlive it. `base` is its BaseFingerprint.
+  // `folder` must outlive the learner. `base` is the folder's BaseFingerprint.
   static absl::StatusOr<std::unique_ptr<Learner>> Open(const ModelFolder& folder,
                                                        const std::string& base,
                                                        const Limits& limits = {});
 
-  // `gradients` is as for Backward. It steps from the newest update, whoever published that.
+  // Takes a step from the latest update, whoever published it. See Backward for `gradients`.
   absl::StatusOr<Step> Learn(const Request& request, std::span<const float> gradients,
                              const Rates& rates, const Context& context = {});
 
@@ -40,15 +40,15 @@ class Learner {
       : folder_(folder), log_(folder, base), overlay_(folder.tables.size()) {}
 
   absl::Status CatchUp();
-  absl::StatusOr<TableUpdate> Descend(const RowGradients& gradients, const Rates& rates) const;
-  // `row` is scratch of the table's stride.
+  absl::StatusOr<TableUpdate> UpdateRows(const RowGradients& gradients, const Rates& rates) const;
+  // `row` is scratch space of the table's stride.
   absl::Status ReadRow(size_t table, int64_t number, std::span<std::byte> row,
                        std::span<float> weights, std::span<float> state) const;
 
   const ModelFolder& folder_;
   UpdateLog log_;
   Overlay overlay_;
-  Model model_;  // without rows
+  Model model_;  // It has no rows loaded.
 };
 
 }  // namespace sparch

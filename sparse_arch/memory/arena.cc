@@ -7,7 +7,7 @@
 namespace sparch {
 namespace {
 
-// One huge request must not leave every arena that it touched huge.
+// Reset frees an arena that is larger than this, so that one huge request leaves no lasting cost.
 constexpr size_t kMaxKeptBytes = size_t{64} << 20;
 
 }  // namespace
@@ -28,7 +28,7 @@ void Arena::Reset() {
 }
 
 std::byte* Arena::AllocateBytes(size_t bytes) {
-  // Never none, so that even an empty buffer has an address.
+  // This takes at least one line, so that even an empty buffer has an address.
   const size_t lines = bytes / sizeof(Line) + 1;
   if (lines > free_.size()) AddBlock(std::max(lines, lines_ / 2 + 1024));
   auto* start = reinterpret_cast<std::byte*>(free_.data());

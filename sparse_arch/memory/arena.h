@@ -12,7 +12,7 @@ namespace sparch {
 // larger than an earlier one allocate nothing. Not thread-safe.
 class Arena {
  public:
-  // Uninitialised, aligned to a cache line, and valid until Reset.
+  // The result is uninitialised, aligned to a cache line, and valid until Reset.
   template <typename T>
   std::span<T> Allocate(size_t count) {
     static_assert(std::is_trivially_copyable_v<T>);
@@ -28,8 +28,8 @@ class Arena {
   void AddBlock(size_t lines);
 
   std::vector<std::unique_ptr<Line[]>> blocks_;
-  std::span<Line> free_;  // the rest of the last block
-  size_t lines_ = 0;      // in all blocks
+  std::span<Line> free_;  // The unused part of the last block.
+  size_t lines_ = 0;      // The total size of all blocks.
 };
 
 }  // namespace sparch

@@ -11,7 +11,7 @@
 namespace sparch {
 namespace {
 
-// Four sizes per doubling: few enough for buffers to be reused, and at most a quarter is waste.
+// There are four sizes per doubling, so buffers are often reused and at most a quarter is wasted.
 size_t SizeClass(size_t bytes) {
   const size_t step = std::max<size_t>(std::bit_floor(bytes) / 4, 4096);
   return std::max(step, (bytes + step - 1) / step * step);
@@ -28,7 +28,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
     const size_t size = bytes > max_bytes_ ? bytes : std::min(SizeClass(bytes), max_bytes_);
     std::unique_ptr<PooledBuffer> buffer;
     {
-      Buffers evicted;  // freed after the lock is dropped
+      Buffers evicted;  // These are freed after the lock is released.
       const MutexLock lock(mutex_);
       if (size > max_bytes_ - leased_bytes_) {
         return absl::ResourceExhaustedError(
@@ -68,7 +68,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
     }
 
     Memory memory;
-    std::shared_ptr<State> pool;  // set only while leased
+    std::shared_ptr<State> pool;  // Set only while the buffer is leased.
   };
   using Buffers = std::vector<std::unique_ptr<PooledBuffer>>;
 
@@ -90,7 +90,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
     return buffer;
   }
 
-  // Takes out idle buffers, largest first, until at most `keep` bytes of them are left.
+  // Removes idle buffers, largest first, until at most `keep` bytes of them are left.
   Buffers Evict(size_t keep) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Buffers evicted;
     for (auto size = idle_.rbegin(); idle_bytes_ > keep; ++size) {

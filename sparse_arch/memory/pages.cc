@@ -9,7 +9,7 @@ namespace sparch {
 
 absl::StatusOr<Memory> AllocatePages(size_t bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;
-  // The margin is for alignment, and for AddressSanitizer to guard. Untouched, it costs nothing.
+  // The extra pages allow alignment, and AddressSanitizer guards them. They are never touched.
   const size_t alignment = bytes >= kHugePage ? kHugePage : 4096;
   const size_t mapped = bytes + alignment;
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -19,7 +19,7 @@ absl::StatusOr<Memory> AllocatePages(size_t bytes) {
   void* start = base;
   size_t room = mapped;
   std::align(alignment, bytes, start, room);
-  // Best effort: without huge pages it is only slower.
+  // A failure is ignored, because without huge pages the memory is only slower.
   madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 
   auto* data = static_cast<std::byte*>(start);

@@ -10,15 +10,15 @@
 namespace sparch {
 namespace {
 
-double UsualBags(const ModelFolder& folder, bool request_only) {
+double ExpectedBags(const ModelFolder& folder, bool request_only) {
   const uint32_t candidates = folder.config.usual_candidates();
   if (request_only) return 1;
   return candidates > 0 ? candidates : 256;
 }
 
 double MeanLength(const Schema& schema, uint32_t lookup) {
-  const uint32_t most = schema.lookups[lookup].max_length;
-  return std::min<double>(schema.mean_lengths[lookup], most > 0 ? most : UINT32_MAX);
+  const uint32_t limit = schema.lookups[lookup].max_length;
+  return std::min<double>(schema.mean_lengths[lookup], limit > 0 ? limit : UINT32_MAX);
 }
 
 }  // namespace
@@ -56,16 +56,15 @@ size_t IdMapBytes(const ModelFolder& folder, size_t table) {
 size_t IndexBytes(const ModelFolder& folder, size_t table) {
   const v1::StoreConfig& store = folder.config.tables(static_cast<int>(table)).store();
   if (!store.folder().empty()) return store.index_bytes();
-  // Not yet imported: about 8 bytes for each block of 4 KiB.
+  // The table is not imported yet, so estimate 8 bytes for each block of 4 KiB.
   const TableInfo& info = folder.schema.tables[table];
   return static_cast<size_t>(info.rows) / std::max<size_t>(4096 / (info.stride + 12), 1) * 8;
 }
 
 size_t KeyBytes(const ModelFolder& folder, size_t table, Home::Kind home) {
   const TableInfo& info = folder.schema.tables[table];
-  // RocksDB: three lengths, a sequence number, and the end of the key. Redis: a key of 64 bytes,
-  // its places in the hash table and the slot's list, an object, and the allocator's rounding of
-  // the row.
+  // RocksDB stores three lengths, a sequence number and the key's suffix. Redis stores a 64-byte
+  // key, its entries in the hash table and the slot's list, and an object, and rounds the row up.
   const size_t each = home == Home::kSsd ? 14 + info.stride / 100 : 152 + info.stride / 8;
   return static_cast<size_t>(info.rows) * each;
 }
@@ -81,7 +80,7 @@ std::vector<double> ExpectedLookups(const ModelFolder& folder) {
     const Lookup& lookup = schema.lookups[i];
     if (!used[i]) continue;
     lookups[lookup.table] +=
-        UsualBags(folder, schema.features[lookup.feature].request_only) * MeanLength(schema, i);
+        ExpectedBags(folder, schema.features[lookup.feature].request_only) * MeanLength(schema, i);
   }
   return lookups;
 }
@@ -89,12 +88,12 @@ std::vector<double> ExpectedLookups(const ModelFolder& folder) {
 size_t UsualOutputBytes(const ModelFolder& folder) {
   const Schema& schema = folder.schema;
   Plan plan;
-  plan.Compile(schema, {}, {}).IgnoreError();  // CompileSchema has seen it succeed
+  plan.Compile(schema, {}, {}).IgnoreError();  // CompileSchema has already checked this.
   double values = 0;
   for (const Plan::Step& step : plan.steps()) {
     for (const Plan::Place& place : step.places) {
       const Plan::Output& output = plan.outputs()[place.output];
-      double rows = UsualBags(folder, output.request_only);
+      double rows = ExpectedBags(folder, output.request_only);
       if (output.sequence)
         rows *= output.padded_length > 0 ? output.padded_length : MeanLength(schema, step.lookup);
       values += rows * schema.tables[schema.lookups[step.lookup].table].dim;

@@ -1,4 +1,4 @@
-// What a table takes, and how much it is used, from its config alone.
+// Estimates the size and the traffic of tables from the config alone.
 #pragma once
 
 #include <cstddef>
@@ -9,26 +9,26 @@
 
 namespace sparch {
 
-// Of some columns, at `home`. A store holds whole rows, so there it is their share of them.
+// Returns the size of `columns` on `home`. In a store, this is their share of the whole rows.
 size_t WeightBytes(const TableInfo& table, Columns columns, Home::Kind home);
 
-// The same after `sparch quantize`, which changes only float tables, if that is less.
+// Returns WeightBytes after `sparch quantize`, or the present size if that would save nothing.
 size_t QuantisedBytes(const TableInfo& table, Columns columns, Home::Kind home, RowFormat format);
 
-// Of the state that training keeps, whether or not the rows carry it. Nothing if it is unknown.
+// Returns the size of the optimizer's state, if it is known, whether or not the rows store it.
 std::optional<size_t> OptimizerBytes(const TableInfo& table);
 
-// In RAM: the table's id map, and the index of its database on SSD.
+// These two return the RAM taken by the table's id map, and by the index of its SSD database.
 size_t IdMapBytes(const ModelFolder& folder, size_t table);
 size_t IndexBytes(const ModelFolder& folder, size_t table);
 
-// What a store takes besides the table's weights and state. For Redis it is an estimate.
+// Returns what a store takes besides the weights and optimizer state. For Redis it is an estimate.
 size_t KeyBytes(const ModelFolder& folder, size_t table, Home::Kind home);
 
-// For each table, the rows that a usual request reads.
+// Returns the number of rows that a typical request reads from each table.
 std::vector<double> ExpectedLookups(const ModelFolder& folder);
 
-// Of a usual request's default outputs, in fp32.
+// Returns the size of a typical request's default outputs in fp32.
 size_t UsualOutputBytes(const ModelFolder& folder);
 
 }  // namespace sparch

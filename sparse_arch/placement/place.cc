@@ -11,18 +11,16 @@
 namespace sparch {
 namespace {
 
-absl::StatusOr<std::vector<Placement>> PlaceTable(const ModelFolder& folder, size_t table,
-                                                  const TablePlan& plan,
-                                                  std::span<const std::shared_ptr<Executor>> gpus) {
-  std::vector<Placement> placements;
+absl::Status OpenTable(const ModelFolder& folder, size_t table, const TablePlan& chosen,
+                       std::span<const std::shared_ptr<Executor>> gpus,
+                       std::vector<Placement>& shards) {
   std::map<Home::Kind, std::shared_ptr<RowStore>> stores;
-  for (const ShardPlan& shard : plan.shards) {
-    Placement& placement = placements.emplace_back(Placement{.columns = shard.columns.size()});
+  for (const ShardPlan& shard : chosen.shards) {
+    Placement& placement = shards.emplace_back(Placement{.columns = shard.columns.size()});
     if (shard.home.kind == Home::kGpu) placement.executor = gpus[*shard.home.gpu];
     if (!shard.home.is_store()) continue;
     std::shared_ptr<RowStore>& store = stores[shard.home.kind];
-    absl::StatusOr<std::shared_ptr<RowStore>> opened =
-        store != nullptr ? store : OpenStore(folder, table, shard.home.kind);
+    auto opened = store != nullptr ? store : OpenStore(folder, table, shard.home.kind);
     if (!opened.ok()) return opened.status();
     store = *opened;
     opened = WithCache(store, RowPart::Of(folder.schema.tables[table], shard.columns),
@@ -30,21 +28,20 @@ absl::StatusOr<std::vector<Placement>> PlaceTable(const ModelFolder& folder, siz
     if (!opened.ok()) return opened.status();
     placement.store = *opened;
   }
-  return placements;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<std::vector<std::vector<Placement>>> Place(
-    const ModelFolder& folder, const MemoryPlan& plan,
+    const ModelFolder& folder, const MemoryPlan& chosen,
     std::span<const std::shared_ptr<Executor>> gpus) {
-  std::vector<std::vector<Placement>> placements;
-  for (size_t t = 0; t < plan.tables.size(); ++t) {
-    absl::StatusOr<std::vector<Placement>> table = PlaceTable(folder, t, plan.tables[t], gpus);
-    if (!table.ok()) return At(table.status(), "table ", Quote(folder.schema.tables[t].name));
-    placements.push_back(*std::move(table));
+  std::vector<std::vector<Placement>> tables(chosen.tables.size());
+  for (size_t t = 0; t < tables.size(); ++t) {
+    if (auto status = OpenTable(folder, t, chosen.tables[t], gpus, tables[t]); !status.ok())
+      return At(status, "table ", Quote(folder.schema.tables[t].name));
   }
-  return placements;
+  return tables;
 }
 
 absl::StatusOr<std::vector<std::vector<Placement>>> PlanAndPlace(
@@ -56,10 +53,10 @@ absl::StatusOr<std::vector<std::vector<Placement>>> PlanAndPlace(
     if (!free.ok()) return free.status();
     capacity.gpus.push_back(*free);
   }
-  const absl::StatusOr<MemoryPlan> plan = PlanMemory(folder, capacity);
-  if (!plan.ok()) return plan.status();
-  if (!plan->fits()) return absl::ResourceExhaustedError(plan->Explain());
-  return Place(folder, *plan, gpus);
+  const absl::StatusOr<MemoryPlan> chosen = PlanMemory(folder, capacity);
+  if (!chosen.ok()) return chosen.status();
+  if (!chosen->fits()) return absl::ResourceExhaustedError(chosen->Explain());
+  return Place(folder, *chosen, gpus);
 }
 
 }  // namespace sparch

@@ -1,4 +1,4 @@
-// From a plan to the executors and open stores that an engine is loaded with.
+// Turns the planner's choices into the executors and open stores that an engine is loaded with.
 #pragma once
 
 #include <memory>
@@ -10,12 +10,12 @@
 
 namespace sparch {
 
-// One placement for each shard of `plan`. It opens the stores, and takes their caches' memory.
+// Returns a value for EngineOptions::placements. It opens the stores and allocates their caches.
 absl::StatusOr<std::vector<std::vector<Placement>>> Place(
-    const ModelFolder& folder, const MemoryPlan& plan,
+    const ModelFolder& folder, const MemoryPlan& chosen,
     std::span<const std::shared_ptr<Executor>> gpus);
 
-// For a process that has `gpus` and the machine's memory to itself.
+// Chooses a placement and opens it, assuming that the model may use all of `gpus` and of the RAM.
 absl::StatusOr<std::vector<std::vector<Placement>>> PlanAndPlace(
     const ModelFolder& folder, std::span<const std::shared_ptr<Executor>> gpus);
 

@@ -1,5 +1,4 @@
-// Decides where tables live. It reads no rows and needs no device. The rules are in
-// docs/placement.md.
+// The planner decides where tables live from the config alone. docs/placement.md has its rules.
 #pragma once
 
 #include <algorithm>
@@ -18,9 +17,9 @@ struct ModelFolder;
 
 struct ShardPlan {
   Columns columns;
-  Home home;                // never kAuto, and with its GPU
-  size_t weight_bytes = 0;  // there
-  // In RAM, for a store.
+  Home home;                // This is never kAuto, and `gpu` is set for a GPU.
+  size_t weight_bytes = 0;  // The size of the weights on `home`.
+  // The RAM that a shard in a store takes.
   size_t cache_bytes = 0;
   size_t index_bytes = 0;
 };
@@ -28,23 +27,23 @@ struct ShardPlan {
 struct TablePlan {
   std::vector<ShardPlan> shards;
   size_t id_map_bytes = 0;
-  double lookups = 0;  // in a usual request
+  double lookups = 0;  // The rows that a typical request reads.
 };
 
-// What there is room for.
+// The memory that a model may use.
 struct Capacity {
-  // What each has free once its executor has started.
+  // The bytes that each GPU has free after its executor has started.
   std::vector<size_t> gpus;
   size_t ram = SIZE_MAX;
-  // The most that caches get together, if the config does not size them.
+  // The limit on the total size of the caches that have no cache_bytes in the config.
   size_t caches = 0;
-  // Whether these rows are there already, and so take no more room.
+  // Returns true if the shard is already loaded there, and so takes no more memory.
   std::function<bool(size_t table, const ShardPlan&)> is_loaded;
 };
 
 struct MemoryPlan {
   bool fits() const { return shortfalls.empty(); }
-  // "cpu is short of 2 GiB. Ways out: ...", if it does not fit.
+  // Says how much memory is missing and what would help. Call it only if !fits().
   std::string Explain() const;
 
   struct Shortfall {
@@ -53,7 +52,7 @@ struct MemoryPlan {
   };
 
   std::vector<TablePlan> tables;
-  // What the model adds: in RAM, with its id maps, caches, indexes and head; and on each GPU.
+  // The memory that loading the model adds. RAM includes its id maps, caches, indexes and head.
   size_t ram_bytes = 0;
   std::vector<size_t> gpu_bytes;
   std::vector<Shortfall> shortfalls;
@@ -62,13 +61,13 @@ struct MemoryPlan {
 
 constexpr size_t UsualCacheBytes(size_t ram) { return ram / 4; }
 
-// What is left free on a GPU, for requests that outgrow their buffers and the driver's rounding.
+// Returns the GPU memory to leave free, for very large requests and for the driver's rounding.
 constexpr size_t GpuHeadroom(size_t free_bytes) {
   return std::min(free_bytes / 16, size_t{1} << 30);
 }
 
-// Fails only if the config names a GPU that is not there. With no GPU at all, what the config
-// places on one goes to RAM.
+// Fails only if the config names a GPU that does not exist. If there are no GPUs at all, tables
+// that the config places on one go to RAM.
 absl::StatusOr<MemoryPlan> PlanMemory(const ModelFolder& folder, const Capacity& capacity);
 
 }  // namespace sparch

@@ -26,25 +26,24 @@ class CachedStore final : public RowStore {
     misses_ += positions.size();
     if (positions.empty()) return done(absl::OkStatus());
 
-    struct Rest {
+    struct Misses {
       std::vector<uint32_t> slots;
       std::vector<int64_t> keys;
       RowFetch fetch;
-      Done done;
     };
-    const auto rest =
-        std::make_shared<Rest>(Rest{std::move(positions), {}, fetch, std::move(done)});
-    rest->keys.reserve(rest->slots.size());
-    for (uint32_t& position : rest->slots) {
-      rest->keys.push_back(fetch.keys[position]);
+    const auto misses = std::make_shared<Misses>(Misses{std::move(positions), {}, fetch});
+    misses->keys.reserve(misses->slots.size());
+    for (uint32_t& position : misses->slots) {
+      misses->keys.push_back(fetch.keys[position]);
       position = static_cast<uint32_t>(fetch.Slot(position));
     }
-    rest->fetch.keys = rest->keys;
-    rest->fetch.slots = rest->slots.data();
-    store_->Fetch(rest->fetch, context, [this, rest](absl::Status status) {
-      if (status.ok()) cache_->Offer(rest->fetch);
-      rest->done(std::move(status));
-    });
+    misses->fetch.keys = misses->keys;
+    misses->fetch.slots = misses->slots.data();
+    store_->Fetch(misses->fetch, context,
+                  [this, misses, done = std::move(done)](absl::Status status) {
+                    if (status.ok()) cache_->Offer(misses->fetch);
+                    done(std::move(status));
+                  });
   }
 
   Counts counts() const override { return {hits_, misses_}; }

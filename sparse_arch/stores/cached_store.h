@@ -7,8 +7,8 @@
 
 namespace sparch {
 
-// `store` behind a RowCache of at most `bytes`, which holds one part of each row. A fetch that the
-// cache can answer whole completes at once, on the calling thread.
+// Puts a RowCache of at most `bytes` in front of `store`. It caches `part` of each row. A fetch
+// without misses completes at once, on the calling thread.
 absl::StatusOr<std::shared_ptr<RowStore>> WithCache(std::shared_ptr<RowStore> store, RowPart part,
                                                     size_t bytes);
 

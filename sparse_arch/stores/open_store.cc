@@ -14,10 +14,10 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, s
   if (kind == Home::kSsd ? config.folder().empty() : config.redis().empty()) {
     return absl::FailedPreconditionError(
         Cat("it is placed ", kind == Home::kSsd ? "on SSD" : "in Redis",
-            ", but has not been put there; `sparch import` makes a folder that can be served"));
+            ", but has not been imported; `sparch import` makes a folder that can be served"));
   }
   if (kind == Home::kRedis) return OpenRedisStore(config);
-  // RocksDB's own first file shows that the database is inside the model folder.
+  // Every RocksDB database has this file, so it shows that the database is inside the model folder.
   const absl::StatusOr<std::string> inside = PathInside(folder.path, config.folder() + "/CURRENT");
   if (!inside.ok()) return inside.status();
   return OpenSsdStore(Cat(folder.path, "/", config.folder()), config);

@@ -9,14 +9,14 @@
 
 namespace sparch {
 
-// The table on SSD or in Redis, without a cache.
+// Opens the table's store on SSD or in Redis, without a cache.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, size_t table,
                                                     Home::Kind kind);
 
-// For a tool that needs a few rows: from its file if it has one, else from its store.
+// Opens the table's file if it has one, and otherwise its store. It is for reading a few rows.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, size_t table);
 
-// Every table so.
+// Calls OpenRows for every table, and returns a value for EngineOptions::placements.
 absl::StatusOr<std::vector<std::vector<Placement>>> PlaceInFiles(const ModelFolder& folder);
 
 }  // namespace sparch

@@ -37,7 +37,7 @@ absl::Status RedisConnection::Write() {
   return absl::OkStatus();
 }
 
-absl::Status RedisConnection::Read(absl::FunctionRef<void(const RedisReply&)> take) {
+absl::Status RedisConnection::Read(absl::FunctionRef<void(const RedisReply&)> on_reply) {
   if (redisBufferRead(context_.get()) != REDIS_OK) return Failure();
   while (true) {
     void* next = nullptr;
@@ -45,7 +45,7 @@ absl::Status RedisConnection::Read(absl::FunctionRef<void(const RedisReply&)> ta
     if (next == nullptr) return absl::OkStatus();
     const std::unique_ptr<redisReply, void (*)(void*)> reply(static_cast<redisReply*>(next),
                                                              freeReplyObject);
-    take({reply->type == REDIS_REPLY_ERROR, {reply->str, reply->len}, reply->integer});
+    on_reply({reply->type == REDIS_REPLY_ERROR, {reply->str, reply->len}, reply->integer});
   }
 }
 

@@ -1,4 +1,4 @@
-// One connection to a Redis node, which never blocks. This is all that sparch knows of hiredis.
+// A non-blocking connection to one Redis node. No other file uses hiredis.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +15,11 @@ namespace sparch {
 
 struct RedisReply {
   bool is_error = false;
-  std::string_view text;  // of a string or an error; it lasts for the call that is given it
+  std::string_view text;  // A string or an error, valid only during the callback.
   int64_t number = 0;
 };
 
-// Not thread-safe. After an error it is of no more use.
+// Not thread-safe. After an error it cannot be used again.
 class RedisConnection {
  public:
   // Starts to connect to HOST:PORT.
@@ -30,9 +30,9 @@ class RedisConnection {
 
   // `command` is in the wire format.
   void Append(std::string_view command);
-  // Each does what the socket allows now.
+  // These two do as much as the socket allows without blocking.
   absl::Status Write();
-  absl::Status Read(absl::FunctionRef<void(const RedisReply&)> take);
+  absl::Status Read(absl::FunctionRef<void(const RedisReply&)> on_reply);
 
  private:
   absl::Status Failure() const;

@@ -11,11 +11,11 @@
 namespace sparch {
 namespace {
 
-constexpr size_t kKeysAtOnce = 2048;
-constexpr size_t kBytesAtOnce = size_t{1} << 20;
+constexpr size_t kMaxPieceKeys = 2048;
+constexpr size_t kMaxPieceBytes = size_t{1} << 20;
 
-// Rows are spread over buckets, and a bucket's keys are on one node. Each has a seal, which is
-// written last. That tells an id that the table lacks from one that a node has lost.
+// Rows are spread over buckets, each of which is on one node. A bucket's completion marker is
+// written last. It tells an id that the table never had from one that a node has lost.
 class Keys {
  public:
   explicit Keys(const v1::StoreConfig& config)
@@ -31,7 +31,7 @@ class Keys {
   uint64_t Bucket(int64_t key) const {
     return (static_cast<uint64_t>(key) * 0x9E3779B97F4A7C15 >> 50) % buckets_;
   }
-  std::string Seal(uint64_t bucket) const { return Cat(prefix_, bucket, "}"); }
+  std::string CompletionMarker(uint64_t bucket) const { return Cat(prefix_, bucket, "}"); }
   std::string Row(StoreKey key) const {
     return Cat(prefix_, Bucket(key.value), key.is_row ? "}r" : "}i", key.value);
   }
@@ -54,7 +54,7 @@ absl::StatusOr<std::shared_ptr<RedisCluster>> Connect(const v1::StoreConfig& con
   return RedisCluster::Get(options);
 }
 
-absl::Status Lost() {
+absl::Status MissingRows() {
   return absl::UnavailableError(
       "Redis lacks some of the table's rows; run its `sparch import` again with --refill");
 }
@@ -64,15 +64,16 @@ class RedisStore final : public RowStore {
   RedisStore(std::shared_ptr<RedisCluster> cluster, const v1::StoreConfig& config)
       : cluster_(std::move(cluster)), keys_(config) {}
 
-  // A piece at a time, so that a large fetch takes little memory and lets others in between.
+  // A large fetch is sent in pieces, so that it takes little memory and others can interleave.
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
-    const size_t count = std::clamp<size_t>(kBytesAtOnce / fetch.part.size(), 1, kKeysAtOnce);
+    const size_t count = std::clamp<size_t>(kMaxPieceBytes / fetch.part.size(), 1, kMaxPieceKeys);
     if (fetch.keys.size() <= count) return FetchPiece(fetch, context, std::move(done));
     const RowFetch rest = fetch.Part(count, fetch.keys.size());
     FetchPiece(fetch.Part(0, count), context,
                [this, rest, &context, done = std::move(done)](absl::Status status) {
                  status.Update(context.Check());
-                 status.ok() ? Fetch(rest, context, done) : done(std::move(status));
+                 if (!status.ok()) return done(std::move(status));
+                 Fetch(rest, context, done);
                });
   }
 
@@ -89,12 +90,12 @@ class RedisStore final : public RowStore {
       for (size_t r = first_range; r < 2; ++r) commands.Add({"GETRANGE", key, firsts[r], lasts[r]});
       if (fetch.found != nullptr) fetch.found[fetch.Slot(i)] = true;
     }
-    struct Gaps {
+    struct Missing {
       bool lost = false;
       std::vector<uint64_t> buckets;
     };
-    const auto gaps = std::make_shared<Gaps>();
-    const auto take = [=, this](size_t index, const RedisReply& reply) {
+    const auto missing = std::make_shared<Missing>();
+    const auto on_reply = [=, this](size_t index, const RedisReply& reply) {
       const size_t i = index / ranges;
       const size_t r = first_range + index % ranges;
       if (reply.text.size() == fetch.part.ranges[r].size) {
@@ -102,30 +103,30 @@ class RedisStore final : public RowStore {
                     reply.text.size());
       } else if (reply.text.empty() && fetch.found != nullptr) {
         fetch.found[fetch.Slot(i)] = false;
-        gaps->buckets.push_back(keys_.Bucket(fetch.keys[i]));
+        missing->buckets.push_back(keys_.Bucket(fetch.keys[i]));
       } else {
-        gaps->lost = true;
+        missing->lost = true;
       }
     };
-    cluster_->Send(std::move(commands), context, take,
-                   [this, gaps, &context, done = std::move(done)](absl::Status status) {
-                     if (status.ok() && gaps->lost) status = Lost();
-                     if (!status.ok() || gaps->buckets.empty()) return done(std::move(status));
-                     CheckSeals(std::move(gaps->buckets), context, done);
+    cluster_->Send(std::move(commands), context, on_reply,
+                   [this, missing, &context, done = std::move(done)](absl::Status status) {
+                     if (status.ok() && missing->lost) status = MissingRows();
+                     if (!status.ok() || missing->buckets.empty()) return done(std::move(status));
+                     CheckComplete(std::move(missing->buckets), context, done);
                    });
   }
 
-  void CheckSeals(std::vector<uint64_t> buckets, const Context& context, Done done) {
+  void CheckComplete(std::vector<uint64_t> buckets, const Context& context, Done done) {
     std::ranges::sort(buckets);
     buckets.erase(std::ranges::unique(buckets).begin(), buckets.end());
     RedisCommands commands;
-    for (const uint64_t bucket : buckets) commands.Add({"EXISTS", keys_.Seal(bucket)});
-    const auto whole = std::make_shared<bool>(true);
+    for (const uint64_t bucket : buckets) commands.Add({"EXISTS", keys_.CompletionMarker(bucket)});
+    const auto complete = std::make_shared<bool>(true);
     cluster_->Send(
         std::move(commands), context,
-        [whole](size_t /*index*/, const RedisReply& reply) { *whole &= reply.number == 1; },
-        [whole, done = std::move(done)](const absl::Status& status) {
-          done(status.ok() && !*whole ? Lost() : status);
+        [complete](size_t /*index*/, const RedisReply& reply) { *complete &= reply.number == 1; },
+        [complete, done = std::move(done)](const absl::Status& status) {
+          done(status.ok() && !*complete ? MissingRows() : status);
         });
   }
 
@@ -140,7 +141,7 @@ class RedisWriter final : public StoreWriter {
       : cluster_(std::move(cluster)), keys_(config) {}
 
   absl::StatusOr<bool> Has(std::span<const StoreKey> keys) override {
-    // One key says that a chunk is new. All are needed to say that a node has lost none.
+    // One missing key shows that a chunk is new. Only all keys show that no node has lost any.
     for (const std::span<const StoreKey> some : {keys.last(1), keys}) {
       RedisCommands commands;
       for (const StoreKey& key : some) commands.Add({"EXISTS", keys_.Row(key)});
@@ -162,17 +163,18 @@ class RedisWriter final : public StoreWriter {
 
   absl::Status Finish() override {
     RedisCommands commands;
-    for (const uint64_t bucket : keys_.AllBuckets()) commands.Add({"SET", keys_.Seal(bucket), "1"});
+    for (const uint64_t bucket : keys_.AllBuckets())
+      commands.Add({"SET", keys_.CompletionMarker(bucket), "1"});
     return Run(std::move(commands)).status();
   }
 
  private:
-  // The sum of the replies that are numbers.
+  // Sends the commands, waits, and returns the sum of the integer replies.
   absl::StatusOr<size_t> Run(RedisCommands commands) const {
     size_t sum = 0;
-    const auto take = [&sum](size_t /*index*/, const RedisReply& reply) { sum += reply.number; };
+    const auto add = [&sum](size_t /*index*/, const RedisReply& reply) { sum += reply.number; };
     absl::Status status =
-        Await([&](Done done) { cluster_->Send(std::move(commands), {}, take, std::move(done)); });
+        Await([&](Done done) { cluster_->Send(std::move(commands), {}, add, std::move(done)); });
     if (!status.ok()) return status;
     return sum;
   }
@@ -187,9 +189,9 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenRedisStore(const v1::StoreConfig& 
   const absl::StatusOr<std::shared_ptr<RedisCluster>> cluster = Connect(config);
   if (!cluster.ok()) return cluster.status();
   auto store = std::make_shared<RedisStore>(*cluster, config);
-  // This also teaches the client where every bucket is.
-  absl::Status status =
-      Await([&](Done done) { store->CheckSeals(Keys(config).AllBuckets(), {}, std::move(done)); });
+  // This also teaches the client which node has each bucket.
+  absl::Status status = Await(
+      [&](Done done) { store->CheckComplete(Keys(config).AllBuckets(), {}, std::move(done)); });
   if (!status.ok()) return status;
   return store;
 }

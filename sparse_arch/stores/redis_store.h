@@ -1,4 +1,5 @@
-// A table in Redis: a string for each row. docs/placement.md has the keys.
+// Stores a table in Redis, as one string per row. docs/placement.md describes the keys. Readers and
+// writers log in with $SPARCH_REDIS_PASSWORD and $SPARCH_REDIS_USER, if those are set.
 #pragma once
 
 #include <memory>
@@ -8,8 +9,6 @@
 #include "sparse_arch/tables/row_store.h"
 
 namespace sparch {
-
-// Both log in with $SPARCH_REDIS_PASSWORD and $SPARCH_REDIS_USER, if they are set.
 
 // Fails unless the cluster has the whole table.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenRedisStore(const v1::StoreConfig& config);

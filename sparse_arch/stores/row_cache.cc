@@ -14,9 +14,9 @@ namespace sparch {
 namespace {
 
 constexpr int kWays = 8;
-constexpr uint8_t kMostUses = 15;
-// Keys whose memory is asked for together.
-constexpr size_t kStep = 32;
+constexpr uint8_t kMaxUses = 15;
+// The number of keys between one stage of prefetching and the next.
+constexpr size_t kPrefetchDistance = 32;
 
 uint64_t Hash(int64_t key) {
   uint64_t hash = static_cast<uint64_t>(key) * 0x9E3779B97F4A7C15;
@@ -24,7 +24,7 @@ uint64_t Hash(int64_t key) {
   return hash ^ (hash >> 32);
 }
 
-// Held for the copy of one row, which is too short to sleep for.
+// This is held only while one row is copied, which is too short to be worth sleeping.
 class SpinLock {
  public:
   void lock() {
@@ -39,7 +39,7 @@ class SpinLock {
 }  // namespace
 
 struct alignas(64) RowCache::Set {
-  // The ways that have this key, as bits. Without the lock it is only a guess.
+  // Returns a bit mask of the ways that have this key. Without the lock it is only a hint.
   unsigned Match(int64_t key) const {
     unsigned ways = 0;
 #pragma GCC unroll 8
@@ -48,16 +48,16 @@ struct alignas(64) RowCache::Set {
     return ways;
   }
 
-  unsigned Holding(int64_t key, bool is_id) const {
+  unsigned Lookup(int64_t key, bool is_id) const {
     return Match(key) & ((1U << size) - 1) & (is_id ? ids : ~unsigned{ids});
   }
 
-  // The way that a new key may have, or -1.
-  int Admit(uint32_t mark) {
+  // Returns the way in which to store a new key, or -1 if the key is not admitted.
+  int Admit(uint32_t hash) {
     if (size < kWays) return size++;
-    auto* ghost = std::ranges::find(ghosts, mark);
+    auto* ghost = std::ranges::find(ghosts, hash);
     if (ghost == ghosts.end()) {
-      ghosts[next_ghost++ % kWays] = mark;
+      ghosts[next_ghost++ % kWays] = hash;
       return -1;
     }
     const auto* coldest = std::ranges::min_element(uses);
@@ -70,9 +70,9 @@ struct alignas(64) RowCache::Set {
   }
 
   std::array<std::atomic<int64_t>, kWays> keys{};
-  std::array<uint32_t, kWays> ghosts{};  // hashes of keys that were turned away
+  std::array<uint32_t, kWays> ghosts{};  // The hashes of keys that were recently not admitted.
   std::array<uint8_t, kWays> uses{};
-  // A bit for each way: its key is a raw id; and the store does not have it.
+  // These two have a bit per way, which is set if the key is a raw id, and if the store lacks it.
   uint8_t ids = 0;
   uint8_t absent = 0;
   uint8_t size = 0;
@@ -84,8 +84,8 @@ size_t RowCache::BytesFor(size_t rows, size_t row_bytes) {
   return (rows + kWays - 1) / kWays * (sizeof(Set) + kWays * row_bytes);
 }
 
-size_t RowCache::Bytes(size_t most, size_t row_bytes) {
-  return most - most % BytesFor(1, row_bytes);
+size_t RowCache::Bytes(size_t max_bytes, size_t row_bytes) {
+  return max_bytes - max_bytes % BytesFor(1, row_bytes);
 }
 
 RowCache::RowCache(Memory memory, size_t bytes, size_t row_bytes)
@@ -93,7 +93,7 @@ RowCache::RowCache(Memory memory, size_t bytes, size_t row_bytes)
       row_bytes_(row_bytes),
       num_sets_(bytes / BytesFor(1, row_bytes)),
       sets_(reinterpret_cast<Set*>(memory_.get())) {
-  // All of it is taken now, so that the process does not grow under traffic.
+  // Touch every page now, so that the process does not grow under traffic.
   std::memset(memory_.get(), 0, bytes);
   std::uninitialized_default_construct_n(sets_, num_sets_);
 }
@@ -109,33 +109,33 @@ std::byte* RowCache::Row(size_t set, int way) const {
 void RowCache::Find(const RowFetch& fetch, std::vector<uint32_t>& misses) {
   const size_t count = fetch.keys.size();
   const bool by_id = fetch.found != nullptr;
-  // Three steps behind one another: the set is asked for, then the row, and then it is copied.
-  std::array<size_t, 4 * kStep> sets{};
-  for (size_t ahead = 0; ahead < count + 2 * kStep; ++ahead) {
+  // The loop has three overlapping stages: prefetch the set, prefetch the row, and copy the row.
+  std::array<size_t, 4 * kPrefetchDistance> sets{};
+  for (size_t ahead = 0; ahead < count + 2 * kPrefetchDistance; ++ahead) {
     if (ahead < count) {
       const size_t index = sets[ahead % sets.size()] = SetOf(Hash(fetch.keys[ahead]));
       __builtin_prefetch(&sets_[index].keys);
       __builtin_prefetch(&sets_[index].lock, 1);
     }
-    if (const size_t i = ahead - kStep; i < count) {
+    if (const size_t i = ahead - kPrefetchDistance; i < count) {
       const size_t index = sets[i % sets.size()];
       if (const unsigned ways = sets_[index].Match(fetch.keys[i]); ways != 0) {
         const std::byte* row = Row(index, std::countr_zero(ways));
         cpu::Prefetch({reinterpret_cast<uintptr_t>(row), std::min<size_t>(row_bytes_, 512)});
       }
     }
-    const size_t i = ahead - 2 * kStep;
+    const size_t i = ahead - 2 * kPrefetchDistance;
     if (i >= count) continue;
     const size_t index = sets[i % sets.size()];
     Set& set = sets_[index];
     const std::scoped_lock lock(set.lock);
-    const unsigned ways = set.Holding(fetch.keys[i], by_id);
+    const unsigned ways = set.Lookup(fetch.keys[i], by_id);
     if (ways == 0) {
       misses.push_back(static_cast<uint32_t>(i));
       continue;
     }
     const int way = std::countr_zero(ways);
-    set.uses[way] = std::min<uint8_t>(set.uses[way] + 1, kMostUses);
+    set.uses[way] = std::min<uint8_t>(set.uses[way] + 1, kMaxUses);
     std::memcpy(fetch.Out(i), Row(index, way), row_bytes_);
     if (by_id) fetch.found[fetch.Slot(i)] = (set.absent & ways) == 0;
   }
@@ -148,7 +148,7 @@ void RowCache::Offer(const RowFetch& fetch) {
     const size_t index = SetOf(hash);
     Set& set = sets_[index];
     const std::scoped_lock lock(set.lock);
-    if (set.Holding(fetch.keys[i], by_id) != 0) continue;
+    if (set.Lookup(fetch.keys[i], by_id) != 0) continue;
     const int way = set.Admit(static_cast<uint32_t>(hash) | 1);
     if (way < 0) continue;
     const bool absent = by_id && !fetch.found[fetch.Slot(i)];

@@ -9,24 +9,23 @@
 
 namespace sparch {
 
-// Hot rows in a fixed block of memory, and which ids have none. Thread-safe.
+// Caches hot rows, and ids that have no row, in a fixed block of memory. Thread-safe.
 //
-// Keys hash to sets of eight. Once a set is full, a key gets in only if it was also missed a short
-// while ago, and only in place of one that has not been used lately. So a scan, which asks for
-// each key once, displaces nothing however long it is.
+// It is 8-way set-associative. A full set admits a key only if that key also missed recently, and
+// evicts only a key that has not been used lately. So a scan, however long, evicts nothing.
 class RowCache {
  public:
-  // The memory that a cache takes if it may have `most`. 0 if that is too little for one.
-  static size_t Bytes(size_t most, size_t row_bytes);
-  // The memory that has a place for `rows`.
+  // Returns the size of the largest cache that fits in `max_bytes`, or 0 if none does.
+  static size_t Bytes(size_t max_bytes, size_t row_bytes);
+  // Returns the size of a cache that holds `rows`.
   static size_t BytesFor(size_t rows, size_t row_bytes);
 
-  // `memory` has `bytes`, which is a result of Bytes, and not 0.
+  // `bytes` is the size of `memory`, and must be a non-zero result of Bytes.
   RowCache(Memory memory, size_t bytes, size_t row_bytes);
 
-  // Answers what it can of `fetch`, and lists the positions of the other keys.
+  // Copies out the cached rows of `fetch`, and appends the positions of other keys to `misses`.
   void Find(const RowFetch& fetch, std::vector<uint32_t>& misses);
-  // Shows it the answers to a fetch of misses.
+  // Offers the rows of a completed fetch for admission.
   void Offer(const RowFetch& fetch);
 
  private:

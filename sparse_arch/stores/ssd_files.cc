@@ -15,7 +15,7 @@ namespace {
 
 using rocksdb::IOStatus;
 
-thread_local bool may_wait = true;
+thread_local bool may_block = true;
 
 IOStatus Failure(const std::string& path) {
   return IOStatus::IOError(path, std::generic_category().message(errno));
@@ -33,7 +33,7 @@ class SstFile final : public rocksdb::FSRandomAccessFile {
                 rocksdb::IODebugContext* /*debug*/) const override {
     const auto read = [](int descriptor, void* to, size_t count, off_t at) {
       const iovec part{to, count};
-      return preadv2(descriptor, &part, 1, at, may_wait ? 0 : RWF_NOWAIT);
+      return preadv2(descriptor, &part, 1, at, may_block ? 0 : RWF_NOWAIT);
     };
     const ssize_t count = MoveAll(read, descriptor_, offset, std::span(scratch, size));
     if (count < 0) return Failure(path_);
@@ -69,7 +69,7 @@ rocksdb::Env* SsdEnv() {
   return env;
 }
 
-WithoutWaiting::WithoutWaiting() { may_wait = false; }
-WithoutWaiting::~WithoutWaiting() { may_wait = true; }
+NonBlockingReads::NonBlockingReads() { may_block = false; }
+NonBlockingReads::~NonBlockingReads() { may_block = true; }
 
 }  // namespace sparch

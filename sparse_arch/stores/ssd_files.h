@@ -1,5 +1,4 @@
-// How RocksDB reads an SSD table's files: so that a thread can take what is in the page cache, and
-// never wait for the disk.
+// A RocksDB file system that lets a thread read from the page cache without waiting for the disk.
 #pragma once
 
 namespace rocksdb {
@@ -10,12 +9,12 @@ namespace sparch {
 
 rocksdb::Env* SsdEnv();
 
-// While one exists, its thread's reads through SsdEnv fail if they would wait.
-class WithoutWaiting {
+// While one of these exists, its thread's reads through SsdEnv fail instead of blocking.
+class NonBlockingReads {
  public:
-  WithoutWaiting();
-  WithoutWaiting(const WithoutWaiting&) = delete;
-  ~WithoutWaiting();
+  NonBlockingReads();
+  NonBlockingReads(const NonBlockingReads&) = delete;
+  ~NonBlockingReads();
 };
 
 }  // namespace sparch

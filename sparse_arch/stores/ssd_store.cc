@@ -14,16 +14,16 @@
 namespace sparch {
 namespace {
 
-// Sorts after every row's key, and is written last.
+// This key sorts after every row's key, and is written last to mark the database complete.
 constexpr std::string_view kVersionKey = "version";
-// Reads that a disk gets at once, and the fewest keys that are worth waking a thread for.
+// The number of reader threads, and the fewest keys that are worth waking one for.
 constexpr size_t kReaders = 16;
 constexpr size_t kKeysPerReader = 4;
-constexpr size_t kKeysPerTurn = 128;
-// That the caller's own thread reads, if they are in the page cache.
-constexpr size_t kMostKeysAtOnce = 1024;
+constexpr size_t kKeysPerTask = 128;
+// For a fetch of up to this many keys, the calling thread first tries the page cache.
+constexpr size_t kMaxInlineKeys = 1024;
 
-// "i" or "r", then the number, big-endian and offset so that its bytes sort as it does.
+// A key is "i" or "r" and then the number, big-endian and biased so that keys sort numerically.
 class Key {
  public:
   explicit Key(StoreKey key) : bytes_{key.is_row ? 'r' : 'i'} {
@@ -37,7 +37,7 @@ class Key {
   std::array<char, 9> bytes_;
 };
 
-// Without one, RocksDB writes a log into the model folder.
+// Without a logger, RocksDB would write a log file into the model folder.
 class NoLog final : public rocksdb::Logger {
  public:
   using rocksdb::Logger::Logv;
@@ -46,7 +46,7 @@ class NoLog final : public rocksdb::Logger {
 
 rocksdb::Options MakeOptions() {
   rocksdb::BlockBasedTableOptions table;
-  // The row cache takes its place. The index stays in RAM, so that a row costs one read.
+  // RowCache replaces the block cache. The index stays in RAM, so that a row costs one read.
   table.no_block_cache = true;
   table.index_block_restart_interval = 8;
   table.checksum = rocksdb::kXXH3;
@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const std::string& path)
   return std::unique_ptr<rocksdb::DB>(opened);
 }
 
-// For all tables, and never destroyed, because a read's `done` may drop the last of them.
+// All tables share these threads. They are never destroyed, as a `done` may free the last table.
 WorkQueue& Readers() {
   static auto* readers = new WorkQueue(kReaders);
   return *readers;
@@ -93,39 +93,39 @@ class SsdStore final : public RowStore {
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
     // Waking another thread costs as much as twenty reads from the page cache.
     size_t first = 0;
-    if (fetch.keys.size() <= kMostKeysAtOnce) {
-      const WithoutWaiting scope;
+    if (fetch.keys.size() <= kMaxInlineKeys) {
+      const NonBlockingReads scope;
       while (first < fetch.keys.size() && ReadOne(fetch, first).ok()) ++first;
     }
     const size_t count = fetch.keys.size() - first;
     if (count == 0) return done(absl::OkStatus());
     const size_t shares = std::clamp<size_t>(count / kKeysPerReader, 1, kReaders);
-    const auto reading =
-        std::make_shared<Reading>(shares, std::vector<absl::Status>(shares), std::move(done));
+    const auto pending =
+        std::make_shared<PendingFetch>(shares, std::vector<absl::Status>(shares), std::move(done));
     for (size_t share = 0; share < shares; ++share)
       ReadLater(fetch.Part(first + count * share / shares, first + count * (share + 1) / shares),
-                context, reading, share);
+                context, pending, share);
   }
 
  private:
-  struct Reading {
+  struct PendingFetch {
     std::atomic<size_t> left;
-    std::vector<absl::Status> outcomes;  // of each share
+    std::vector<absl::Status> statuses;  // One for each share.
     Done done;
   };
 
-  // After each turn it goes to the back of the queue, so that a large fetch holds up no other.
+  // Reads kKeysPerTask keys and then queues the rest again, so a large fetch delays no other.
   void ReadLater(const RowFetch& fetch, const Context& context,
-                 const std::shared_ptr<Reading>& reading, size_t share) {
+                 const std::shared_ptr<PendingFetch>& pending, size_t share) {
     readers_.Add([=, this, &context] {
-      absl::Status& status = reading->outcomes[share] = context.Check();
-      const size_t count = std::min(fetch.keys.size(), kKeysPerTurn);
+      absl::Status& status = pending->statuses[share] = context.Check();
+      const size_t count = std::min(fetch.keys.size(), kKeysPerTask);
       for (size_t i = 0; i < count && status.ok(); ++i) status = ReadOne(fetch, i);
       if (status.ok() && count < fetch.keys.size())
-        return ReadLater(fetch.Part(count, fetch.keys.size()), context, reading, share);
-      if (--reading->left > 0) return;
-      for (const absl::Status& outcome : reading->outcomes) status.Update(outcome);
-      reading->done(status);
+        return ReadLater(fetch.Part(count, fetch.keys.size()), context, pending, share);
+      if (--pending->left > 0) return;
+      for (const absl::Status& outcome : pending->statuses) status.Update(outcome);
+      pending->done(status);
     });
   }
 
@@ -150,13 +150,13 @@ class SsdStore final : public RowStore {
   WorkQueue& readers_ = Readers();
 };
 
-// Writes sorted files and hands them to the database whole, so nothing is ever compacted.
+// Writes sorted SST files and ingests them, so nothing is ever compacted.
 class SsdWriter final : public StoreWriter {
  public:
   SsdWriter(std::unique_ptr<rocksdb::DB> db, const v1::StoreConfig& config)
       : db_(std::move(db)),
         version_(config.version()),
-        // Each file is held open by every server.
+        // Every server keeps every file open, so this limits their number.
         file_bytes_(std::max<uint64_t>(32 << 20, config.rows() * config.row_bytes() / 256)) {}
 
   absl::StatusOr<bool> Has(std::span<const StoreKey> keys) override {
@@ -222,9 +222,9 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
   const rocksdb::Status status = (*db)->Get({}, kVersionKey, &version);
   if (!status.ok() && !status.IsNotFound()) return Check(status, path);
   if (version != config.version()) {
-    return absl::DataLossError(Cat(Escape(path), status.ok()
-                                                     ? " holds another table than the config says"
-                                                     : " is not whole; its import did not finish"));
+    const char* problem = status.ok() ? " does not hold the table that the config names"
+                                      : " is incomplete; its import did not finish";
+    return absl::DataLossError(Cat(Escape(path), problem));
   }
   return std::make_shared<SsdStore>(*std::move(db), config.row_bytes());
 }
@@ -250,7 +250,7 @@ absl::StatusOr<std::unique_ptr<StoreWriter>> MakeSsdWriter(const std::string& pa
   if (auto status = Check(rocksdb::DB::Open(options, path, &opened), path); !status.ok())
     return status;
   std::unique_ptr<rocksdb::DB> db(opened);
-  // A writer that was killed may have left this as a second name of a file that is in use.
+  // A writer that was killed may have left this as a hard link to a file that is in use.
   options.env->DeleteFile(path + "/next").PermitUncheckedError();
   return std::make_unique<SsdWriter>(std::move(db), config);
 }

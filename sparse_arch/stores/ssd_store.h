@@ -1,5 +1,4 @@
-// A table in a RocksDB database that is written once. With ssd_files.h, this is all that sparch
-// knows of RocksDB.
+// Stores a table in a RocksDB database that is written once. Only the ssd_* files use RocksDB.
 #pragma once
 
 #include <memory>
@@ -11,15 +10,15 @@
 
 namespace sparch {
 
-// Read-only, so any number of processes may open `path`. Reads that wait for the disk run on other
-// threads.
+// Opens the database read-only, so any number of processes may share it. Reads that have to wait
+// for the disk run on other threads.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                        const v1::StoreConfig& config);
 
-// Reads and checks every block.
+// Reads every block and verifies its checksum.
 absl::Status VerifySsdStore(const std::string& path);
 
-// The RAM that the open database takes.
+// Returns the RAM that the open database takes.
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path);
 
 absl::StatusOr<std::unique_ptr<StoreWriter>> MakeSsdWriter(const std::string& path,

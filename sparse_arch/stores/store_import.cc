@@ -9,7 +9,7 @@
 namespace sparch {
 namespace {
 
-// Of one chunk. Changing them keeps an import that was cut short from carrying on.
+// These limit the size of a chunk. If they change, an interrupted import cannot be resumed.
 constexpr size_t kChunkBytes = size_t{4} << 20;
 constexpr size_t kChunkKeys = size_t{1} << 15;
 
@@ -79,7 +79,7 @@ absl::Status StoreImport::WriteTo(StoreWriter& writer,
     if (!stored.ok()) return stored.status();
     if (*stored) continue;
     rows.resize(keys.size() * stride);
-    // Rows that follow one another in the file are read together.
+    // Rows that are adjacent in the file are read together.
     for (size_t begin = 0, end = 1; begin < keys.size(); begin = end++) {
       const int64_t row = Entry(first + begin).second;
       while (end < keys.size() &&

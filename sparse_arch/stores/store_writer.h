@@ -17,17 +17,17 @@ struct StoreKey {
   int64_t value = 0;
 };
 
-// Fills a store, chunk by chunk in the keys' order. If it is cut short at any point, a new one
-// carries on, given the same chunks. Not thread-safe.
+// Fills a store chunk by chunk, in key order. If it is interrupted at any point, a new writer that
+// is given the same chunks resumes the work. Not thread-safe.
 class StoreWriter {
  public:
   virtual ~StoreWriter() = default;
 
-  // Whether an earlier writer has stored the whole chunk.
+  // Returns true if an earlier writer has stored the whole chunk.
   virtual absl::StatusOr<bool> Has(std::span<const StoreKey> keys) = 0;
   // `rows` has a whole row for each key.
   virtual absl::Status Write(std::span<const StoreKey> keys, std::span<const std::byte> rows) = 0;
-  // Marks the store as whole. It cannot be opened before.
+  // Marks the store as complete. Until then it cannot be opened.
   virtual absl::Status Finish() = 0;
 };
 

@@ -1,4 +1,4 @@
-// The correspondence between the config's types and the engine's.
+// Converts between the config's types and the engine's.
 #pragma once
 
 #include <string>
@@ -8,12 +8,12 @@
 
 namespace sparch {
 
-// The same for all that name the same tensor.
+// Returns a string that is equal for all configs that name the same tensor.
 inline std::string TensorId(const v1::VectorConfig& config) {
   return config.file() + '\0' + config.tensor() + '\0' + config.checksum();
 }
 
-// Both sides list their values in the same order. The format must be specified.
+// The config's enums and the engine's have the same order. The format must not be unspecified.
 constexpr RowFormat FromProto(v1::RowFormat format) { return static_cast<RowFormat>(format - 1); }
 constexpr v1::RowFormat ToProto(RowFormat format) {
   return static_cast<v1::RowFormat>(static_cast<int>(format) + 1);

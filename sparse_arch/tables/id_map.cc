@@ -8,7 +8,7 @@
 namespace sparch {
 
 size_t IdMap::Bytes(size_t ids) {
-  // Slots of 17 bytes, one less than a power of two of them, and at most 7/8 in use.
+  // The hash table has 2^n - 1 slots of 17 bytes, and is at most 7/8 full.
   return std::bit_ceil(ids + ids / 7 + 1) * 17;
 }
 
@@ -29,7 +29,7 @@ absl::StatusOr<IdMap> IdMap::Build(std::span<const int64_t> ids, std::span<const
                                    int64_t table_rows) {
   if (auto status = CheckRows(ids, rows, table_rows); !status.ok()) return status;
   IdMap map;
-  // Empty slots too: the planner cannot count them, and updates fill them.
+  // This reserves room for TorchRec's empty slots too, as the planner does. Updates fill them.
   map.rows_.reserve(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) {
     if (!map.rows_.emplace(ids[i], rows[i]).second && ids[i] != INT64_MAX) {
@@ -39,7 +39,7 @@ absl::StatusOr<IdMap> IdMap::Build(std::span<const int64_t> ids, std::span<const
   return map;
 }
 
-// Past 25/32 full, abseil grows a table rather than reuse the slots of evicted ids.
+// When more than 25/32 full, abseil grows a table instead of reusing the slots of evicted ids.
 bool IdMap::HasRoomFor(size_t more) const {
   return more == 0 || (rows_.size() + more) * 32 <= rows_.capacity() * 25;
 }

@@ -12,17 +12,17 @@
 
 namespace sparch {
 
-// Raw 64-bit ids to a table's rows. Const methods are thread-safe.
+// Maps raw 64-bit ids to a table's rows. Const methods are thread-safe.
 class IdMap {
  public:
-  // The memory of a map that is built from so many ids.
+  // Returns the memory that a map of this many ids takes.
   static size_t Bytes(size_t ids);
 
   static absl::Status CheckRows(std::span<const int64_t> ids, std::span<const int64_t> rows,
                                 int64_t table_rows);
 
-  // ids[i] has rows[i], which is below `table_rows`. Only the largest id may repeat, because
-  // TorchRec marks empty slots with it; as there, its first entry counts.
+  // Maps ids[i] to rows[i], which must be below `table_rows`. Only INT64_MAX may repeat, because
+  // TorchRec marks empty slots with it. As in TorchRec, its first entry is used.
   static absl::StatusOr<IdMap> Build(std::span<const int64_t> ids, std::span<const int64_t> rows,
                                      int64_t table_rows);
 
@@ -35,19 +35,19 @@ class IdMap {
 
   void Admit(int64_t id, int64_t row) { rows_[id] = row; }
   void Evict(int64_t id) { rows_.erase(id); }
-  // Whether so many more ids fit without growing it; and a copy in which they do.
+  // These two let an update grow the map in a copy, so that requests never wait for a rehash.
   bool HasRoomFor(size_t more) const;
   IdMap WithRoomFor(size_t more) const;
 
-  // Ids, and their rows.
+  // Returns (id, row) pairs in order of id.
   std::vector<std::pair<int64_t, int64_t>> Sorted() const;
 
  private:
   absl::flat_hash_map<int64_t, int64_t> rows_;
 };
 
-// The id's own row, if it has one. `map` is null if the table has none. If its store is keyed by
-// id, the id is left for that to find.
+// Returns the row of `id`, or nullopt if it is out of range. `map` is null if the table has no id
+// map. If the table's store is keyed by id, this returns the id itself for the store to look up.
 inline std::optional<int64_t> FindRow(int64_t id, const TableInfo& table, const IdMap* map) {
   if (map != nullptr) return map->Find(id);
   if (table.keyed_by_id) return id;

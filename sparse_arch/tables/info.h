@@ -9,13 +9,13 @@
 
 namespace sparch {
 
-// What an id outside the table means.
+// The rule for an id that is outside the table.
 enum class OutOfRange : uint8_t { kReject, kSkip, kRowZero, kModulo };
 
-// In the config's order.
+// The values are in the same order as the config's.
 enum class Optimizer : uint8_t { kUnknown, kSgd, kRowwiseAdagrad, kAdagrad, kAdam };
 
-// How many fp32 values of state it keeps for each row, if that is known.
+// Returns the number of fp32 values of optimizer state per row, if that is known.
 constexpr std::optional<size_t> StateValues(Optimizer optimizer, size_t dim) {
   if (optimizer == Optimizer::kUnknown) return std::nullopt;
   if (optimizer == Optimizer::kSgd) return 0;
@@ -31,15 +31,15 @@ struct Columns {
   uint32_t end = 0;
 };
 
-// Where some columns of a table live.
+// The device or store that a shard is placed on.
 struct Home {
-  // In the config's order.
+  // The values are in the same order as the config's.
   enum Kind : uint8_t { kAuto, kGpu, kRam, kSsd, kRedis };
 
   auto operator<=>(const Home&) const = default;
   bool is_store() const { return kind == kSsd || kind == kRedis; }
 
-  // As metrics and `sparch plan` have it.
+  // Returns the name that metrics and `sparch plan` use.
   std::string name() const {
     if (kind == kGpu) return "cuda:" + std::to_string(gpu.value_or(0));
     if (kind == kRedis) return "redis";
@@ -50,16 +50,16 @@ struct Home {
   std::optional<uint32_t> gpu;
 };
 
-// Everything about a table but its rows.
+// A table's shape, format and settings.
 struct TableInfo {
   size_t bytes() const { return static_cast<size_t>(rows) * stride; }
 
-  // Of these rows as their file has them, at `address`.
+  // Returns a view of this table's rows at `address`, laid out as in its file.
   TableView ViewAt(const std::byte* address) const {
     return {address, stride, dim, format, false, static_cast<size_t>(rows)};
   }
 
-  // Of some of its columns, as they are loaded: without optimizer state.
+  // Describes some columns as they are loaded, which is without optimizer state.
   TableInfo Slice(Columns columns) const {
     TableInfo slice = *this;
     if (columns.size() == dim && state_offset == 0) return slice;
@@ -69,7 +69,7 @@ struct TableInfo {
     return slice;
   }
 
-  // Of optimizer state for each row, if the optimizer or the stored rows say.
+  // Returns the number of optimizer state values per row, if the optimizer or the rows give it.
   std::optional<size_t> state_values() const {
     if (optimizer != Optimizer::kUnknown || state_offset == 0) return StateValues(optimizer, dim);
     return (stride - state_offset) / sizeof(float);
@@ -82,14 +82,14 @@ struct TableInfo {
   size_t stride = 0;  // bytes per row in its file
   OutOfRange out_of_range = OutOfRange::kReject;
   bool has_id_map = false;
-  std::optional<int64_t> unknown_row;  // for ids that the map lacks
-  bool keyed_by_id = false;            // its store takes the place of its id map
+  std::optional<int64_t> unknown_row;  // The fallback row for ids that the map lacks.
+  bool keyed_by_id = false;            // The store is keyed by raw ids, and replaces the id map.
   bool is_mutable = false;
   Optimizer optimizer = Optimizer::kUnknown;
-  size_t state_offset = 0;  // 0 if its rows have no optimizer state
+  size_t state_offset = 0;  // This is 0 if the rows have no optimizer state.
 };
 
-// The row for an id that is outside the table or its id map, or kSkippedId if it has none.
+// Returns the row for an id that is outside the table or its id map, or kSkippedId if none.
 constexpr int64_t FallbackRow(int64_t id, const TableInfo& table) {
   if (table.unknown_row) return *table.unknown_row;
   if (table.out_of_range == OutOfRange::kModulo) {

@@ -1,4 +1,4 @@
-// The bytes of a stored row that a reader wants: its weights, some of its columns, or its state.
+// Selects bytes of a stored row, such as its weights, some of its columns, or its optimizer state.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace sparch {
 
-// Two ranges, which are read one after the other. The first may be empty.
+// Two byte ranges, which are concatenated. The first holds a scale and bias, or is empty.
 struct RowPart {
   struct Range {
     bool operator==(const Range&) const = default;
@@ -20,7 +20,7 @@ struct RowPart {
 
   static RowPart Bytes(size_t offset, size_t size) { return {{Range{}, {offset, size}}}; }
 
-  // A row of its own, in the table's format. `columns` starts on a whole byte.
+  // Selects `columns` as a valid row in the table's format. They must start on a byte boundary.
   static RowPart Of(const TableInfo& table, Columns columns) {
     const size_t header = HeaderBytes(table.format);
     const size_t size = RowBytes(table.format, columns.size());

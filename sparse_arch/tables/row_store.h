@@ -9,30 +9,30 @@
 
 namespace sparch {
 
-// Which bytes of which rows to read, and where to put them.
+// Says which bytes of which rows to read, and where to put them.
 struct RowFetch {
   size_t Slot(size_t index) const { return slots != nullptr ? slots[index] : index; }
   std::byte* Out(size_t index) const { return out + Slot(index) * part.size(); }
 
-  // For keys [begin, end) alone.
+  // Returns the fetch of keys [begin, end) only.
   RowFetch Part(size_t begin, size_t end) const {
     const std::span<const int64_t> some = keys.subspan(begin, end - begin);
     if (slots != nullptr) return {some, part, out, found, slots + begin};
     return {some, part, Out(begin), found != nullptr ? found + begin : nullptr};
   }
 
-  std::span<const int64_t> keys;  // distinct, and at least one
+  std::span<const int64_t> keys;  // They are distinct, and there is at least one.
   RowPart part;
   std::byte* out = nullptr;
-  // Null if the keys are row numbers, which must all be there. Otherwise they are raw ids, and this
-  // gets, for each slot, whether the store has it.
+  // If this is null, the keys are row numbers, which must all exist. Otherwise they are raw ids,
+  // and the store sets found[slot] to whether it has each.
   bool* found = nullptr;
-  // The slot of each key. Null: its position.
+  // The output slot of each key. If this is null, key i goes to slot i.
   const uint32_t* slots = nullptr;
 };
 
-// A table that kernels cannot address. A batch gathers the rows that it needs from it.
-// Thread-safe.
+// A table that kernels cannot address, such as one on SSD. A request first gathers the rows that it
+// needs from it. Thread-safe.
 class RowStore {
  public:
   struct Counts {
@@ -42,11 +42,11 @@ class RowStore {
 
   virtual ~RowStore() = default;
 
-  // Never blocks the caller while it waits. `context`, and what `fetch` points at, stay valid until
-  // `done`, which may destroy the store.
+  // Does not block on I/O. `context`, and the memory that `fetch` points to, must stay valid until
+  // `done` is called. `done` may destroy the store.
   virtual void Fetch(const RowFetch& fetch, const Context& context, Done done) = 0;
 
-  // Of its cache, if it has one.
+  // Returns the counts of the store's cache, if it has one.
   virtual Counts counts() const { return {}; }
 
   absl::Status FetchAndWait(const RowFetch& fetch) {

@@ -8,21 +8,20 @@
 
 namespace sparch {
 
-// Rows in memory that an executor's kernel can read. Copies share the rows, which are apart from
-// any plan so that several models can hold them.
+// Rows in memory that a kernel can read. Copies share them, so several models can hold one table.
 struct Table {
   TableView view;
   Memory memory;
   size_t bytes = 0;
-  std::string checksum;  // of the rows as their file had them
+  std::string checksum;  // Covers the rows as they were stored in their file.
 };
 
-// Some columns of a loaded model's table; usually all.
+// A column shard of a loaded table. Most tables have just one.
 struct Shard {
   Columns columns;
-  uint32_t executor = 0;            // among the model's
-  Table resident;                   // if there is no store
-  std::shared_ptr<RowStore> store;  // or null
+  uint32_t executor = 0;  // An index into the model's executors.
+  Table resident;         // Holds the rows if `store` is null.
+  std::shared_ptr<RowStore> store;
 };
 
 }  // namespace sparch

@@ -17,7 +17,7 @@ namespace {
 constexpr std::array<std::string_view, 6> kParts = {"ids",       "rows",      "state",
                                                     "evict_ids", "admit_ids", "admit_rows"};
 
-// One table's tensors, by the end of their names.
+// One table's tensors, by the suffix of their names.
 using Parts = std::map<std::string_view, const UpdateTensor*>;
 
 std::string Describe(const UpdateTensor& tensor) {
@@ -133,7 +133,7 @@ class TableChecker {
       finite = EncodeRow(values_, info_.format, to);
     } else {
       std::copy_n(from, row_bytes_, to);
-      // The exponents of the fp16 scale and bias.
+      // The scale and bias are not finite if all bits of their fp16 exponents are set.
       for (size_t at = 1; at < HeaderBytes(info_.format); at += 2)
         finite &= (to[at] & std::byte{0x7C}) != std::byte{0x7C};
     }
@@ -181,13 +181,13 @@ class TableChecker {
   const size_t row_bytes_ = RowBytes(info_.format, info_.dim);
   const UpdateTensor* rows_ = nullptr;
   const UpdateTensor* state_ = nullptr;
-  RowFormat given_format_ = RowFormat::kFp8;  // not a float one until it is known to be
+  RowFormat given_format_ = RowFormat::kFp8;  // CheckShapes replaces this with the real format.
   std::vector<float> values_ = std::vector<float>(info_.dim);
 };
 
-// Callers have the model's metadata, so a new head must keep to it.
+// Clients rely on the model's metadata, so a new head must have the same inputs and outputs.
 absl::Status CheckHead(const UpdateTensor& tensor, const ModelFolder& folder, Update& update) {
-  if (folder.head == nullptr) return Invalid("the model has none to replace");
+  if (folder.head == nullptr) return Invalid("the model has no head to replace");
   if (tensor.dtype != "U8" || tensor.shape.size() != 1)
     return Invalid("it is ", Describe(tensor), ", not the U8 bytes of an ONNX file");
   auto graph = Graph::Load(tensor.bytes, folder.path, folder.head_provider);

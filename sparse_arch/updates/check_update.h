@@ -13,11 +13,11 @@ namespace sparch {
 struct UpdateTensor {
   std::string dtype;
   std::vector<uint64_t> shape;
-  std::span<const std::byte> bytes;  // as many as the shape says, and perhaps unaligned
+  std::span<const std::byte> bytes;  // Its size matches the shape. It may be unaligned.
 };
 using UpdateTensors = std::map<std::string, UpdateTensor>;
 
-// The update that a file's tensors make to the folder's model, or what is wrong with them.
+// Validates an update file's tensors against the model, and converts them to an Update.
 absl::StatusOr<Update> CheckUpdate(const UpdateTensors& tensors, const ModelFolder& folder);
 
 }  // namespace sparch

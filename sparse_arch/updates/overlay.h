@@ -12,33 +12,33 @@
 
 namespace sparch {
 
-// What some updates have changed, together, for those that work from a model's files.
+// The combined effect of several updates, for tools that read a model's rows from its files.
 struct Overlay {
   // The latest values of some rows.
   template <typename T>
   class Rows {
    public:
-    bool empty() const { return places_.empty(); }
+    bool empty() const { return offsets_.empty(); }
 
-    // Empty if it has not changed.
+    // Returns an empty span if the row has not changed.
     std::span<const T> Find(int64_t row) const {
-      const auto place = places_.find(row);
-      if (place == places_.end()) return {};
-      return std::span(values_).subspan(place->second, width_);
+      const auto entry = offsets_.find(row);
+      if (entry == offsets_.end()) return {};
+      return std::span(values_).subspan(entry->second, width_);
     }
 
     void Add(std::span<const int64_t> rows, std::span<const T> values) {
       if (values.empty()) return;
       width_ = values.size() / rows.size();
       for (size_t i = 0; i < rows.size(); ++i) {
-        const auto [place, is_new] = places_.try_emplace(rows[i], values_.size());
+        const auto [entry, is_new] = offsets_.try_emplace(rows[i], values_.size());
         if (is_new) values_.resize(values_.size() + width_);
-        std::ranges::copy(values.subspan(i * width_, width_), &values_[place->second]);
+        std::ranges::copy(values.subspan(i * width_, width_), &values_[entry->second]);
       }
     }
 
    private:
-    absl::flat_hash_map<int64_t, size_t> places_;
+    absl::flat_hash_map<int64_t, size_t> offsets_;
     std::vector<T> values_;
     size_t width_ = 0;
   };
@@ -46,7 +46,7 @@ struct Overlay {
   struct Table {
     Rows<std::byte> weights;
     Rows<float> state;
-    absl::flat_hash_map<int64_t, std::optional<int64_t>> ids;  // with no row if it is evicted
+    absl::flat_hash_map<int64_t, std::optional<int64_t>> ids;  // An evicted id has no row.
   };
 
   explicit Overlay(size_t table_count) : tables(table_count) {}

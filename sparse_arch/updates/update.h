@@ -1,4 +1,4 @@
-// A change to a model's mutable tables, as it is in memory. docs/updates.md has the file.
+// A change to a model's mutable tables, in memory. docs/updates.md describes the file format.
 #pragma once
 
 #include <cstddef>
@@ -12,20 +12,20 @@ namespace sparch {
 struct Head;
 
 struct TableUpdate {
-  size_t table = 0;           // by its place in the schema
+  size_t table = 0;           // An index into the schema's tables.
   std::vector<int64_t> rows;  // ascending, distinct and in range
-  // For each row: its weights in the table's format, without padding; and its optimizer state,
-  // unless there is none at all.
+  // Each row's weights in the table's format, without padding, and each row's optimizer state.
+  // `state` is empty if the update carries none.
   std::vector<std::byte> weights;
   std::vector<float> state;
-  // Of its id map. Evictions come first.
+  // Changes to the table's id map. Evictions are applied first.
   std::vector<int64_t> evict_ids;
   std::vector<int64_t> admit_ids;
   std::vector<int64_t> admit_rows;
 };
 
-// Whether one is valid depends only on the base model, never on earlier updates. So what a
-// publisher has checked, every replica can apply.
+// An update's validity depends only on the base model, never on earlier updates. So every replica
+// can apply an update that its publisher has validated.
 struct Update {
   size_t rows() const {
     size_t count = 0;
@@ -34,7 +34,7 @@ struct Update {
   }
 
   std::vector<TableUpdate> tables;
-  // Both or neither.
+  // These two are both set if the update replaces the head.
   std::string head_bytes;
   std::shared_ptr<const Head> head;
 };

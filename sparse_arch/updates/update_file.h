@@ -1,4 +1,4 @@
-// An update as a safetensors file.
+// Reads and writes an update as a safetensors file.
 #pragma once
 
 #include <cstdint>
@@ -10,25 +10,26 @@
 
 namespace sparch {
 
-// What a publisher adds. A file that has not been published may have any of it.
+// The metadata that publishing adds to an update. An unpublished file may lack any of it.
 struct UpdateStamp {
   std::string base;
   std::string checksum;
-  int64_t published_ms = 0;  // since 1970
+  int64_t published_ms = 0;  // Milliseconds since the Unix epoch.
 };
 
-// What updates of this folder are stamped with: its fingerprint, and with it the checksum of each
-// table that the config gives none. Those that are not in `known`, by position, are read for it.
+// Identifies the base model that updates apply to. It hashes the model's fingerprint with the
+// checksum of each table that has none in the config. `known` gives such checksums by table index,
+// and the other tables are read to compute theirs.
 absl::StatusOr<std::string> BaseFingerprint(const ModelFolder& folder,
                                             const std::map<size_t, std::string>& known = {});
 
-// OUT_OF_RANGE if the file is past the limit.
+// Returns OUT_OF_RANGE if the file is over the size limit.
 absl::StatusOr<UpdateStamp> ReadUpdateStamp(const File& file);
 
-// Checks all but the stamp's base, and quantises rows that come as floats.
+// Validates everything except the stamp's base, and converts float rows to the table's format.
 absl::StatusOr<Update> ReadUpdate(const File& file, const ModelFolder& folder);
 
-// Writes a new file, stamped, and syncs it.
+// Creates the file, with a stamp, and syncs it to disk.
 absl::Status WriteUpdate(const std::string& path, const Schema& schema, const std::string& base,
                          const Update& update);
 

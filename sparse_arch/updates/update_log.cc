@@ -23,17 +23,19 @@ constexpr std::string_view kDraftPrefix = ".draft-";
 
 std::string LogFolder(const std::string& folder) { return folder + "/updates"; }
 std::string NameOf(int64_t sequence) { return Cat("updates/", sequence, ".safetensors"); }
+std::string PathOf(const ModelFolder& folder, int64_t sequence) {
+  return Cat(folder.path, "/", NameOf(sequence));
+}
 
-absl::Status List(const std::string& folder, absl::FunctionRef<void(const fs::path&)> see) {
+absl::Status List(const std::string& folder, absl::FunctionRef<void(const fs::path&)> visit) {
   std::error_code error;
-  for (fs::directory_iterator file(LogFolder(folder), error), end; !error && file != end;
-       file.increment(error))
-    see(file->path());
+  fs::directory_iterator file(LogFolder(folder), error);
+  for (; !error && file != fs::directory_iterator(); file.increment(error)) visit(file->path());
   if (!error || error == std::errc::no_such_file_or_directory) return absl::OkStatus();
   return absl::UnavailableError(Cat(Escape(LogFolder(folder)), ": ", error.message()));
 }
 
-// Those of publishers that were killed.
+// Removes the temporary files that killed publishers have left.
 void RemoveOldDrafts(const std::string& folder) {
   List(folder, [](const fs::path& path) {
     std::error_code error;
@@ -45,8 +47,8 @@ void RemoveOldDrafts(const std::string& folder) {
   }).IgnoreError();
 }
 
-// Fails with ALREADY_EXISTS rather than replace `to`. Each way is missing from some file system.
-absl::Status Claim(const std::string& from, const std::string& to) {
+// Returns ALREADY_EXISTS if `to` exists. Some file systems lack link, and others renameat2.
+absl::Status LinkExclusive(const std::string& from, const std::string& to) {
   if (link(from.c_str(), to.c_str()) == 0) return absl::OkStatus();
   if (errno != EEXIST &&
       renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0)
@@ -54,17 +56,23 @@ absl::Status Claim(const std::string& from, const std::string& to) {
   return ErrnoError(Escape(to));
 }
 
-absl::Status CheckBase(const File& file, const UpdateStamp& stamp, const std::string& base) {
-  if (stamp.base == base && !stamp.checksum.empty()) return absl::OkStatus();
+// Reads a published update and its stamp. Fails if it was not published for `base`.
+absl::StatusOr<Update> ReadPublished(const ModelFolder& folder, const std::string& base,
+                                     int64_t sequence, UpdateStamp& stamp) {
+  const absl::StatusOr<File> file = File::Open(PathOf(folder, sequence));
+  const absl::StatusOr<UpdateStamp> read = file.ok() ? ReadUpdateStamp(*file) : file.status();
+  if (!read.ok()) return read.status();
+  stamp = *read;
   if (stamp.checksum.empty())
     return absl::FailedPreconditionError(
-        Cat(file.path(), ": it has no stamp of its base model; publish it with `sparch update`"));
+        Cat(file->path(), ": it has no stamp of its base model; publish it with `sparch update`"));
+  if (stamp.base == base) return ReadUpdate(*file, folder);
   return absl::FailedPreconditionError(
-      Cat(file.path(), ": it is for the base model ", Quote(stamp.base), ", but this one is ", base,
-          "; if model.pbtxt was edited, restore it byte for byte"));
+      Cat(file->path(), ": it is for the base model ", Quote(stamp.base), ", but this one is ",
+          base, "; if model.pbtxt was edited, restore it byte for byte"));
 }
 
-// In order.
+// Returns the sequence numbers in the log, in ascending order.
 absl::StatusOr<std::vector<int64_t>> ListNumbers(const std::string& folder) {
   std::vector<int64_t> numbers;
   absl::Status status = List(folder, [&](const fs::path& path) {
@@ -78,24 +86,21 @@ absl::StatusOr<std::vector<int64_t>> ListNumbers(const std::string& folder) {
   return numbers;
 }
 
-// What comes after a gap, or after a file that replicas refuse, would be acknowledged and never
-// applied.
+// Fails if the log has a gap or ends in a bad file, as replicas would never apply a later update.
 absl::StatusOr<int64_t> NextNumber(const ModelFolder& folder, const std::string& base) {
   const absl::StatusOr<std::vector<int64_t>> numbers = ListNumbers(folder.path);
   if (!numbers.ok()) return numbers.status();
   if (numbers->empty()) return 1;
-  const auto path = [&](int64_t number) { return Cat(folder.path, "/", NameOf(number)); };
   for (int64_t number = 1; number < numbers->back(); ++number) {
-    // A listing may miss a file that comes while it is made.
-    if (!std::ranges::binary_search(*numbers, number) && FileSignature(path(number)).empty())
-      return absl::FailedPreconditionError(
-          Cat("no new server would get past the missing ", Escape(path(number))));
+    // A directory listing may miss a file that is added meanwhile.
+    if (!std::ranges::binary_search(*numbers, number) &&
+        FileSignature(PathOf(folder, number)).empty())
+      return absl::FailedPreconditionError(Cat(
+          "cannot publish: update ", number, " is missing from ", Escape(LogFolder(folder.path))));
   }
-  const absl::StatusOr<File> file = File::Open(path(numbers->back()));
-  const absl::StatusOr<UpdateStamp> stamp = file.ok() ? ReadUpdateStamp(*file) : file.status();
-  absl::Status status = stamp.ok() ? CheckBase(*file, *stamp, base) : stamp.status();
-  if (status.ok()) status = ReadUpdate(*file, folder).status();
-  if (!status.ok()) return At(status, "no server would get past the last update");
+  UpdateStamp stamp;
+  if (const auto last = ReadPublished(folder, base, numbers->back(), stamp); !last.ok())
+    return At(last.status(), "cannot publish: servers would refuse the last update");
   return numbers->back() + 1;
 }
 
@@ -125,9 +130,9 @@ absl::StatusOr<int64_t> PublishUpdate(const ModelFolder& folder, const std::stri
       if (!next.ok()) return next.status();
       sequence = *next;
     }
-    status = Claim(draft, Cat(folder.path, "/", NameOf(sequence)));
+    status = LinkExclusive(draft, PathOf(folder, sequence));
   } while (only_as == 0 && absl::IsAlreadyExists(status));
-  // Both, because whoever made updates/ may have been killed before it could.
+  // Sync the parent too, because the publisher that created updates/ may have been killed first.
   if (status.ok()) status = SyncFolder(log);
   if (status.ok()) status = SyncFolder(folder.path);
   if (!status.ok()) return status;
@@ -137,10 +142,10 @@ absl::StatusOr<int64_t> PublishUpdate(const ModelFolder& folder, const std::stri
 absl::Status UpdateLog::CatchUp(Applier apply, int64_t last) {
   if (auto status = CheckHistory(); !status.ok()) return status;
   while (sequence_ < last) {
-    const std::string path = Cat(folder_.path, "/", NameOf(sequence_ + 1));
+    const std::string path = PathOf(folder_, sequence_ + 1);
     const std::string signature = FileSignature(path);
     if (signature.empty()) {
-      // It may have come while the folder was listed.
+      // The file may have appeared while the folder was being listed.
       if (auto status = CheckForGap(); status.ok() || FileSignature(path).empty()) return status;
       continue;
     }
@@ -157,18 +162,18 @@ absl::Status UpdateLog::CatchUp(Applier apply, int64_t last) {
   return absl::OkStatus();
 }
 
-// If its number were used again, this replica and one that starts later would differ for good.
+// If the last applied update were replaced, a new replica would differ from this one forever.
 absl::Status UpdateLog::CheckHistory() {
-  const std::string path = Cat(folder_.path, "/", NameOf(sequence_));
+  const std::string path = PathOf(folder_, sequence_);
   const std::string signature = FileSignature(path);
   if (sequence_ == 0 || signature == applied_signature_) return absl::OkStatus();
   const absl::StatusOr<File> file = File::Open(path);
   const absl::StatusOr<UpdateStamp> stamp = file.ok() ? ReadUpdateStamp(*file) : file.status();
   if (!stamp.ok() || stamp->checksum != stamp_.checksum ||
       stamp->published_ms != stamp_.published_ms) {
-    return absl::AbortedError(Cat(
-        Escape(path),
-        " was removed or replaced after it was applied; put it back, or load the version anew"));
+    return absl::AbortedError(
+        Cat(Escape(path),
+            " was removed or replaced after it was applied; restore it, or reload the version"));
   }
   applied_signature_ = signature;
   return absl::OkStatus();
@@ -177,15 +182,12 @@ absl::Status UpdateLog::CheckHistory() {
 absl::Status UpdateLog::ApplyNext(const std::string& path, Applier apply) {
   if (auto inside = PathInside(folder_.path, NameOf(sequence_ + 1)); !inside.ok())
     return inside.status();
-  const absl::StatusOr<File> file = File::Open(path);
-  const absl::StatusOr<UpdateStamp> stamp = file.ok() ? ReadUpdateStamp(*file) : file.status();
-  if (!stamp.ok()) return stamp.status();
-  if (auto status = CheckBase(*file, *stamp, base_); !status.ok()) return status;
-  const absl::StatusOr<Update> update = ReadUpdate(*file, folder_);
+  UpdateStamp stamp;
+  const absl::StatusOr<Update> update = ReadPublished(folder_, base_, sequence_ + 1, stamp);
   if (!update.ok()) return update.status();
-  if (auto status = apply(*update, sequence_ + 1); !status.ok()) return At(status, file->path());
+  if (auto status = apply(*update, sequence_ + 1); !status.ok()) return At(status, Escape(path));
   ++sequence_;
-  stamp_ = *stamp;
+  stamp_ = stamp;
   return absl::OkStatus();
 }
 
@@ -194,12 +196,12 @@ absl::Status UpdateLog::CheckForGap() {
     const absl::StatusOr<int64_t> last = LastUpdate(folder_.path);
     if (!last.ok()) return last.status();
     last_listed_ = *last;
-    // A long log takes a hundredth of the time at most.
+    // Spend at most 1% of the time listing a long log.
     next_listing_ = start + (Clock::now() - start) * 100;
   }
   if (last_listed_ <= sequence_) return absl::OkStatus();
-  return absl::NotFoundError(
-      Cat("update ", sequence_ + 1, " is missing, so those up to ", last_listed_, " wait for it"));
+  return absl::NotFoundError(Cat("update ", sequence_ + 1, " is missing, so updates up to ",
+                                 last_listed_, " cannot be applied"));
 }
 
 absl::StatusOr<int64_t> ReplayUpdates(const ModelFolder& folder, UpdateLog::Applier apply,

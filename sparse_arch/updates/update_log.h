@@ -1,4 +1,4 @@
-// A model folder's updates/, which is the log that every replica follows.
+// The updates/ directory of a model folder is a log that every replica follows.
 #pragma once
 
 #include <chrono>
@@ -12,11 +12,11 @@ namespace sparch {
 
 struct Overlay;
 
-// The highest number there; 0 if there is none.
+// Returns the highest sequence number in the log, or 0 if the log is empty.
 absl::StatusOr<int64_t> LastUpdate(const std::string& folder);
 
-// Makes `update` durable under the next number, which it returns; or, if `only_as` is not 0, under
-// that one, and ALREADY_EXISTS if it is taken. Any number of processes may publish at once.
+// Durably appends `update` to the log, and returns its sequence number. If `only_as` is not 0, it
+// uses that number or fails with ALREADY_EXISTS. Any number of processes may publish at once.
 absl::StatusOr<int64_t> PublishUpdate(const ModelFolder& folder, const std::string& base,
                                       const Update& update, int64_t only_as = 0);
 
@@ -25,24 +25,24 @@ class UpdateLog {
  public:
   using Applier = absl::FunctionRef<absl::Status(const Update&, int64_t sequence)>;
 
-  // `folder` must outlive it. `base` is its BaseFingerprint.
+  // `folder` must outlive the log. `base` is the folder's BaseFingerprint.
   UpdateLog(const ModelFolder& folder, std::string base)
       : folder_(folder), base_(std::move(base)) {}
 
-  // Gives `apply` each new update, up to `last`. If one cannot be applied, it stops before that,
-  // and a later call tries again:
-  //   NOT_FOUND            it is missing, but a later one is there
-  //   FAILED_PRECONDITION  it is for another base
-  //   OUT_OF_RANGE         it is too large
-  //   INVALID_ARGUMENT     it does not fit the model
-  //   DATA_LOSS            it is damaged, or half copied
-  //   ABORTED              the one before is no longer what was applied
-  // Any other error is this process's own, not the log's.
+  // Calls `apply` with each new update, up to `last`. It stops at an update that cannot be applied,
+  // and a later call tries that one again. The error says what is wrong with the update:
+  //   NOT_FOUND            It is missing, but a later one exists.
+  //   FAILED_PRECONDITION  It is for another base model.
+  //   OUT_OF_RANGE         It is too large.
+  //   INVALID_ARGUMENT     It does not match the model.
+  //   DATA_LOSS            It is damaged or partly copied.
+  //   ABORTED              The previous update was removed or replaced after it was applied.
+  // Any other error is a problem of this process, not of the log.
   absl::Status CatchUp(Applier apply, int64_t last = INT64_MAX);
 
   const std::string& base() const { return base_; }
   int64_t sequence() const { return sequence_; }
-  // Of the last that was applied.
+  // Returns the stamp of the last update that was applied.
   const UpdateStamp& stamp() const { return stamp_; }
 
  private:
@@ -64,8 +64,7 @@ class UpdateLog {
   Clock::time_point next_listing_;
 };
 
-// For a tool that runs once: gives `apply` the updates of `folder`, and
-// returns the number of the last.
+// Calls `apply` once with each update of `folder`, and returns the last sequence number.
 absl::StatusOr<int64_t> ReplayUpdates(const ModelFolder& folder, UpdateLog::Applier apply,
                                       int64_t last = INT64_MAX);
 absl::StatusOr<int64_t> ReplayUpdates(const ModelFolder& folder, Overlay& overlay,

@@ -113,12 +113,12 @@ def test_a_model_that_cannot_fit_gets_the_shortfall_and_the_ways_out(tmp_path):
     ("settings", "why"),
     [
         ("shards { columns: 3 }", "its shards have 3 columns, but its dim is 8"),
-        ("shards { columns: 8 } placement: RAM", "each of them takes the placement"),
+        ("shards { columns: 8 } placement: RAM", "on each shard instead"),
         ("shards { columns: 0 } shards { columns: 8 }", "no columns"),
         ("gpu: 1", "needs placement: GPU"),
         ("placement: 9", "unknown placement"),
         ("store { format_version: 2 }", "needs a newer sparch"),
-        ("store { format_version: 1 }", "not as `sparch import` writes it"),
+        ("store { format_version: 1 }", "invalid; `sparch import` writes it"),
     ],
 )
 def test_a_wrong_placement_is_named(tmp_path, settings, why):

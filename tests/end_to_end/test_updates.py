@@ -174,7 +174,7 @@ def test_a_log_that_is_rewritten_is_not_followed(tmp_path):
         ({"fixed.ids": np.array([1])}, "not marked `mutable: true`"),
         ({"c.ids": np.array([1])}, 'no table "c"'),
         ({"a.weight": np.array([1])}, 'tensor "a.weight" is not'),
-        ({"head": np.ones(3, np.uint8)}, "none to replace"),
+        ({"head": np.ones(3, np.uint8)}, "no head to replace"),
     ],
 )
 def test_a_wrong_update_is_never_published(tmp_path, changes, why):
@@ -192,7 +192,7 @@ def test_nothing_is_published_for_another_base_or_after_an_update_of_one(tmp_pat
     with (folder / "model.pbtxt").open("a") as config:
         config.write("# edited")
     assert (
-        "no server would get past"
+        "cannot publish: servers would refuse"
         in run("sparch", "update", folder, draft(folder, filling([0], 2))).stderr
     )
 

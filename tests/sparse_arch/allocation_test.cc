@@ -1,4 +1,4 @@
-// A program of its own, because it replaces operator new.
+// This is a separate test program, because it replaces operator new.
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -20,7 +20,7 @@ void* Allocate(size_t size, size_t alignment) {
 
 }  // namespace
 
-// Not inlined, or the compiler pairs the caller's new with free and warns.
+// These must not be inlined, or the compiler pairs the caller's new with free and warns.
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 [[gnu::noinline]] void* operator new(size_t size) { return Allocate(size, 16); }
 [[gnu::noinline]] void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
@@ -40,7 +40,7 @@ void* Allocate(size_t size, size_t alignment) {
 namespace sparch::test {
 namespace {
 
-// Allocations of any memory in one pass over `requests`, on a cold engine and then on a warm one.
+// Counts the allocations in one pass over `requests`, on a cold engine and then on a warm one.
 std::pair<size_t, size_t> CountAllocations(const Backend::Opened& backend, const TestModel& model,
                                            const std::deque<EncodedRequest>& requests) {
   const auto engine = model.Load({.executor = backend.executor});
@@ -77,7 +77,7 @@ void ExpectNoWarmAllocations(const Backend::Opened& backend) {
 TEST(WarmEngine, AllocatesNothingOnTheCpu) { ExpectNoWarmAllocations({MakeCpuExecutor(2)}); }
 
 TEST(WarmEngine, AllocatesNothingOnTheSimulatedGpu) {
-  // So small that the slot has to grow while it warms.
+  // The slot is so small that it has to grow during the first pass.
   const Gpu gpu = OpenGpu({.slot_input_bytes = 16, .slot_output_bytes = 16}).value();
   ExpectNoWarmAllocations({gpu.executor, gpu.output_memory});
 }

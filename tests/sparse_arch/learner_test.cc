@@ -25,9 +25,9 @@ std::vector<double> Flat(const Result& result) {
   return values;
 }
 
-// Outputs are linear in the rows. So a step of SGD at rate 1 moves them, along the gradient that it
-// was given, by minus the squared length of the step. That holds only if every place, repeat,
-// weight and skipped id is run backwards rightly.
+// Outputs are linear in the rows. So after an SGD step at rate 1, the dot product of their change
+// and the given gradient is minus the squared length of the step. That holds only if the backward
+// pass handles every destination, repeat, weight and skipped id correctly.
 TEST(Learner, BackwardIsTheTransposeOfServing) {
   size_t moved = 0;
   for (uint64_t seed = 1; seed <= 80; ++seed) {
@@ -86,7 +86,7 @@ TEST(Learner, BackwardIsTheTransposeOfServing) {
   EXPECT_GT(moved, 50U);
 }
 
-// In a file that has no blocks. With 32 bits, row 5 of "c" would be taken for row 5 of "a".
+// The tables are in a sparse file. With 32-bit keys, row 5 of "c" would collide with row 5 of "a".
 TEST(Learner, TablesThatTogetherPassTwoToThe32RowsKeepTheirOwn) {
   const TempDir dir;
   constexpr uint64_t kRows = uint64_t{1} << 31;

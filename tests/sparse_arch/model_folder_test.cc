@@ -199,7 +199,7 @@ TEST_F(Folder, InconsistentHeaders) {
   EXPECT_TRUE(IsOk(LoadTensors(R"({"__metadata__": {"format": "pt"}, )" + kEntry + "}", 16)));
   EXPECT_TRUE(
       IsInvalid(LoadTensors("{" + kEntry, 16), {"tables.safetensors", "not a JSON object"}));
-  EXPECT_TRUE(IsInvalid(LoadTensors("{" + kEntry + "}", 17), {"1 stray bytes"}));
+  EXPECT_TRUE(IsInvalid(LoadTensors("{" + kEntry + "}", 17), {"1 extra bytes"}));
   EXPECT_TRUE(
       IsInvalid(LoadTensors("{" + kEntry + "," + kEntry + "}", 16), {"\"t\" is listed twice"}));
   EXPECT_TRUE(

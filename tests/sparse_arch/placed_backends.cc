@@ -1,4 +1,5 @@
-// The conformance suite on every placement, by way of the config, `sparch import` and the planner.
+// Runs the conformance suite on every placement, through the config, `sparch import` and the
+// planner.
 #include <cstdlib>
 #include <iostream>
 #include <sstream>
@@ -14,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Cuts each table into as many shards as it has room for, which take `homes` in turn.
+// Splits each table into up to three shards, which are placed on `homes` in turn.
 v1::ModelConfig Placed(const TestModel& model, const std::vector<v1::Placement>& homes,
                        size_t& turn) {
   v1::ModelConfig config = model.config();
@@ -31,7 +32,7 @@ v1::ModelConfig Placed(const TestModel& model, const std::vector<v1::Placement>&
       if (entry.mutable_() && shard.placement() >= v1::SSD) shard.set_placement(v1::RAM);
       if (shard.placement() == v1::GPU) shard.set_gpu(turn % 2);
     }
-    // None, one that is always full, or the planner's.
+    // Alternate between no cache, a cache that is always full, and the planner's choice.
     if (turn % 3 < 2) entry.set_cache_bytes(turn % 3 * (200 + 8 * table.stride) * shards);
   }
   return config;

@@ -1,4 +1,4 @@
-// The seams for tables that are not in RAM: stores that answer later, and several executors.
+// Tests tables that are not in RAM, with stores that answer later and with several executors.
 #include <gtest/gtest.h>
 
 #include <future>
@@ -8,6 +8,7 @@
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/updates/update.h"
 #include "tests/support/backend.h"
+#include "tests/support/blocking_call.h"
 #include "tests/support/delayed_store.h"
 #include "tests/support/oracle.h"
 #include "tests/support/spy_executor.h"
@@ -16,7 +17,7 @@
 namespace sparch::test {
 namespace {
 
-// "far" is in the store and pooled by the first executor; "near" is in the second's memory.
+// "far" is in a store and is pooled by the first executor. "near" is in the second one's memory.
 class SplitModel : public testing::Test {
  protected:
   SplitModel() {
@@ -81,18 +82,17 @@ TEST_F(SplitModel, RequestThatWouldGatherTooMuchIsRefusedUnread) {
 }
 
 TEST_F(SplitModel, UpdateThatWaitsForAStoreLetsOtherRequestsThrough) {
-  std::future<absl::Status> applied =
-      std::async(std::launch::async, [this] { return engine_->Apply({}, 1); });
-  // They look up nothing.
+  BlockingCall update([this] { EXPECT_TRUE(IsOk(engine_->Apply({}, 1))); });
+  // This request looks up nothing, so it does not need the store.
   const EncodedRequest other({.candidates = {0}, .outputs = {"i"}});
   Result result;
   for (int i = 0; i < 20; ++i) {
-    EXPECT_EQ(applied.wait_for(std::chrono::milliseconds(3)), std::future_status::timeout);
+    EXPECT_FALSE(update.finished());
     EXPECT_TRUE(IsOk(engine_->Run(other.get(), outputs_, result)));
     EXPECT_EQ(result.sequence, 0);
   }
   store_->Open();
-  EXPECT_TRUE(IsOk(applied.get()));
+  update.Join();
   EXPECT_TRUE(IsOk(outcome_.get()));
   EXPECT_EQ(result_.sequence, 0);
 }
@@ -110,11 +110,11 @@ TEST_F(SplitModel, RequestCancelledWhileWaitingIsNotPooled) {
   EXPECT_EQ(tasks_, (std::array<size_t, 2>{0, 0}));
 }
 
-TEST_F(SplitModel, EngineWaitsForRunsInFlight) {
-  const std::future<void> destroyed = std::async(std::launch::async, [this] { engine_ = nullptr; });
-  EXPECT_EQ(destroyed.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+TEST_F(SplitModel, EngineWaitsForRequestsInFlight) {
+  BlockingCall destructor([this] { engine_ = nullptr; });
+  EXPECT_FALSE(destructor.finished());
   store_->Open();
-  destroyed.wait();
+  destructor.Join();
   EXPECT_TRUE(MatchesOracle(result_, model_, request_));
 }
 

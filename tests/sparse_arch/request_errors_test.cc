@@ -37,7 +37,7 @@ TEST_F(Requests, FeatureSentTwice) {
   EXPECT_TRUE(IsInvalid(Predict(), {"\"item\" is sent twice"}));
 }
 
-TEST_F(Requests, FeatureOnTheWrongSide) {
+TEST_F(Requests, PerCandidateFeatureSentAsRequestOnly) {
   request_.candidate_features.clear();
   request_.request_features.push_back({"item", {{1}}});
   EXPECT_TRUE(
@@ -77,7 +77,7 @@ TEST_F(Requests, OutputsPastTheLimitAreRefusedBeforeIdsAreRead) {
   EXPECT_TRUE(IsInvalid(Predict(), {"over the limit"}));
 }
 
-// Each would take far longer than the suite may if it cost bags times keys.
+// Each request would time out if its cost were the number of bags times the number of keys.
 TEST(LargestRequests, CostFollowsTheirBytes) {
   const TestModel model(
       R"(collections { name: "u" request_only: true lookups { feature: "u" table: "t" } }

@@ -11,7 +11,7 @@
 namespace sparch::test {
 namespace {
 
-// A row's bytes are its number, or the negated id. It lacks the odd ids.
+// A store whose rows hold their row number, or their negated raw id. It lacks the odd ids.
 class Numbers final : public RowStore {
  public:
   void Fetch(const RowFetch& fetch, const Context& /*context*/, Done done) override {
@@ -30,7 +30,7 @@ class Cache : public testing::Test {
  protected:
   static constexpr int64_t kRows = 1024;
 
-  // Checks the rows, and returns how many the cache had.
+  // Fetches and checks the rows, and returns the number of cache hits.
   uint64_t Read(int64_t first, size_t count, bool by_id = false) {
     std::vector<int64_t> keys(count);
     std::iota(keys.begin(), keys.end(), first);
@@ -62,7 +62,7 @@ TEST_F(Cache, ScansDoNotFlushIt) {
   EXPECT_EQ(Read(0, 200), 200U);
 }
 
-TEST_F(Cache, RowsThatTurnHotTakeThePlaceOfThoseThatWere) {
+TEST_F(Cache, NewlyHotRowsEvictOldOnes) {
   for (int round = 0; round < 20; ++round) Read(0, 2 * kRows);
   for (int round = 0; round < 20; ++round) Read(-500, 200);
   EXPECT_EQ(Read(-500, 200), 200U);

@@ -7,15 +7,15 @@
 namespace sparch {
 namespace {
 
-// It would never end if the rounds ran one after another.
+// This would never end if the iterations ran one after another.
 TEST(ThreadTeam, UsesEveryIdleCore) {
   ThreadTeam team(4);
   std::latch all_running(4);
-  team.For(4, [&](uint32_t /*round*/) { all_running.arrive_and_wait(); });
+  team.For(4, [&](uint32_t /*iteration*/) { all_running.arrive_and_wait(); });
   EXPECT_TRUE(all_running.try_wait());
 }
 
-TEST(ThreadTeam, RunsEachRoundOnceForEveryCaller) {
+TEST(ThreadTeam, RunsEachIterationOnceForEveryCaller) {
   ThreadTeam team(3);
   std::vector<std::jthread> callers;
   callers.reserve(4);
@@ -23,7 +23,7 @@ TEST(ThreadTeam, RunsEachRoundOnceForEveryCaller) {
     callers.emplace_back([&] {
       for (uint32_t count = 0; count < 200; ++count) {
         std::vector<int> runs(count);
-        team.For(count, [&](uint32_t round) { ++runs[round]; });
+        team.For(count, [&](uint32_t iteration) { ++runs[iteration]; });
         ASSERT_EQ(runs, std::vector<int>(count, 1));
       }
     });

@@ -26,8 +26,8 @@ absl::Status Conformance::Run(const Request& request) {
   return engine_->Run(request, outputs_, result_);
 }
 
-testing::AssertionResult Conformance::RunsRight(const TestModel& model,
-                                                const TestRequest& request) {
+testing::AssertionResult Conformance::RunsCorrectly(const TestModel& model,
+                                                    const TestRequest& request) {
   const absl::Status status = Run(request);
   return status.ok() ? MatchesOracle(result_, model, request)
                      : testing::AssertionFailure() << status;

@@ -32,7 +32,7 @@ struct Backend {
 // Each test program that links the suite defines this.
 std::vector<Backend> Backends();
 
-// Fills each buffer with NaN, so that a byte that nobody writes shows.
+// Fills each buffer with NaN, so that tests notice any byte that is not written.
 class PoisonedOutputs final : public OutputAllocator {
  public:
   explicit PoisonedOutputs(BufferPool::Source source = AllocatePages)
@@ -52,7 +52,7 @@ class Conformance : public testing::TestWithParam<Backend> {
   absl::Status Run(const Request& request);
   absl::Status Run(const TestRequest& request) { return Run(EncodedRequest(request).get()); }
   // Runs `request`, and compares the result with the oracle's.
-  testing::AssertionResult RunsRight(const TestModel& model, const TestRequest& request);
+  testing::AssertionResult RunsCorrectly(const TestModel& model, const TestRequest& request);
 
   const Backend::Opened backend_ = GetParam().open();
   std::shared_ptr<Executor> executor_ = backend_.executor;

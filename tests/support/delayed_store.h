@@ -13,12 +13,13 @@ class DelayedStore final : public RowStore {
  public:
   explicit DelayedStore(TableFile file) : file_(std::move(file)) {}
 
-  void Open(absl::Status outcome = {}) { gate_.set_value(std::move(outcome)); }
+  void Open(absl::Status outcome = {}) { outcome_.set_value(std::move(outcome)); }
 
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
     fetched.assign(fetch.keys.begin(), fetch.keys.end());
     threads_.emplace_back([=, this, &context, opened = opened_] {
-      opened.get().ok() ? file_.Fetch(fetch, context, done) : done(opened.get());
+      if (!opened.get().ok()) return done(opened.get());
+      file_.Fetch(fetch, context, done);
     });
   }
 
@@ -26,8 +27,8 @@ class DelayedStore final : public RowStore {
 
  private:
   FileStore file_;
-  std::promise<absl::Status> gate_;
-  std::shared_future<absl::Status> opened_ = gate_.get_future();
+  std::promise<absl::Status> outcome_;
+  std::shared_future<absl::Status> opened_ = outcome_.get_future();
   std::vector<std::jthread> threads_;
 };
 

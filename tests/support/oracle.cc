@@ -127,7 +127,7 @@ class Oracle {
     }
   }
 
-  // The rows of one bag. `weights` is changed to match.
+  // Returns the rows that one bag reads, and changes `weights` to match.
   std::vector<int64_t> Resolve(const v1::Lookup& lookup, const std::vector<int64_t>& bag,
                                std::vector<float>& weights) const {
     std::deque<std::pair<int64_t, float>> kept;
@@ -136,7 +136,7 @@ class Oracle {
         kept.emplace_back(bag[i], weights[i]);
     }
     while (lookup.max_length() > 0 && kept.size() > lookup.max_length()) {
-      lookup.keep() == v1::KEEP_LAST ? kept.pop_front() : kept.pop_back();
+      kept.erase(lookup.keep() == v1::KEEP_LAST ? kept.begin() : kept.end() - 1);
     }
     if (kept.empty() && lookup.has_default_id()) kept.emplace_back(lookup.default_id(), 1);
     std::vector<int64_t> rows;
@@ -155,11 +155,11 @@ class Oracle {
     const v1::Lookup& lookup = *source.lookup;
     const TableView table = model_.tables().at(lookup.table()).view();
     Block block{{}, table.dim, source.request_only, lookup.pooling() == v1::NONE};
-    const auto& side =
+    const auto& features =
         source.request_only ? request_.request_features : request_.candidate_features;
-    const auto feature = std::ranges::find(side, lookup.feature(), &TestFeature::name);
+    const auto feature = std::ranges::find(features, lookup.feature(), &TestFeature::name);
     block.padded_length = lookup.padded() ? lookup.max_length() : 0;
-    if (feature == side.end()) return block;  // allowed where there are no candidates
+    if (feature == features.end()) return block;  // allowed where there are no candidates
 
     auto next_weight = feature->weights.begin();
     for (const std::vector<int64_t>& bag : feature->bags) {

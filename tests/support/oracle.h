@@ -1,5 +1,5 @@
-// The contract done the slow way, as TorchRec would: pool every lookup, repeat, concatenate. It
-// works from the config and shares nothing with the engine's schema or plan.
+// Computes expected outputs the slow way, as TorchRec would: pool every lookup, repeat, and
+// concatenate. It works from the config and shares nothing with the engine's schema or plan.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -18,7 +18,7 @@ testing::AssertionResult MatchesOracle(const Result& result, const TestModel& mo
 
 using Matrix = std::vector<std::vector<double>>;
 
-// Every `step`th column of an output; a single row for lengths. Throws if there is no such output.
+// Returns every `step`th column of an output, or one row for lengths. Throws if there is none.
 Matrix Values(const Result& result, std::string_view name, size_t step = 1);
 
 }  // namespace sparch::test

@@ -6,13 +6,13 @@
 
 namespace sparch::test {
 
-// The same numbers for a seed with every standard library.
+// Gives the same numbers for a seed with every standard library.
 class Random {
  public:
   explicit Random(uint64_t seed) : engine_(seed) {}
 
   uint64_t Bits() { return engine_(); }
-  // Both ends included.
+  // The range includes both ends.
   int Int(int low, int high) {
     return low + static_cast<int>(Bits() % static_cast<uint64_t>(high - low + 1));
   }

@@ -13,7 +13,7 @@ namespace {
 // Every table has at least this many rows.
 constexpr int kCommonRows = 12;
 
-// It knows the common ids, and two that are otherwise strays.
+// The map has the common ids, and two that would otherwise be out of range.
 void AddIdMap(v1::TableConfig& config, TestTable& table, Random& random) {
   table.map_ids = {INT64_MAX, -7, INT64_MAX};
   for (int id = 0; id < kCommonRows; ++id) table.map_ids.push_back(id);
@@ -100,7 +100,7 @@ std::map<std::string, FeatureUse> FeatureUses(const v1::ModelConfig& config) {
   return uses;
 }
 
-int64_t StrayId(DataType type, Random& random) {
+int64_t OutOfRangeId(DataType type, Random& random) {
   if (type == DataType::kInt32) return random.Pick<int64_t>({-1, -7, 41, INT32_MAX, INT32_MIN});
   return random.Pick<int64_t>({-1, -7, 41, (int64_t{1} << 32) + 1, INT64_MAX, INT64_MIN});
 }
@@ -110,11 +110,12 @@ TestFeature RandomFeature(const std::string& name, const FeatureUse& use, int ba
   TestFeature feature{name};
   const int longest = use.request_only ? random.Pick({1, 6, 40, 300}) : random.Pick({1, 1, 4, 20});
   const int shortest = random.Int(0, 1);
-  const bool strays = !use.rejects && random.OneIn(2);
+  const bool out_of_range = !use.rejects && random.OneIn(2);
   for (int b = 0; b < bags; ++b) {
     std::vector<int64_t>& bag = feature.bags.emplace_back(random.Int(shortest, longest));
     for (int64_t& id : bag) {
-      id = strays && random.OneIn(5) ? StrayId(id_type, random) : random.Int(0, kCommonRows - 1);
+      id = out_of_range && random.OneIn(5) ? OutOfRangeId(id_type, random)
+                                           : random.Int(0, kCommonRows - 1);
       if (use.weighted) feature.weights.push_back(random.Float(-2, 2));
     }
   }
@@ -177,10 +178,11 @@ TestRequest RandomRequest(const TestModel& model, Random& random) {
 
   for (const auto& [name, use] : FeatureUses(model.config())) {
     if (!use.request_only && candidates == 0 && random.OneIn(2)) continue;
-    auto& side = use.request_only ? request.request_features : request.candidate_features;
+    auto& features = use.request_only ? request.request_features : request.candidate_features;
     const int bags = use.request_only ? static_cast<int>(request.candidates.size()) : candidates;
-    const int position = random.Int(0, static_cast<int>(side.size()));
-    side.insert(side.begin() + position, RandomFeature(name, use, bags, request.id_type, random));
+    const int position = random.Int(0, static_cast<int>(features.size()));
+    features.insert(features.begin() + position,
+                    RandomFeature(name, use, bags, request.id_type, random));
   }
   if (random.OneIn(2)) ChooseOutputs(model.config(), random, request);
   return request;

@@ -9,7 +9,7 @@ namespace sparch::test {
 
 TestModel RandomModel(Random& random);
 
-// For a model from RandomModel.
+// `model` must come from RandomModel.
 TestRequest RandomRequest(const TestModel& model, Random& random);
 
 }  // namespace sparch::test

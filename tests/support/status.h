@@ -13,7 +13,7 @@ inline testing::AssertionResult IsOk(const absl::Status& status) {
   return testing::AssertionResult(status.ok()) << status;
 }
 
-// The status has `code`, and its message holds all of `words`.
+// Succeeds if the status has `code`, and its message contains all of `words`.
 inline testing::AssertionResult Fails(const absl::Status& status, absl::StatusCode code,
                                       std::initializer_list<std::string> words) {
   if (status.code() != code) return testing::AssertionFailure() << status;

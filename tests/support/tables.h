@@ -24,7 +24,7 @@ struct TestTable {
   size_t stride;
   // The rows, then kTableSlack. Padding and slack are all ones, which is NaN in the float formats.
   std::vector<std::byte> bytes;
-  // An id map, if not empty.
+  // If these are not empty, the table has an id map.
   std::vector<int64_t> map_ids;
   std::vector<int64_t> map_rows;
 };
@@ -33,7 +33,7 @@ struct TestTable {
 TestTable RandomTable(RowFormat format, uint32_t dim, size_t rows, Random& random,
                       size_t padding = 0);
 
-// Row i holds value(i) in every column. Any format but FP8; the value must be exact in it.
+// Row i holds value(i) in every column. The format must hold it exactly, and cannot be FP8.
 TestTable ConstantRows(RowFormat format, uint32_t dim, size_t rows,
                        const std::function<float(size_t)>& value);
 

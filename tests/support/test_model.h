@@ -27,7 +27,6 @@ class TestModel {
   const std::string& path() const { return path_; }
   const v1::ModelConfig& config() const { return config_; }
   const TestTables& tables() const { return tables_; }
-
   const TestVectors& vectors() const { return vectors_; }
 
   // Throws if it does not load.
@@ -41,8 +40,9 @@ class TestModel {
   TestVectors vectors_;
 };
 
-// On CountingTable "t": request-only "history" (MEAN) and "interests" (weighted), per-candidate
-// "item", and the groups "user" = [interests] and "pair" = [history, item].
+// Returns a model on CountingTable "t". It has the request-only features "history" (MEAN) and
+// "interests" (weighted), the per-candidate feature "item", and the groups "user" = [interests] and
+// "pair" = [history, item].
 TestModel SmallRanker();
 
 }  // namespace sparch::test

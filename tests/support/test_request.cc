@@ -22,14 +22,14 @@ TestRequest SmallRequest() {
 
 EncodedRequest::EncodedRequest(TestRequest request)
     : source_(std::move(request)),
-      request_features_(EncodeSide(source_.request_features)),
-      candidate_features_(EncodeSide(source_.candidate_features)) {
+      request_features_(EncodeFeatures(source_.request_features)),
+      candidate_features_(EncodeFeatures(source_.candidate_features)) {
   for (const TestGroup& group : source_.groups) groups_.push_back({group.name, Views(group.keys)});
   request_ = {source_.candidates,     request_features_, candidate_features_,
               Views(source_.outputs), groups_,           source_.output_type};
 }
 
-std::vector<KeyedJagged> EncodedRequest::EncodeSide(std::span<const TestFeature> features) {
+std::vector<KeyedJagged> EncodedRequest::EncodeFeatures(std::span<const TestFeature> features) {
   std::vector<KeyedJagged> tensors;
   const size_t step = source_.one_tensor ? features.size() : 1;
   for (size_t i = 0; i < features.size(); i += step) {

@@ -31,7 +31,8 @@ struct TestRequest {
   DataType output_type = DataType::kFp32;
   DataType id_type = DataType::kInt64;
   DataType length_type = DataType::kInt32;
-  // All features of a side in one tensor, with weight 1 where none is given; or one tensor each.
+  // If set, all request-only features share one tensor, as do all per-candidate ones, and missing
+  // weights are 1. Otherwise each feature has its own tensor.
   bool one_tensor = true;
 };
 
@@ -50,7 +51,7 @@ class EncodedRequest {
   KeyedJagged& candidate_tensor(size_t index) { return candidate_features_.at(index); }
 
  private:
-  std::vector<KeyedJagged> EncodeSide(std::span<const TestFeature> features);
+  std::vector<KeyedJagged> EncodeFeatures(std::span<const TestFeature> features);
   KeyedJagged EncodeTensor(std::span<const TestFeature> features);
   std::span<const std::byte> Integers(const std::vector<int64_t>& values, DataType type);
   std::span<const std::string_view> Views(const std::vector<std::string>& names);

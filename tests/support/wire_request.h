@@ -7,14 +7,14 @@
 
 namespace sparch::test {
 
-// `request` for the model named "model".
+// Converts `request` to a message for the model named "model".
 inline v1::PredictRequest ToWire(const Request& request) {
   const auto copy_names = [](std::span<const std::string_view> names, auto* to) {
     for (const std::string_view name : names) to->Add(std::string(name));
   };
-  const auto copy_side = [&](std::span<const KeyedJagged> tensors, auto* side) {
+  const auto copy_features = [&](std::span<const KeyedJagged> tensors, auto* features) {
     for (const KeyedJagged& tensor : tensors) {
-      v1::KeyedJaggedTensor& to = *side->Add();
+      v1::KeyedJaggedTensor& to = *features->Add();
       copy_names(tensor.keys, to.mutable_keys());
       if (!tensor.lengths.empty()) to.set_lengths(tensor.lengths.data(), tensor.lengths.size());
       if (!tensor.values.empty()) to.set_values(tensor.values.data(), tensor.values.size());
@@ -26,8 +26,8 @@ inline v1::PredictRequest ToWire(const Request& request) {
   v1::PredictRequest wire;
   wire.set_model("model");
   wire.mutable_candidates()->Add(request.candidates.begin(), request.candidates.end());
-  copy_side(request.request_features, wire.mutable_request_features());
-  copy_side(request.candidate_features, wire.mutable_candidate_features());
+  copy_features(request.request_features, wire.mutable_request_features());
+  copy_features(request.candidate_features, wire.mutable_candidate_features());
   copy_names(request.outputs, wire.mutable_outputs());
   for (const GroupSpec& group : request.groups) {
     v1::Group& to = *wire.add_groups();
@@ -38,7 +38,7 @@ inline v1::PredictRequest ToWire(const Request& request) {
   return wire;
 }
 
-// A view of `reply`.
+// The result points into `reply`.
 inline Result FromWire(const v1::PredictResponse& reply) {
   Result result;
   for (const v1::Tensor& tensor : reply.outputs()) {

@@ -1,4 +1,4 @@
-# The sources of the backend, which tests also compile for a simulated machine.
+# The tests also compile these sources for a simulated GPU.
 set(sources
   cuda_executor.cc launch_queue.cc packer.cc row_writer.cc runtime.cc slot.cc uploader.cc)
 list(TRANSFORM sources PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")

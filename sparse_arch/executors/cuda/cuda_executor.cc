@@ -60,38 +60,9 @@ absl::Status FindDevice(int device) {
   if (error == cudaErrorNoDevice)
     return absl::FailedPreconditionError("the NVIDIA driver shows no GPU");
   if (error != cudaSuccess) return Check(error, "cudaGetDeviceCount");
-  if (device < 0 || device >= count) return Invalid("there is no GPU ", device, " among ", count);
+  if (device < 0 || device >= count)
+    return Invalid("there is no GPU ", device, "; the number of visible GPUs is ", count);
   return UseDevice(device);
-}
-
-absl::StatusOr<std::string> DescribeDevice(int device) {
-  cudaDeviceProp properties{};
-  absl::Status status =
-      Check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
-  if (!status.ok()) return status;
-  return Cat("GPU ", device, " (", &properties.name[0], ", sm_", properties.major, properties.minor,
-             ", ", FormatBytes(properties.totalGlobalMem), ")");
-}
-
-absl::StatusOr<Gpu> Open(const GpuOptions& options) {
-  if (options.slots < 1 || options.max_waiting < 1)
-    return Invalid("slots and max_waiting must be positive");
-  const int device = options.device;
-  if (auto status = FindDevice(device); !status.ok()) return status;
-  const absl::StatusOr<std::string> description = DescribeDevice(device);
-  if (!description.ok()) return description.status();
-  if (auto status = Check(LoadPoolKernel(), "loading the kernel"); !status.ok())
-    return At(status, *description);
-
-  std::vector<std::unique_ptr<Slot>> slots;
-  for (int i = 0; i < options.slots; ++i) {
-    auto slot = Slot::Create(device, options.slot_input_bytes, options.slot_output_bytes,
-                             options.max_waiting);
-    if (!slot.ok()) return slot.status();
-    slots.push_back(*std::move(slot));
-  }
-  return Gpu{*description, std::make_shared<CudaExecutor>(options, std::move(slots)),
-             [device](size_t bytes) { return AllocatePinnedIfPossible(device, bytes); }};
 }
 
 }  // namespace
@@ -102,6 +73,29 @@ int CountGpus() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-absl::StatusOr<Gpu> OpenGpu(const GpuOptions& options) { return cuda::Open(options); }
+absl::StatusOr<Gpu> OpenGpu(const GpuOptions& options) {
+  if (options.slots < 1 || options.max_waiting < 1)
+    return Invalid("slots and max_waiting must be positive");
+  const int device = options.device;
+  cudaDeviceProp properties{};
+  absl::Status status = cuda::FindDevice(device);
+  if (status.ok())
+    status = cuda::Check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  if (!status.ok()) return status;
+  const std::string description =
+      Cat("GPU ", device, " (", &properties.name[0], ", sm_", properties.major, properties.minor,
+          ", ", FormatBytes(properties.totalGlobalMem), ")");
+  status = cuda::Check(cuda::LoadPoolKernel(), "loading the kernel");
+  if (!status.ok()) return At(status, description);
+
+  std::vector<std::unique_ptr<cuda::Slot>> slots;
+  for (int i = 0; i < options.slots; ++i) {
+    auto slot = cuda::Slot::Create(options);
+    if (!slot.ok()) return slot.status();
+    slots.push_back(*std::move(slot));
+  }
+  return Gpu{description, std::make_shared<cuda::CudaExecutor>(options, std::move(slots)),
+             [device](size_t bytes) { return cuda::AllocatePinnedIfPossible(device, bytes); }};
+}
 
 }  // namespace sparch

@@ -5,7 +5,7 @@
 namespace sparch::cuda {
 namespace {
 
-// A completion may submit more work, and must not wait for room that only its own thread can make.
+// A completion callback may submit more work. It must not block on a queue that its thread drains.
 thread_local bool is_queue_thread = false;
 
 }  // namespace
@@ -13,13 +13,13 @@ thread_local bool is_queue_thread = false;
 std::shared_ptr<LaunchQueue> LaunchQueue::Start(GpuOptions options,
                                                 std::vector<std::unique_ptr<Slot>> slots) {
   std::shared_ptr<LaunchQueue> queue(new LaunchQueue(std::move(options), std::move(slots)));
-  // Two for each slot: while one thread hands out its replies, the slot runs on with another.
+  // Each slot has two threads, so that it can start a launch while the last one's callbacks run.
   for (int i = 0; i < 2 * queue->options_.slots; ++i) {
-    // Reserved before the thread starts, so that even its first launch allocates nothing.
+    // Reserving here means that even the thread's first launch allocates nothing.
     Scratch scratch;
     scratch.jobs.reserve(queue->options_.max_waiting);
     scratch.works.reserve(queue->options_.max_waiting);
-    queue->threads_.emplace_back(&LaunchQueue::Serve, queue, std::move(scratch));
+    queue->threads_.emplace_back(&LaunchQueue::RunThread, queue, std::move(scratch));
   }
   return queue;
 }
@@ -30,25 +30,26 @@ void LaunchQueue::Stop() {
   can_launch_.notify_all();
   lock.Without([this] {
     for (std::thread& thread : threads_) {
-      thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+      if (thread.get_id() == std::this_thread::get_id()) thread.detach();
+      if (thread.joinable()) thread.join();
     }
   });
   free_slots_.clear();
 }
 
 void LaunchQueue::Submit(const Work& work, const Context& context, Done done) {
-  const Footprint footprint = Packer::Measure(work);
-  if (footprint.input_bytes() > options_.max_input_bytes) {
+  const LaunchSize size = Packer::Measure(work);
+  if (size.input_bytes() > options_.max_input_bytes) {
     return done(Invalid("on the GPU the request's ids, counted once for each lookup, take ",
-                        OverLimit(footprint.input_bytes(), options_.max_input_bytes)));
+                        OverLimit(size.input_bytes(), options_.max_input_bytes)));
   }
   MutexLock lock(mutex_);
-  while (waiting_.size() >= options_.max_waiting && !is_queue_thread) lock.Wait(has_room_);
-  waiting_.push_back({&work, &context, footprint, std::move(done)});
+  while (waiting_.size() >= options_.max_waiting && !is_queue_thread) lock.Wait(not_full_);
+  waiting_.push_back({&work, &context, size, std::move(done)});
   if (!free_slots_.empty()) can_launch_.notify_one();
 }
 
-void LaunchQueue::Serve(Scratch scratch) {
+void LaunchQueue::RunThread(Scratch scratch) {
   is_queue_thread = true;
   MutexLock lock(mutex_);
   while (!stopping_ || !waiting_.empty()) {
@@ -71,9 +72,9 @@ void LaunchQueue::Serve(Scratch scratch) {
 }
 
 void LaunchQueue::TakeJobs(std::vector<Job>& jobs) {
-  Footprint total;
+  LaunchSize total;
   for (Job& job : waiting_) {
-    total += job.footprint;
+    total += job.size;
     const bool fits = total.input_bytes() <= options_.slot_input_bytes &&
                       total.output_bytes <= options_.slot_output_bytes;
     if (!fits && !jobs.empty()) break;
@@ -81,18 +82,18 @@ void LaunchQueue::TakeJobs(std::vector<Job>& jobs) {
     jobs.push_back(std::move(job));
   }
   waiting_.erase(waiting_.begin(), waiting_.begin() + std::ssize(jobs));
-  has_room_.notify_all();
+  not_full_.notify_all();
   if (!waiting_.empty() && !free_slots_.empty()) can_launch_.notify_one();
 }
 
 void LaunchQueue::RunJobs(Slot& slot, Scratch& scratch) {
-  Footprint total;
+  LaunchSize total;
   scratch.works.clear();
   for (Job& job : scratch.jobs) {
     job.status.Update(job.context->Check());
     if (!job.status.ok()) continue;
     scratch.works.push_back(job.work);
-    total += job.footprint;
+    total += job.size;
   }
   if (scratch.works.empty()) return;
   absl::Status status = slot.Run(scratch.works, total);
@@ -102,10 +103,10 @@ void LaunchQueue::RunJobs(Slot& slot, Scratch& scratch) {
 }
 
 absl::Status LaunchQueue::Recover(const Slot& slot, absl::Status failure) {
-  const absl::Status settled = slot.Settle();
-  if (settled.ok()) return failure;
+  const absl::Status sticky = slot.Synchronize();
+  if (sticky.ok()) return failure;
   absl::Status broken = absl::UnavailableError(Cat(
-      "GPU ", options_.device, " has failed, and the process must restart: ", settled.message()));
+      "GPU ", options_.device, " has failed, and the process must restart: ", sticky.message()));
   bool first = false;
   {
     const MutexLock lock(mutex_);

@@ -12,30 +12,30 @@
 
 namespace sparch::cuda {
 
-// Gives each slot, as soon as it is free, all the work that is waiting and fits. So batches form
-// only under load, and nothing waits on a timer. Thread-safe.
+// Gives each slot, as soon as it is free, all the waiting requests that fit. So requests share a
+// launch only under load, and nothing waits on a timer. Thread-safe.
 class LaunchQueue {
  public:
   static std::shared_ptr<LaunchQueue> Start(GpuOptions options,
                                             std::vector<std::unique_ptr<Slot>> slots);
 
-  // Ends the threads and frees the slots, once no work is in flight. A completion may call it: each
-  // thread holds the queue.
+  // Waits for work in flight, then ends the threads and frees the slots. A completion callback may
+  // call this, because each thread keeps the queue alive.
   void Stop();
 
-  // As Executor::Pool.
+  // Implements Executor::Pool.
   void Submit(const Work& work, const Context& context, Done done);
 
  private:
   struct Job {
     const Work* work;
     const Context* context;
-    Footprint footprint;
+    LaunchSize size;
     Done done;
     absl::Status status;
   };
 
-  // One thread's own.
+  // Each thread reuses one of these for all its launches.
   struct Scratch {
     std::vector<Job> jobs;
     std::vector<const Work*> works;
@@ -46,7 +46,7 @@ class LaunchQueue {
     waiting_.reserve(options_.max_waiting);
   }
 
-  void Serve(Scratch scratch);
+  void RunThread(Scratch scratch);
   void TakeJobs(std::vector<Job>& jobs) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Sets each job's status.
   void RunJobs(Slot& slot, Scratch& scratch);
@@ -55,7 +55,7 @@ class LaunchQueue {
   const GpuOptions options_;
   Mutex mutex_;
   std::condition_variable can_launch_;
-  std::condition_variable has_room_;
+  std::condition_variable not_full_;
   std::vector<Job> waiting_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<Slot>> free_slots_ ABSL_GUARDED_BY(mutex_);
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);

@@ -7,11 +7,11 @@
 namespace sparch::cuda {
 namespace {
 
-// Cache lines of the device, so that a request's outputs are as aligned there as in its own buffer.
+// This is the device's cache line, so outputs are as aligned there as in the request's own buffer.
 constexpr size_t kOutputAlignment = 128;
 
 template <typename T>
-size_t Room(size_t count) {
+size_t PaddedBytes(size_t count) {
   return RoundUp(count * sizeof(T), kLoadBytes);
 }
 
@@ -23,7 +23,7 @@ size_t GatheredBytes(const TableView& table) {
 
 }  // namespace
 
-Footprint& Footprint::operator+=(const Footprint& other) {
+LaunchSize& LaunchSize::operator+=(const LaunchSize& other) {
   tasks += other.tasks;
   tiles += other.tiles;
   data_bytes += other.data_bytes;
@@ -31,37 +31,37 @@ Footprint& Footprint::operator+=(const Footprint& other) {
   return *this;
 }
 
-size_t Footprint::input_bytes() const {
-  return Room<PoolTask>(tasks) + Room<Tile>(tiles) + data_bytes;
+size_t LaunchSize::input_bytes() const {
+  return PaddedBytes<PoolTask>(tasks) + PaddedBytes<Tile>(tiles) + data_bytes;
 }
 
-// An upper bound: a gathered table is packed once, but counted for each of its tasks.
-Footprint Packer::Measure(const Work& work) {
-  Footprint footprint{.tasks = work.tasks.size(),
-                      .output_bytes = RoundUp(work.outputs.size(), kOutputAlignment)};
+// This is an upper bound, because a gathered table is packed once but counted for each task.
+LaunchSize Packer::Measure(const Work& work) {
+  LaunchSize size{.tasks = work.tasks.size(),
+                  .output_bytes = RoundUp(work.outputs.size(), kOutputAlignment)};
 
   for (const PoolTask& task : work.tasks) {
     const Bags& bags = task.bags;
-    ForEachTile(task, 0, [&](const Tile& /*tile*/) { ++footprint.tiles; });
-    footprint.data_bytes += Room<std::byte>(IdBytes(bags)) + GatheredBytes(task.table) +
-                            Room<Destination>(task.num_destinations);
-    if (bags.offsets != nullptr) footprint.data_bytes += Room<uint32_t>(bags.num_bags + 1);
-    if (bags.weights != nullptr) footprint.data_bytes += Room<float>(bags.num_ids);
-    if (task.repeats != nullptr) footprint.data_bytes += Room<uint32_t>(bags.num_bags + 1);
+    ForEachTile(task, 0, [&](const Tile& /*tile*/) { ++size.tiles; });
+    size.data_bytes += PaddedBytes<std::byte>(IdBytes(bags)) + GatheredBytes(task.table) +
+                       PaddedBytes<Destination>(task.num_destinations);
+    if (bags.offsets != nullptr) size.data_bytes += PaddedBytes<uint32_t>(bags.num_bags + 1);
+    if (bags.weights != nullptr) size.data_bytes += PaddedBytes<float>(bags.num_ids);
+    if (task.repeats != nullptr) size.data_bytes += PaddedBytes<uint32_t>(bags.num_bags + 1);
   }
-  return footprint;
+  return size;
 }
 
 template <typename T>
-Packer::Mirror<T> Packer::Reserve(size_t count) {
-  const size_t offset = std::exchange(data_end_, data_end_ + Room<T>(count));
+Packer::Addresses<T> Packer::Reserve(size_t count) {
+  const size_t offset = std::exchange(data_end_, data_end_ + PaddedBytes<T>(count));
   return {reinterpret_cast<T*>(host_ + offset), reinterpret_cast<const T*>(device_ + offset)};
 }
 
 template <typename T>
 const T* Packer::Copy(const T* from, size_t count) {
   if (from == nullptr) return nullptr;
-  const Mirror<T> copy = Reserve<T>(count);
+  const Addresses<T> copy = Reserve<T>(count);
   std::copy_n(from, count, copy.host);
   return copy.device;
 }
@@ -70,22 +70,22 @@ TableView Packer::PackGathered(const TableView& table) {
   for (const auto& [host, packed] : gathered_) {
     if (host == table.rows) return packed;
   }
-  const Mirror<std::byte> rows = Reserve<std::byte>(GatheredBytes(table));
-  LayRows(table, table.num_rows, rows.host);
+  const Addresses<std::byte> rows = Reserve<std::byte>(GatheredBytes(table));
+  CopyToDeviceLayout(table, table.num_rows, rows.host);
   const TableView packed = {rows.device, DeviceStride(table.format, table.dim), table.dim,
                             table.format};
   gathered_.emplace_back(table.rows, packed);
   return packed;
 }
 
-void Packer::Begin(const Footprint& total, std::byte* host, const std::byte* device,
+void Packer::Begin(const LaunchSize& total, std::byte* host, const std::byte* device,
                    std::byte* device_outputs) {
   host_ = host;
   device_ = device;
   data_end_ = 0;
   next_outputs_ = device_outputs;
-  const Mirror<PoolTask> tasks = Reserve<PoolTask>(total.tasks);
-  const Mirror<Tile> tiles = Reserve<Tile>(total.tiles);
+  const Addresses<PoolTask> tasks = Reserve<PoolTask>(total.tasks);
+  const Addresses<Tile> tiles = Reserve<Tile>(total.tiles);
   tasks_ = tasks.host;
   tiles_ = tiles.host;
   num_tasks_ = 0;
@@ -111,7 +111,7 @@ PoolTask Packer::PackTask(const PoolTask& task, const Work& work, std::byte* out
   packed.bags.weights = Copy(bags.weights, bags.num_ids);
   packed.repeats = Copy(task.repeats, bags.num_bags + 1);
   if (task.table.gathered) packed.table = PackGathered(task.table);
-  const Mirror<Destination> destinations = Reserve<Destination>(task.num_destinations);
+  const Addresses<Destination> destinations = Reserve<Destination>(task.num_destinations);
   packed.destinations = destinations.device;
   for (uint32_t d = 0; d < task.num_destinations; ++d) {
     Destination to = task.destinations[d];

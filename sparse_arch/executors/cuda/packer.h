@@ -1,4 +1,4 @@
-// Packs the work of one launch into one buffer, as the kernel is to find it on the device.
+// Packs the inputs of one launch into one buffer, so that a single copy takes them to the device.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +11,9 @@
 
 namespace sparch::cuda {
 
-// The room that works take in a launch.
-struct Footprint {
-  Footprint& operator+=(const Footprint& other);
+// The buffer space that one or more requests take in a launch.
+struct LaunchSize {
+  LaunchSize& operator+=(const LaunchSize& other);
   size_t input_bytes() const;
 
   size_t tasks = 0;
@@ -22,33 +22,33 @@ struct Footprint {
   size_t output_bytes = 0;
 };
 
-// Not thread-safe. It allocates nothing once warm.
+// Not thread-safe. It allocates nothing once it is warm.
 class Packer {
  public:
-  static Footprint Measure(const Work& work);
+  static LaunchSize Measure(const Work& work);
 
-  // Starts a launch of works that add up to `total`. `host` is to be copied to `device`.
-  void Begin(const Footprint& total, std::byte* host, const std::byte* device,
+  // Starts a launch of the size `total`. The caller will copy `host` to `device`.
+  void Begin(const LaunchSize& total, std::byte* host, const std::byte* device,
              std::byte* device_outputs);
 
-  // Returns where the device will put what belongs in work.outputs.
+  // Returns the device address that corresponds to work.outputs.
   std::byte* Add(const Work& work);
 
   const Launch& launch() const { return launch_; }
-  // How much of `host` is in use.
+  // Returns the number of bytes of `host` that are in use.
   size_t packed_bytes() const { return data_end_; }
 
  private:
-  // The same memory on both sides.
+  // The addresses of one array before and after the copy to the device.
   template <typename T>
-  struct Mirror {
+  struct Addresses {
     T* host;
     const T* device;
   };
 
   template <typename T>
-  Mirror<T> Reserve(size_t count);
-  // Null stays null.
+  Addresses<T> Reserve(size_t count);
+  // Returns the device address of the copy, or null if `from` is null.
   template <typename T>
   const T* Copy(const T* from, size_t count);
   TableView PackGathered(const TableView& table);
@@ -62,7 +62,7 @@ class Packer {
   Tile* tiles_ = nullptr;
   uint32_t num_tasks_ = 0;
   Launch launch_;
-  std::vector<std::pair<const std::byte*, TableView>> gathered_;  // of this work, by host address
+  std::vector<std::pair<const std::byte*, TableView>> gathered_;  // keyed by host address
 };
 
 }  // namespace sparch::cuda

@@ -19,7 +19,7 @@ absl::StatusOr<Executor::Write> RowWriter::Stage(const Table& table, std::span<c
                                                  const TableView& values) {
   const size_t value_bytes = rows.size() * table.view.stride;
   std::vector<std::byte> host(value_bytes + rows.size_bytes());
-  LayRows(values, rows.size(), host.data());
+  CopyToDeviceLayout(values, rows.size(), host.data());
   std::ranges::copy(std::as_bytes(rows), &host[value_bytes]);
   const absl::StatusOr<Lease> lease = staging_.Allocate(host.size());
   if (!lease.ok()) return lease.status();
@@ -47,7 +47,7 @@ absl::Status RowWriter::OnStream(absl::FunctionRef<absl::Status(const Stream&)> 
   absl::Status status = UseDevice(device_);
   if (status.ok()) status = work(*stream_);
   if (status.ok()) status = stream_->Wait();
-  // Nothing may still be running when the memory that it uses is given up.
+  // After a failure, the stream must still be idle before the memory that it uses is freed.
   if (!status.ok()) stream_->Wait().IgnoreError();
   return status;
 }

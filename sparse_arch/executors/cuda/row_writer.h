@@ -9,22 +9,21 @@
 
 namespace sparch::cuda {
 
-// Copies new rows to the device ahead of time, so that putting them in place is one launch.
-// Thread-safe.
+// Copies an update's rows to the device in advance, so that applying it is one launch. Thread-safe.
 class RowWriter {
  public:
   explicit RowWriter(int device);
 
-  // As Executor::StageRows. The writer must outlive the result.
+  // Implements Executor::StageRows. The writer must outlive the result.
   absl::StatusOr<Executor::Write> Stage(const Table& table, std::span<const int64_t> rows,
                                         const TableView& values);
 
  private:
-  // Does `work` on the stream, and waits for it.
+  // Calls `work` with the stream, and waits until the stream is idle.
   absl::Status OnStream(absl::FunctionRef<absl::Status(const Stream&)> work);
 
   const int device_;
-  // Kept for reuse, because freeing device memory stalls every stream.
+  // Staging buffers are reused, because freeing device memory stalls every stream.
   BufferPool staging_;
   Mutex mutex_;
   std::optional<Stream> stream_ ABSL_GUARDED_BY(mutex_);

@@ -8,25 +8,25 @@
 namespace sparch::cuda {
 namespace {
 
-// For failures that have nobody to be returned to. On a broken device there would be thousands.
-void ReportFirst(const absl::Status& status) {
+// Logs a failure that cannot be returned. Only the first is logged, as a broken GPU has thousands.
+void LogFirstFailure(const absl::Status& status) {
   static std::atomic<bool> reported = false;
   if (!status.ok() && !reported.exchange(true))
     std::fprintf(stderr, "sparch: %s\n", status.ToString().c_str());
 }
 
 template <typename Handle>
-auto Releaser(int device, cudaError_t (*release)(Handle), const char* call) {
+auto Deleter(int device, cudaError_t (*release)(Handle), const char* call) {
   return [=](Handle handle) {
-    // Without its device the release may fail, and then says so.
+    // The release is attempted even if the device cannot be selected.
     const cudaError_t selected = cudaSetDevice(device);
     const cudaError_t released = release(handle);
     const cudaError_t error = released != cudaSuccess ? released : selected;
-    if (error != cudaErrorCudartUnloading) ReportFirst(Check(error, call));
+    if (error != cudaErrorCudartUnloading) LogFirstFailure(Check(error, call));
   };
 }
 
-absl::Status NoRoom(int device, size_t needed, size_t free, std::string_view purpose) {
+absl::Status OutOfMemory(int device, size_t needed, size_t free, std::string_view purpose) {
   return absl::ResourceExhaustedError(
       Cat("GPU ", device, " has too little memory for ", purpose, ": ", needed, " bytes (",
           FormatBytes(needed), ") are needed, and ", free, " (", FormatBytes(free), ") are free"));
@@ -55,7 +55,7 @@ absl::StatusOr<size_t> FreeMemory(int device) {
 absl::Status CheckFreeMemory(int device, size_t bytes, std::string_view purpose) {
   const absl::StatusOr<size_t> free = FreeMemory(device);
   if (!free.ok()) return free.status();
-  return bytes <= *free ? absl::OkStatus() : NoRoom(device, bytes, *free, purpose);
+  return bytes <= *free ? absl::OkStatus() : OutOfMemory(device, bytes, *free, purpose);
 }
 
 absl::StatusOr<Memory> AllocateOnDevice(int device, size_t bytes, std::string_view purpose) {
@@ -63,9 +63,9 @@ absl::StatusOr<Memory> AllocateOnDevice(int device, size_t bytes, std::string_vi
   void* memory = nullptr;
   const absl::Status status = Check(cudaMalloc(&memory, bytes), "cudaMalloc");
   if (status.ok())
-    return Memory(static_cast<std::byte*>(memory), Releaser(device, cudaFree, "cudaFree"));
+    return Memory(static_cast<std::byte*>(memory), Deleter(device, cudaFree, "cudaFree"));
   const absl::StatusOr<size_t> free = FreeMemory(device);
-  return absl::IsResourceExhausted(status) && free.ok() ? NoRoom(device, bytes, *free, purpose)
+  return absl::IsResourceExhausted(status) && free.ok() ? OutOfMemory(device, bytes, *free, purpose)
                                                         : status;
 }
 
@@ -75,12 +75,12 @@ absl::StatusOr<Memory> AllocatePinned(int device, size_t bytes) {
   if (status.ok())
     status = Check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable), "cudaHostAlloc");
   if (!status.ok()) return status;
-  return Memory(static_cast<std::byte*>(memory), Releaser(device, cudaFreeHost, "cudaFreeHost"));
+  return Memory(static_cast<std::byte*>(memory), Deleter(device, cudaFreeHost, "cudaFreeHost"));
 }
 
 absl::StatusOr<Memory> AllocatePinnedIfPossible(int device, size_t bytes) {
   absl::StatusOr<Memory> pinned = AllocatePinned(device, bytes);
-  ReportFirst(pinned.status());
+  LogFirstFailure(pinned.status());
   return pinned.ok() ? pinned : AllocatePages(bytes);
 }
 
@@ -92,7 +92,7 @@ absl::StatusOr<Stream> Stream::Create(int device) {
                    "cudaStreamCreateWithFlags");
   }
   if (!status.ok()) return status;
-  return Stream({stream, Releaser(device, cudaStreamDestroy, "cudaStreamDestroy")});
+  return Stream({stream, Deleter(device, cudaStreamDestroy, "cudaStreamDestroy")});
 }
 
 absl::Status Stream::Copy(std::byte* to, const std::byte* from, size_t bytes,

@@ -1,7 +1,5 @@
-// The CUDA runtime with statuses and ownership.
-//
-// The current device belongs to a thread, and these are used from many, so each that depends on
-// it sets it first.
+// Wraps the CUDA runtime in statuses and RAII. CUDA's current device is per thread, so each
+// function that takes a `device` selects it first.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -20,15 +18,15 @@ absl::Status UseDevice(int device);
 
 absl::StatusOr<size_t> FreeMemory(int device);
 
-// RESOURCE_EXHAUSTED, with the bytes needed and free, unless `bytes` are free.
+// Returns RESOURCE_EXHAUSTED, with the sizes needed and free, unless `bytes` are free.
 absl::Status CheckFreeMemory(int device, size_t bytes, std::string_view purpose);
 
-// No work may be using these when they are freed.
+// The caller must wait for all work that uses this memory before freeing it.
 absl::StatusOr<Memory> AllocateOnDevice(int device, size_t bytes, std::string_view purpose);
 absl::StatusOr<Memory> AllocatePinned(int device, size_t bytes);
 
-// Else pageable memory, which is only slower. If the cause is a broken device, the request then
-// reaches a slot, which finds that out.
+// Falls back to pageable memory, which is only slower. If pinning failed because the device is
+// broken, the request's launch will report that.
 absl::StatusOr<Memory> AllocatePinnedIfPossible(int device, size_t bytes);
 
 class Stream {
@@ -37,7 +35,7 @@ class Stream {
 
   cudaStream_t get() const { return stream_.get(); }
 
-  // For these, the stream's device must be current.
+  // These two require the stream's device to be current.
   absl::Status Copy(std::byte* to, const std::byte* from, size_t bytes, cudaMemcpyKind kind) const;
   absl::Status Wait() const;
 

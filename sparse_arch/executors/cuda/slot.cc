@@ -2,21 +2,23 @@
 
 namespace sparch::cuda {
 
-absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(int device, size_t input_bytes,
-                                                   size_t output_bytes, size_t works) {
-  absl::StatusOr<Stream> stream = Stream::Create(device);
+absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(const GpuOptions& options) {
+  absl::StatusOr<Stream> stream = Stream::Create(options.device);
   if (!stream.ok()) return stream.status();
-  std::unique_ptr<Slot> slot(new Slot(device, *std::move(stream)));
-  if (auto status = slot->Grow(input_bytes, output_bytes); !status.ok()) return status;
-  slot->results_.reserve(works);
+  std::unique_ptr<Slot> slot(new Slot(options.device, *std::move(stream)));
+  const absl::Status status = slot->Grow(options.slot_input_bytes, options.slot_output_bytes);
+  if (!status.ok()) return status;
+  slot->results_.reserve(options.max_waiting);
   return slot;
 }
 
-absl::Status Slot::Run(std::span<const Work* const> works, const Footprint& total) {
-  // With room to spare if there is any, so that slowly growing requests do not each allocate.
-  const auto roomy = [](size_t need, size_t have) { return need > have ? need + need / 4 : have; };
-  absl::Status status =
-      Grow(roomy(total.input_bytes(), input_bytes_), roomy(total.output_bytes, output_bytes_));
+absl::Status Slot::Run(std::span<const Work* const> works, const LaunchSize& total) {
+  // Grow by an extra quarter if possible, so that slowly growing requests do not each allocate.
+  const auto with_headroom = [](size_t need, size_t have) {
+    return need > have ? need + need / 4 : have;
+  };
+  absl::Status status = Grow(with_headroom(total.input_bytes(), input_bytes_),
+                             with_headroom(total.output_bytes, output_bytes_));
   if (absl::IsResourceExhausted(status)) status = Grow(total.input_bytes(), total.output_bytes);
   if (status.ok()) status = UseDevice(device_);
   if (!status.ok()) return status;
@@ -33,13 +35,13 @@ absl::Status Slot::Run(std::span<const Work* const> works, const Footprint& tota
   return status.ok() ? stream_.Wait() : status;
 }
 
-absl::Status Slot::Settle() const {
+absl::Status Slot::Synchronize() const {
   absl::Status status = UseDevice(device_);
   status.Update(stream_.Wait());
   return status;
 }
 
-// A failure leaves the slot as it was, and so as good for other requests.
+// After a failure the slot keeps its old buffers, so smaller requests still run.
 absl::Status Slot::Grow(size_t input_bytes, size_t output_bytes) {
   if (input_bytes > input_bytes_) {
     absl::StatusOr<Memory> inputs = AllocateOnDevice(device_, input_bytes, "a request's inputs");
@@ -63,7 +65,7 @@ absl::Status Slot::CopyOut(const Work& work, const std::byte* from) const {
   if (work.sole_writer) {
     return stream_.Copy(work.outputs.data(), from, work.outputs.size(), cudaMemcpyDeviceToHost);
   }
-  // The columns between these are another executor's.
+  // Another executor writes the other columns, so copy only those of these tasks.
   for (const PoolTask& task : work.tasks) {
     const size_t element = SizeOf(task.output_type);
     for (uint32_t d = 0; d < task.num_destinations; ++d) {
@@ -71,9 +73,9 @@ absl::Status Slot::CopyOut(const Work& work, const std::byte* from) const {
       const bool repeated = d >= task.num_destinations - task.num_repeated;
       const size_t rows = repeated ? task.repeats[task.bags.num_bags] : task.bags.num_bags;
       if (rows == 0) continue;
-      std::byte* corner = to.base + to.column * element;
+      std::byte* first = to.base + to.column * element;
       const cudaError_t error = cudaMemcpy2DAsync(
-          corner, to.row_stride, from + (corner - work.outputs.data()), to.row_stride,
+          first, to.row_stride, from + (first - work.outputs.data()), to.row_stride,
           task.table.dim * element, rows, cudaMemcpyDeviceToHost, stream_.get());
       if (error != cudaSuccess) return Check(error, "cudaMemcpy2DAsync");
     }

@@ -4,26 +4,25 @@
 #include <span>
 #include <vector>
 
+#include "sparch/devices.h"
 #include "sparse_arch/executors/cuda/packer.h"
 #include "sparse_arch/executors/cuda/runtime.h"
 
 namespace sparch::cuda {
 
-// A stream and its memory, for one launch at a time: one copy in, the kernel, and one copy out for
-// each work, straight into that work's outputs. Not thread-safe.
+// A stream and its buffers, which run one launch at a time. A launch is one copy to the device, the
+// kernel, and one copy for each request straight into its outputs. Not thread-safe.
 class Slot {
  public:
-  // With room for that many bytes and works.
-  static absl::StatusOr<std::unique_ptr<Slot>> Create(int device, size_t input_bytes,
-                                                      size_t output_bytes, size_t works);
+  static absl::StatusOr<std::unique_ptr<Slot>> Create(const GpuOptions& options);
 
-  // Runs `works`, which add up to `total`, growing if it must, and waits for them. If it fails,
-  // call Settle before the works' memory is given up.
-  absl::Status Run(std::span<const Work* const> works, const Footprint& total);
+  // Runs `works`, whose sizes add up to `total`, and waits for them. The buffers grow if needed.
+  // After a failure, call Synchronize before freeing the memory that `works` point to.
+  absl::Status Run(std::span<const Work* const> works, const LaunchSize& total);
 
-  // Waits for whatever a failed Run left going. If this fails too the error is a sticky one: the
-  // device has stopped, and is of no more use to this process.
-  absl::Status Settle() const;
+  // Waits for whatever a failed Run left in flight. If this fails too, the CUDA error is sticky,
+  // and this process can no longer use the device.
+  absl::Status Synchronize() const;
 
  private:
   Slot(int device, Stream stream) : device_(device), stream_(std::move(stream)) {}
@@ -39,7 +38,7 @@ class Slot {
   size_t input_bytes_ = 0;
   size_t output_bytes_ = 0;
   Packer packer_;
-  std::vector<const std::byte*> results_;  // per work, on the device
+  std::vector<const std::byte*> results_;  // each request's outputs on the device
 };
 
 }  // namespace sparch::cuda

@@ -26,13 +26,11 @@ absl::StatusOr<Table> Uploader::Upload(const TableFile& file) {
 
   TableReader reader(file);
   absl::Status status = CopyRows(info, reader, memory->get());
-  // After a failure too: the memory must not be freed under a copy.
+  // Wait even after a failure, because the memory must not be freed during a copy.
   for (const Chunk& chunk : chunks_) status.Update(chunk.stream->Wait());
   if (!status.ok()) return status;
-  return Table{{memory->get(), stride, info.dim, info.format},
-               *memory,
-               DeviceBytes(info),
-               reader.checksum()};
+  const TableView view{memory->get(), stride, info.dim, info.format};
+  return Table{view, *memory, DeviceBytes(info), reader.checksum()};
 }
 
 absl::Status Uploader::Prepare(Chunk& chunk, size_t bytes) const {
@@ -55,15 +53,15 @@ absl::Status Uploader::CopyRows(const TableInfo& info, TableReader& reader, std:
   size_t turn = 0;
   for (size_t b = 0; b < reader.blocks(); ++b) {
     const size_t rows = reader.block(b).rows;
-    as_stored_.resize(rows * info.stride);
-    if (auto status = reader.Read(b, as_stored_.data()); !status.ok()) return status;
-    // Narrow rows grow so much that a block can take several chunks.
+    file_rows_.resize(rows * info.stride);
+    if (auto status = reader.Read(b, file_rows_.data()); !status.ok()) return status;
+    // Padding makes narrow rows so much larger that one block can fill several chunks.
     for (size_t first = 0; first < rows; first += chunk_rows) {
       const Chunk& chunk = chunks_[turn++ % 2];
       const size_t count = std::min(chunk_rows, rows - first);
       if (auto status = chunk.stream->Wait(); !status.ok()) return status;
-      LayRows({&as_stored_[first * info.stride], info.stride, info.dim, info.format}, count,
-              chunk.pinned.get());
+      CopyToDeviceLayout({&file_rows_[first * info.stride], info.stride, info.dim, info.format},
+                         count, chunk.pinned.get());
       absl::Status status =
           chunk.stream->Copy(to, chunk.pinned.get(), count * stride, cudaMemcpyHostToDevice);
       if (!status.ok()) return status;

@@ -10,10 +10,9 @@
 
 namespace sparch::cuda {
 
-// The size of a table on the device.
 size_t DeviceBytes(const TableInfo& table);
 
-// Streams tables from their files to a device through two pinned chunks: one is copied while the
+// Streams tables from their files to a device through two pinned chunks. One is copied while the
 // other is filled. Not thread-safe.
 class Uploader {
  public:
@@ -33,7 +32,7 @@ class Uploader {
 
   const int device_;
   std::array<Chunk, 2> chunks_;
-  std::vector<std::byte> as_stored_;
+  std::vector<std::byte> file_rows_;
 };
 
 }  // namespace sparch::cuda

@@ -1,4 +1,4 @@
-// The contract's rules, one by one, with values worked out by hand.
+// Tests the documented rules one by one, against explicit expected values.
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -32,7 +32,7 @@ TEST_P(Conformance, MeanDividesByLengthEvenWhenWeighted) {
   EXPECT_EQ(Values(result_, "f", 4), (Matrix{{160}, {0}}));
 }
 
-TEST_P(Conformance, PaddingIsDroppedBeforeTheDefaultStandsIn) {
+TEST_P(Conformance, PaddingIsDroppedBeforeTheDefaultIdApplies) {
   Load(OneLookup("pooling: MEAN weighted: true padding_id: -5 default_id: 6"));
   ASSERT_TRUE(
       IsOk(Run({.candidates = {4},
@@ -165,7 +165,7 @@ TEST_P(Conformance, HalfOutputsRoundToEvenAndOverflow) {
             (Matrix{{2048}, {2048}, {256}, {260}, {65536}, {-65536}, {0x1.8p-24}, {kInfinity}}));
 }
 
-// Subnormals, infinities and NaN among them.
+// The patterns include subnormals, infinities and NaN.
 TEST_P(Conformance, EveryBitPatternOfTheNarrowFloatsIsDecoded) {
   for (const RowFormat format : {RowFormat::kFp16, RowFormat::kBf16, RowFormat::kFp8}) {
     Random random(1);
@@ -181,7 +181,7 @@ TEST_P(Conformance, EveryBitPatternOfTheNarrowFloatsIsDecoded) {
     Load(model);
     for (const DataType type : kOutputTypes) {
       request.output_type = type;
-      EXPECT_TRUE(RunsRight(model, request));
+      EXPECT_TRUE(RunsCorrectly(model, request));
     }
   }
 }
@@ -194,7 +194,7 @@ TEST_P(Conformance, PackedRowsAreReadLowestBitsFirst) {
     std::memcpy(table.bytes.data(), row.data(), row.size());
     const TestModel model = OneLookup("", std::move(table));
     Load(model);
-    EXPECT_TRUE(RunsRight(model, {.candidates = {1}, .candidate_features = {{"f", {{0}}}}}));
+    EXPECT_TRUE(RunsCorrectly(model, {.candidates = {1}, .candidate_features = {{"f", {{0}}}}}));
     return Values(result_, "f");
   };
   // Scale 0.5 and bias -1.

@@ -23,7 +23,7 @@ TEST_P(Conformance, PlacementDoesNotChangeResults) {
     }
     engine_ = model.Load(options);
     for (int n = 0; n < 3; ++n)
-      ASSERT_TRUE(RunsRight(model, RandomRequest(model, random))) << "seed " << seed;
+      ASSERT_TRUE(RunsCorrectly(model, RandomRequest(model, random))) << "seed " << seed;
   }
 }
 

@@ -19,14 +19,14 @@ TEST_P(Conformance, RandomModelsMatchTheOracle) {
     const TestModel model = RandomModel(random);
     Load(model);
     for (int n = 0; n < 4; ++n) {
-      ASSERT_TRUE(RunsRight(model, RandomRequest(model, random)))
+      ASSERT_TRUE(RunsCorrectly(model, RandomRequest(model, random)))
           << "seed " << seed << ", request " << n << "\n"
           << model.config().DebugString();
     }
   }
 }
 
-// Around every size at which a kernel cuts its work differently.
+// The sizes lie around every threshold at which a kernel splits its work differently.
 TEST_P(Conformance, ManyBagsAndLongBagsAtEveryWidth) {
   Random random(4);
   TestFeature feature{"f"};
@@ -40,7 +40,7 @@ TEST_P(Conformance, ManyBagsAndLongBagsAtEveryWidth) {
       const TestModel model(R"(collections { name: "c" lookups { feature: "f" table: "t" } })",
                             {{"t", RandomTable(format, dim, 20, random)}});
       Load(model);
-      ASSERT_TRUE(RunsRight(model, {.candidates = {530}, .candidate_features = {feature}}))
+      ASSERT_TRUE(RunsCorrectly(model, {.candidates = {530}, .candidate_features = {feature}}))
           << "format " << static_cast<int>(format) << ", dim " << dim;
     }
   }
@@ -53,7 +53,7 @@ TEST_P(Conformance, LargeTableKeepsEveryRow) {
   Load(model);
   TestFeature feature{"f"};
   for (int64_t row = 499'999; row >= 0; row -= 499) feature.bags.push_back({row});
-  EXPECT_TRUE(RunsRight(model, {{static_cast<int32_t>(feature.bags.size())}, {}, {feature}}));
+  EXPECT_TRUE(RunsCorrectly(model, {{static_cast<int32_t>(feature.bags.size())}, {}, {feature}}));
 }
 
 TEST_P(Conformance, ConcurrentRequestsDoNotMix) {
@@ -74,8 +74,8 @@ TEST_P(Conformance, ConcurrentRequestsDoNotMix) {
   }
 }
 
-// The large batch is big enough to be shared between threads.
-TEST_P(Conformance, BagHasTheSameBitsAloneAndInALargeBatch) {
+// The large request is big enough to be split between threads.
+TEST_P(Conformance, BagHasTheSameBitsAloneAndInALargeRequest) {
   Random random(3);
   for (const RowFormat format : {RowFormat::kFp32, RowFormat::kInt8, RowFormat::kInt4}) {
     const TestModel model(

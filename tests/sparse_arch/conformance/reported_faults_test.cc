@@ -1,4 +1,4 @@
-// Faults that users of similar systems have reported, each with its right value.
+// Regression tests for faults that users of similar systems have reported.
 #include "base/text.h"
 #include "tests/support/backend.h"
 #include "tests/support/oracle.h"
@@ -12,7 +12,7 @@ TestTable Constant(RowFormat format, uint32_t dim, float value) {
   return ConstantRows(format, dim, 3, [value](size_t /*row*/) { return value; });
 }
 
-// Each of `names` has row 0 for each of `candidates`.
+// Returns a request in which every candidate looks up row 0 of each feature in `names`.
 TestRequest RowZeroOf(std::initializer_list<std::string> names, int32_t candidates = 1) {
   TestRequest request{.candidates = {candidates}};
   for (const std::string& name : names) {
@@ -103,7 +103,7 @@ TEST_P(Conformance, RequestOnlyBagsArePooledOnceAndRepeated) {
                       .request_features = {{"u", {{0, 1}, {4}, {8, 9}}}},
                       .candidate_features = {{"i"}}};
   for (int64_t c = 0; c < 701; ++c) request.candidate_features[0].bags.push_back({c % 10});
-  ASSERT_TRUE(RunsRight(model, request));
+  ASSERT_TRUE(RunsCorrectly(model, request));
   EXPECT_EQ(Values(result_, "user", 8), (Matrix{{3}, {5}, {19}}));
   EXPECT_EQ(Values(result_, "pair", 4)[0], (std::vector<double>{3, 3, 1, 3, 3}));
   EXPECT_EQ(Values(result_, "pair", 4)[700], (std::vector<double>{19, 19, 1, 19, 19}));
@@ -149,7 +149,7 @@ TEST_P(Conformance, QuantisedWeightedBagsAreRightAtEveryLength) {
         feature.weights.push_back(random.Float(-3, 3));
       }
     }
-    EXPECT_TRUE(RunsRight(model, {.candidates = {7}, .candidate_features = {feature}}));
+    EXPECT_TRUE(RunsCorrectly(model, {.candidates = {7}, .candidate_features = {feature}}));
   }
 }
 
@@ -192,9 +192,9 @@ TEST_P(Conformance, OddDimsShareAGroupWithoutPadding) {
     const TestModel model(
         Cat("collections { name: 'c' ", lookups, "} groups { name: 'g' ", keys, "}"), tables);
     Load(model);
-    EXPECT_TRUE(RunsRight(model, {.candidates = {3},
-                                  .candidate_features = {{"f", {{4}, {}, {0, 1, 4}}}},
-                                  .output_type = DataType::kFp16}));
+    EXPECT_TRUE(RunsCorrectly(model, {.candidates = {3},
+                                      .candidate_features = {{"f", {{4}, {}, {0, 1, 4}}}},
+                                      .output_type = DataType::kFp16}));
     EXPECT_EQ(result_.Find("g")->data.size(), 3U * 165 * 2);
   }
 }
@@ -214,7 +214,7 @@ TEST_P(Conformance, BadLengthsFailAloneAndNameTheFeature) {
     damage(request.candidate_tensor(0));
     EXPECT_TRUE(IsInvalid(Run(request.get()), {"feature \"b\"", why}));
     EXPECT_TRUE(result_.outputs.empty());
-    EXPECT_TRUE(RunsRight(model, good));
+    EXPECT_TRUE(RunsCorrectly(model, good));
   };
   const auto with_lengths = [&]<typename T>(const std::string& why, std::vector<T> lengths) {
     refused(why, [&](KeyedJagged& tensor) {

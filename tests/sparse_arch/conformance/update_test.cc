@@ -13,7 +13,7 @@ constexpr const char* kMutable = R"(
     collections { name: "c" lookups { feature: "f" table: "a" } lookups { feature: "f" table: "b" } }
     groups { name: "g" keys: ["f@a", "f@b"] })";
 
-// Takes `rows` from `from`.
+// Returns an update that copies `rows` from the table `from`.
 TableUpdate RowsOf(size_t table, const TestTable& from, const std::vector<int64_t>& rows) {
   TableUpdate change{table, rows};
   for (const int64_t row : rows) {
@@ -46,7 +46,7 @@ TEST_P(Conformance, UpdateReplacesItsRowsAndNoOthers) {
                     &table.bytes[row * table.stride]);
     }
     ASSERT_TRUE(IsOk(engine_->Apply(update, 7)));
-    EXPECT_TRUE(RunsRight({kMutable, tables}, EveryRow(90))) << static_cast<int>(format);
+    EXPECT_TRUE(RunsCorrectly({kMutable, tables}, EveryRow(90))) << static_cast<int>(format);
     EXPECT_EQ(result_.sequence, 7);
   }
 }

@@ -1,6 +1,7 @@
 #include <latch>
 
 #include "tests/sparse_arch/cuda/fixture.h"
+#include "tests/support/blocking_call.h"
 
 namespace sparch::test {
 namespace {
@@ -11,7 +12,7 @@ using simulator::Stall;
 TEST_F(SimulatedGpu, RequestIsOneCopyInOneLaunchAndOneCopyOut) {
   ASSERT_TRUE(IsOk(Open()));
   simulator::Reset();
-  EXPECT_TRUE(IsRight(Start()));
+  EXPECT_TRUE(IsCorrect(Start()));
   EXPECT_EQ(GetCounts().copies_in, 1U);
   EXPECT_EQ(GetCounts().launches, 1U);
   EXPECT_EQ(GetCounts().copies_out, 1U);
@@ -27,7 +28,7 @@ TEST_F(SimulatedGpu, WaitingRequestsShareALaunch) {
     Stall::AwaitStreams(1);
     for (int32_t candidates = 0; candidates < 6; ++candidates) Start(candidates);
   }
-  for (const Pending& pending : pending_) EXPECT_TRUE(IsRight(pending));
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsCorrect(pending));
   EXPECT_EQ(GetCounts().copies_in, 2U);
   EXPECT_EQ(GetCounts().launches, 2U);
   EXPECT_EQ(GetCounts().copies_out, 7U);
@@ -44,7 +45,7 @@ TEST_F(SimulatedGpu, SlotsOverlap) {
     }
     EXPECT_EQ(GetCounts().launches, 3U);
   }
-  for (const Pending& pending : pending_) EXPECT_TRUE(IsRight(pending));
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsCorrect(pending));
 }
 
 TEST_F(SimulatedGpu, SlowReaderHoldsNoSlot) {
@@ -56,8 +57,8 @@ TEST_F(SimulatedGpu, SlowReaderHoldsNoSlot) {
   }
   const Pending& slow = pending_[0];
   slow.status.wait();
-  for (int n = 0; n < 3; ++n) EXPECT_TRUE(IsRight(Start(5)));
-  EXPECT_TRUE(IsRight(slow));
+  for (int n = 0; n < 3; ++n) EXPECT_TRUE(IsCorrect(Start(5)));
+  EXPECT_TRUE(IsCorrect(slow));
   read.count_down();
   Close();
 }
@@ -74,7 +75,7 @@ TEST_F(SimulatedGpu, CompletionMayDropTheEngineAndItsExecutor) {
     });
   }
   dropped.get_future().wait();
-  EXPECT_TRUE(IsRight(pending_[0]));
+  EXPECT_TRUE(IsCorrect(pending_[0]));
 }
 
 TEST_F(SimulatedGpu, RequestCancelledWhileWaitingIsLeftOutOfTheLaunch) {
@@ -87,25 +88,25 @@ TEST_F(SimulatedGpu, RequestCancelledWhileWaitingIsLeftOutOfTheLaunch) {
     Start();
   }
   EXPECT_TRUE(absl::IsCancelled(pending_[1].status.get()));
-  EXPECT_TRUE(IsRight(pending_[2]));
+  EXPECT_TRUE(IsCorrect(pending_[2]));
   EXPECT_EQ(GetCounts().copies_out, 2U);
 }
 
 TEST_F(SimulatedGpu, FullQueueHoldsCallersBack) {
   options_.max_waiting = 2;
   ASSERT_TRUE(IsOk(Open()));
-  std::future<void> held;
+  std::optional<BlockingCall> held;
   {
     const Stall stall;
     Start();
     Stall::AwaitStreams(1);
     Start();
     Start();
-    held = std::async(std::launch::async, [this] { Start(); });
-    EXPECT_EQ(held.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+    held.emplace([this] { Start(); });
+    EXPECT_FALSE(held->finished());
   }
-  held.wait();
-  for (const Pending& pending : pending_) EXPECT_TRUE(IsRight(pending));
+  held->Join();
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsCorrect(pending));
 }
 
 TEST_F(SimulatedGpu, TablesStreamThroughSmallPinnedChunks) {
@@ -122,7 +123,7 @@ TEST_F(SimulatedGpu, TablesStreamThroughSmallPinnedChunks) {
 TEST_F(SimulatedGpu, PageableOutputsWorkToo) {
   ASSERT_TRUE(IsOk(Open()));
   outputs_.emplace();
-  EXPECT_TRUE(IsRight(Start()));
+  EXPECT_TRUE(IsCorrect(Start()));
   EXPECT_EQ(GetCounts().pageable_copies, 1U);
 }
 

@@ -6,13 +6,13 @@ namespace {
 
 using absl::StatusCode;
 
-TEST_F(SimulatedGpu, OpeningSaysWhyItCannot) {
+TEST_F(SimulatedGpu, FailureToOpenNamesTheCause) {
   simulator::Reset({.has_driver = false});
   EXPECT_TRUE(Fails(Open(), StatusCode::kFailedPrecondition, {"no NVIDIA driver"}));
   simulator::Reset({.devices = 0});
   EXPECT_TRUE(Fails(Open(), StatusCode::kFailedPrecondition, {"shows no GPU"}));
   simulator::Reset({.devices = 1});
-  EXPECT_TRUE(IsInvalid(Open(), {"no GPU 1 among 1"}));
+  EXPECT_TRUE(IsInvalid(Open(), {"no GPU 1", "visible GPUs is 1"}));
   simulator::Reset({.has_kernel_image = false});
   EXPECT_TRUE(
       Fails(Open(), StatusCode::kUnavailable, {"sm_75", "cudaErrorNoKernelImageForDevice"}));
@@ -67,16 +67,16 @@ TEST_F(SimulatedGpu, RequestThatCannotFitFailsAlone) {
     simulator::Stall::AwaitStreams(1);
     for (const int32_t candidates : {3, 3000, 4}) Start(candidates);
   }
-  EXPECT_TRUE(IsRight(pending_[1]));
+  EXPECT_TRUE(IsCorrect(pending_[1]));
   EXPECT_TRUE(Fails(pending_[2].status.get(), StatusCode::kResourceExhausted,
                     {"a request's outputs", "free"}));
-  EXPECT_TRUE(IsRight(pending_[3]));
+  EXPECT_TRUE(IsCorrect(pending_[3]));
 }
 
 TEST_F(SimulatedGpu, RequestThatJustFitsRuns) {
   simulator::Reset({.memory_bytes = (2 << 16) + 100'000});
   ASSERT_TRUE(IsOk(Open()));
-  EXPECT_TRUE(IsRight(Start(3000)));
+  EXPECT_TRUE(IsCorrect(Start(3000)));
 }
 
 TEST_F(SimulatedGpu, InputsPastTheLimitAreRefusedBeforeASlotGrows) {
@@ -84,7 +84,7 @@ TEST_F(SimulatedGpu, InputsPastTheLimitAreRefusedBeforeASlotGrows) {
   ASSERT_TRUE(IsOk(Open()));
   EXPECT_TRUE(IsInvalid(Start(10'000).status.get(), {"limit of 64.0 KiB"}));
   EXPECT_EQ(simulator::GetCounts().launches, 0U);
-  EXPECT_TRUE(IsRight(Start()));
+  EXPECT_TRUE(IsCorrect(Start()));
 }
 
 TEST_F(SimulatedGpu, StickyErrorIsReportedOnceAndEndsAllWork) {
@@ -92,7 +92,7 @@ TEST_F(SimulatedGpu, StickyErrorIsReportedOnceAndEndsAllWork) {
   options_.on_broken = [&](const absl::Status& /*failure*/) { ++reports; };
   simulator::Reset({.faulting_launch = 2});
   ASSERT_TRUE(IsOk(Open()));
-  EXPECT_TRUE(IsRight(Start()));
+  EXPECT_TRUE(IsCorrect(Start()));
   for (int n = 0; n < 3; ++n) {
     EXPECT_TRUE(Fails(Start().status.get(), StatusCode::kUnavailable,
                       {"must restart", "cudaErrorIllegalAddress"}));
@@ -107,7 +107,7 @@ TEST_F(SimulatedGpu, EveryCallIsChecked) {
   bool broken = false;
   options_.on_broken = [&](const absl::Status& /*failure*/) { broken = true; };
   ASSERT_TRUE(IsOk(Open()));
-  ASSERT_TRUE(IsRight(Start()));
+  ASSERT_TRUE(IsCorrect(Start()));
   const uint64_t calls = simulator::GetCounts().calls;
   ASSERT_GT(calls, 20U);
 
@@ -121,8 +121,8 @@ TEST_F(SimulatedGpu, EveryCallIsChecked) {
       if (!Open().ok()) continue;
       const Pending& first = Start();
       if (first.status.get().ok()) {
-        // Only the output buffer has a way round.
-        EXPECT_TRUE(IsRight(first));
+        // Only the pinning of the output buffer has a fallback.
+        EXPECT_TRUE(IsCorrect(first));
         EXPECT_EQ(simulator::GetCounts().pageable_copies, 1U);
       } else {
         EXPECT_TRUE(Fails(first.status.get(), StatusCode::kUnavailable, {"simulated error"}));
@@ -130,7 +130,7 @@ TEST_F(SimulatedGpu, EveryCallIsChecked) {
       if (sticky) {
         EXPECT_TRUE(absl::IsUnavailable(Start().status.get()));
       } else {
-        EXPECT_TRUE(IsRight(Start()));
+        EXPECT_TRUE(IsCorrect(Start()));
       }
       EXPECT_EQ(broken, sticky);
     }

@@ -23,7 +23,7 @@ struct Pending {
   std::shared_future<absl::Status> status = done.get_future();
 };
 
-// SmallRanker on the second simulated GPU.
+// Loads SmallRanker on the second simulated GPU.
 class SimulatedGpu : public testing::Test {
  protected:
   SimulatedGpu() { simulator::Reset(); }
@@ -54,7 +54,7 @@ class SimulatedGpu : public testing::Test {
     outputs_.reset();
   }
 
-  // Each request differs from the last. `then` runs in its completion.
+  // Starts a request that differs from the previous one. Its completion callback calls `then`.
   Pending& Start(int32_t candidates = 2, const std::function<void()>& then = [] {}) {
     TestRequest request = SmallRequest();
     request.candidates = {candidates};
@@ -69,7 +69,7 @@ class SimulatedGpu : public testing::Test {
     return pending;
   }
 
-  testing::AssertionResult IsRight(const Pending& pending) const {
+  testing::AssertionResult IsCorrect(const Pending& pending) const {
     if (!pending.status.get().ok()) return IsOk(pending.status.get());
     return MatchesOracle(pending.result, model_, pending.request);
   }

@@ -1,4 +1,4 @@
-// The planner with two simulated GPUs.
+// Tests the planner with two simulated GPUs.
 #include "sparch/devices.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
@@ -9,7 +9,7 @@
 namespace sparch::test {
 namespace {
 
-TEST_F(SimulatedGpu, PlannedBytesAreThoseTakenAndTheCpuPoolsWhileTheGpusWork) {
+TEST_F(SimulatedGpu, PlannerPredictsMemoryAndTheCpuPoolsWhileTheGpusWork) {
   Random random(1);
   // On a GPU "wide" takes 25,600 bytes, "warm" 3,200 and "cold" 32,000.
   const TestModel model(R"(

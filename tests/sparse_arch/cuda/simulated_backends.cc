@@ -8,7 +8,7 @@ std::vector<Backend> Backends() {
   const auto backend = [](const char* name, simulator::Order order, size_t slot_bytes) {
     return Backend{name, [=] {
                      simulator::Reset({.order = order});
-                     // Not the default device, so that a thread that forgets to select it fails.
+                     // This is not the default device, so a thread that forgets to select it fails.
                      const Gpu gpu = OpenGpu({1, 2, slot_bytes, slot_bytes}).value();
                      return Backend::Opened{gpu.executor, gpu.output_memory};
                    }};

@@ -1,4 +1,4 @@
-// Passing on the simulator means something only if it catches mistakes. These plant some.
+// These tests plant mistakes, to show that the simulator catches them.
 #include <thread>
 
 #include "sparse_arch/executors/cuda/runtime.h"
@@ -33,7 +33,7 @@ class Simulator : public SimulatedGpu {
  protected:
   void SetUp() override {
     ASSERT_TRUE(IsOk(Open()));
-    ASSERT_TRUE(IsRight(Start()));
+    ASSERT_TRUE(IsCorrect(Start()));
   }
 
   testing::AssertionResult Catches(const std::string& error,
@@ -49,7 +49,7 @@ TEST_F(Simulator, CatchesADroppedStreamWait) {
   simulator::Reset({.drop_stream_waits = true});
   const Pending& pending = Start();
   EXPECT_TRUE(IsOk(pending.status.get()));
-  EXPECT_FALSE(IsRight(pending));
+  EXPECT_FALSE(IsCorrect(pending));
 }
 
 // Here each thread reads what a lower one wrote, so ascending order alone would hide it.
@@ -59,7 +59,7 @@ TEST_F(Simulator, CatchesADroppedBarrier) {
     simulator::Reset({.order = order, .drop_barriers = true});
     const Pending& pending = Start(40);
     EXPECT_TRUE(IsOk(pending.status.get()));
-    EXPECT_FALSE(IsRight(pending));
+    EXPECT_FALSE(IsCorrect(pending));
   }
 }
 
