@@ -3,13 +3,15 @@
 #include <grpcpp/grpcpp.h>
 
 #include <atomic>
-#include <random>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/status.h"
+#include "client/backoff.h"
 #include "proto/keep_grpc_running.h"
+#include "sparch/errors.h"
 #include "sparch/tensors.h"
 #include "sparch/v1/admin.grpc.pb.h"
 #include "sparch/v1/inference.grpc.pb.h"
@@ -28,7 +30,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> MakeCredentials(
     const std::optional<Tls>& tls) {
   if (!tls) return grpc::InsecureChannelCredentials();
   if (tls->certificate.empty() != tls->key.empty())
-    return Invalid("TLS: a client's certificate and its key go together");
+    return Invalid("TLS: a client's certificate and its key must be given together");
   grpc::SslCredentialsOptions pem;
   for (const auto& [path, text] : {std::pair(&tls->ca, &pem.pem_root_certs),
                                    {&tls->certificate, &pem.pem_cert_chain},
@@ -43,7 +45,7 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> MakeCredentials(
   return grpc::SslCredentials(pem);
 }
 
-v1::VersionRequest NameVersion(const std::string& model, int64_t version) {
+v1::VersionRequest MakeVersionRequest(const std::string& model, int64_t version) {
   v1::VersionRequest request;
   request.set_model(model);
   request.set_version(version);
@@ -55,12 +57,24 @@ bool IsLoopback(std::string_view target) {
          target.starts_with("[::1]:");
 }
 
-// A server that stops cancels the calls that it had not taken up. gRPC's refusal of a message that
-// is too large has the code of an overload.
-bool IsPassing(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsCancelled(status) ||
-         (absl::IsResourceExhausted(status) &&
-          status.message().find("larger than max") == absl::string_view::npos);
+// Returns the details that the server sent. gRPC's own errors and those of older servers have none,
+// so their code decides whether they are retryable.
+ErrorDetails ReadErrorDetails(const grpc::Status& status) {
+  v1::RpcStatus trailer;
+  if (!trailer.ParseFromString(status.error_details())) trailer.Clear();
+  for (const v1::RpcStatus::Detail& detail : trailer.details()) {
+    v1::ErrorDetails wire;
+    if (!detail.type_url().ends_with("/" + wire.GetTypeName())) continue;
+    if (!wire.ParseFromString(detail.value())) continue;
+    return {wire.feature(), wire.has_bag() ? std::optional(wire.bag()) : std::nullopt,
+            wire.retryable()};
+  }
+  // A server that stops cancels the calls that it has not started. gRPC refuses a message that is
+  // too large with the code of an overload, and only its text tells the two apart.
+  const grpc::StatusCode code = status.error_code();
+  return {.retryable = code == grpc::UNAVAILABLE || code == grpc::CANCELLED ||
+                       (code == grpc::RESOURCE_EXHAUSTED &&
+                        !absl::StrContains(status.error_message(), "larger than max"))};
 }
 
 class Server {
@@ -72,13 +86,13 @@ class Server {
     if (options.tls && !options.tls->server_name.empty())
       arguments.SetSslTargetNameOverride(options.tls->server_name);
     arguments.SetMaxReceiveMessageSize(-1);
-    // gRPC would send even these through $http_proxy.
+    // By default, gRPC sends even loopback calls through $http_proxy.
     if (IsLoopback(target_)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    // Or a new client would inherit the wait of another that has found this address down.
+    // With a shared pool, a new client would inherit the reconnect backoff of an older one.
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
     arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-    // Despite its name, how long a connection may take.
+    // Despite its name, this is the timeout for making a connection.
     arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 2000);
     arguments.SetLoadBalancingPolicyName("round_robin");
     channel_ = grpc::CreateCustomChannel(target_, credentials, arguments);
@@ -95,13 +109,17 @@ class Server {
       context.AddMetadata("authorization", "Bearer " + token_);
     const grpc::Status status =
         (*std::get<std::unique_ptr<Service>>(stubs_).*method)(&context, request, &reply);
-    const absl::Status result(static_cast<absl::StatusCode>(status.error_code()),
-                              status.error_message());
-    const bool unreachable = absl::IsUnavailable(result) || absl::IsDeadlineExceeded(result);
-    return unreachable ? At(result, "server ", Escape(target_)) : result;
+    if (status.ok()) return absl::OkStatus();
+    absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
+    if (absl::IsUnavailable(result) || absl::IsDeadlineExceeded(result))
+      result = At(result, "server ", Escape(target_));
+    ErrorDetails details = ReadErrorDetails(status);
+    // A gradient step that seems to have failed may have been taken.
+    if (std::is_same_v<In, v1::LearnRequest>) details.retryable = false;
+    return WithErrorDetails(result, details);
   }
 
-  // Reconnecting needs a thread inside gRPC, so this waits there, and ends once it is connected.
+  // Waits until `until` or a reconnection. gRPC reconnects only while a thread waits inside it.
   void Wait(Clock::time_point until) const {
     if (channel_->GetState(/*try_to_connect=*/true) == GRPC_CHANNEL_READY) {
       std::this_thread::sleep_until(until);
@@ -124,8 +142,8 @@ class Client::Servers {
   Servers(const std::string& targets, const ClientOptions& options) : options_(options) {
     KeepGrpcRunning();
     const auto credentials = MakeCredentials(options.tls);
-    setup_ = credentials.status();
-    if (!setup_.ok()) return;
+    setup_status_ = credentials.status();
+    if (!setup_status_.ok()) return;
     for (const absl::string_view target : absl::StrSplit(targets, ',')) {
       servers_.emplace_back(std::string(absl::StripAsciiWhitespace(target)), options, *credentials);
     }
@@ -133,27 +151,25 @@ class Client::Servers {
 
   template <typename Service, typename In, typename Out>
   absl::Status Call(Method<Service, In, Out> method, const In& request, Out& reply) {
-    if (!setup_.ok()) return setup_;
+    if (!setup_status_.ok()) return setup_status_;
     const Clock::time_point deadline = Clock::now() + options_.timeout;
     const size_t first = turn_++;
-    std::chrono::microseconds backoff = options_.backoff;
-    for (int round = 0;; ++round) {
-      absl::Status passing;
+    Backoff backoff(options_.retries, options_.backoff, deadline);
+    for (size_t round = 0;; ++round) {
+      absl::Status retryable;
       absl::Status status;
       for (size_t i = 0; i < servers_.size(); ++i) {
         status = servers_[(first + i) % servers_.size()].Call(method, request, reply, deadline);
-        if (std::is_same_v<In, v1::LearnRequest>) return status;
+        if (status.ok() || std::is_same_v<In, v1::LearnRequest>) return status;
         // During a rollout, another server may have the model or the version.
-        if (!IsPassing(status) && !absl::IsNotFound(status)) return status;
-        if (IsPassing(status)) passing = status;
+        if (absl::IsNotFound(status)) continue;
+        if (!GetErrorDetails(status).retryable) return status;
+        retryable = status;
       }
-      if (passing.ok()) return status;
-      thread_local std::minstd_rand jitter(std::random_device{}());
-      const Clock::time_point next =
-          Clock::now() + backoff * std::uniform_int_distribution(75, 125)(jitter) / 100;
-      if (round >= options_.retries || next >= deadline) return passing;
-      servers_[(first + static_cast<size_t>(round)) % servers_.size()].Wait(next);
-      backoff = std::min<std::chrono::microseconds>(2 * backoff, std::chrono::seconds(2));
+      if (retryable.ok()) return status;
+      const std::optional<Clock::time_point> next = backoff.Next(Clock::now());
+      if (!next) return retryable;
+      servers_[(first + round) % servers_.size()].Wait(*next);
     }
   }
 
@@ -166,7 +182,7 @@ class Client::Servers {
 
  private:
   const ClientOptions options_;
-  absl::Status setup_;
+  absl::Status setup_status_;
   std::vector<Server> servers_;
   std::atomic<size_t> turn_ = 0;
 };
@@ -206,11 +222,11 @@ absl::StatusOr<v1::ServerStatus> Client::GetStatus() const {
 }
 
 absl::StatusOr<v1::ServerStatus> Client::Load(const std::string& model, int64_t version) const {
-  return servers_->Call(&AdminStub::Load, NameVersion(model, version));
+  return servers_->Call(&AdminStub::Load, MakeVersionRequest(model, version));
 }
 
 absl::StatusOr<v1::ServerStatus> Client::Unload(const std::string& model, int64_t version) const {
-  return servers_->Call(&AdminStub::Unload, NameVersion(model, version));
+  return servers_->Call(&AdminStub::Unload, MakeVersionRequest(model, version));
 }
 
 absl::StatusOr<v1::LearnResponse> Client::Learn(const v1::LearnRequest& request) const {

@@ -1,14 +1,24 @@
 #include "sparch/request_builder.h"
 
 #include "base/status.h"
+#include "sparch/errors.h"
 #include "sparch/tensors.h"
 
 namespace sparch::client {
 namespace {
 
-// Above what any server takes, and below Protobuf's own limit.
+// This is more than any server accepts, and less than Protobuf's own limit.
 constexpr size_t kMaxBytes = size_t{1536} << 20;
-constexpr const char* kDenseRule = ": every row needs it once, with as many values";
+
+template <typename... Parts>
+absl::Status FeatureError(std::string_view feature, const Parts&... why) {
+  return WithErrorDetails(Invalid("feature ", Quote(feature), ": ", why...),
+                          {std::string(feature)});
+}
+
+absl::Status DenseFeatureError(std::string_view feature) {
+  return FeatureError(feature, "every row must set it once, with as many values as the others");
+}
 
 }  // namespace
 
@@ -28,7 +38,7 @@ RequestBuilder& RequestBuilder::AddCandidate() {
 RequestBuilder& RequestBuilder::Set(std::string_view feature, std::span<const int64_t> ids,
                                     std::span<const float> weights) {
   const auto refuse = [&](const auto&... why) -> RequestBuilder& {
-    status_.Update(Invalid("feature ", Quote(feature), ": ", why...));
+    status_.Update(FeatureError(feature, why...));
     return *this;
   };
   if (candidates_.empty()) AddRequest();
@@ -56,7 +66,7 @@ RequestBuilder& RequestBuilder::SetDense(std::string_view feature, std::span<con
   Side& side = candidates_.back() > 0 ? candidate_side_ : request_side_;
   Dense& dense = side.dense[std::string(feature)];
   if (dense.rows + 1 != side.rows || dense.values.size() != dense.rows * values.size())
-    status_.Update(Invalid("dense feature ", Quote(feature), kDenseRule));
+    status_.Update(DenseFeatureError(feature));
   ++dense.rows;
   dense.values.insert(dense.values.end(), values.begin(), values.end());
   return *this;
@@ -74,7 +84,7 @@ absl::StatusOr<v1::PredictRequest> RequestBuilder::Build(const std::string& mode
   candidate_side_.AppendTo(*request.mutable_candidate_features());
   for (const Side* side : {&request_side_, &candidate_side_}) {
     for (const auto& [name, dense] : side->dense) {
-      if (dense.rows != side->rows) return Invalid("dense feature ", Quote(name), kDenseRule);
+      if (dense.rows != side->rows) return DenseFeatureError(name);
       *request.add_dense_features() = MakeDense(name, dense.values);
     }
   }
@@ -92,7 +102,7 @@ size_t RequestBuilder::Side::Bytes() const {
   return bytes;
 }
 
-// One tensor for the features with weights, and one for those without.
+// Appends one tensor for the features with weights, and one for those without.
 void RequestBuilder::Side::AppendTo(
     google::protobuf::RepeatedPtrField<v1::KeyedJaggedTensor>& tensors) const {
   for (const bool weighted : {false, true}) {

@@ -8,7 +8,8 @@ namespace {
 template <typename T>
 absl::StatusOr<std::span<const T>> View(const v1::Tensor& tensor, bool type_fits) {
   if (!type_fits) {
-    return Invalid("output ", Quote(tensor.name()), " is ", v1::DataType_Name(tensor.type()));
+    return Invalid("output ", Quote(tensor.name()), " has the type ",
+                   v1::DataType_Name(tensor.type()));
   }
   return std::span(reinterpret_cast<const T*>(tensor.data().data()),
                    tensor.data().size() / sizeof(T));

@@ -13,46 +13,48 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "sparch/errors.h"
 #include "sparch/v1/admin.pb.h"
 #include "sparch/v1/inference.pb.h"
 
 namespace sparch::client {
 
-// All but the name are paths of PEM files.
+// How a client secures its connections. Every field but `server_name` is the path of a PEM file.
 struct Tls {
-  // That signed the server's certificate. Empty means the system's.
+  // The CA that signed the server's certificate. If it is empty, the system's CAs are trusted.
   std::string ca;
-  // For a server that asks for a client's certificate.
+  // The client's own certificate and private key, for a server that requires them.
   std::string certificate;
   std::string key;
-  // In the server's certificate, if it is not the target's host.
+  // The name in the server's certificate, if it differs from the target's host.
   std::string server_name;
 };
 
 struct ClientOptions {
-  // For each call, its retries included.
+  // The time limit of each call, including its retries.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
-  // A call that finds a server down or overloaded moves on to the next. After trying all it waits,
-  // twice as long each time up to two seconds, and goes round again up to `retries` times.
+  // A call that finds a server down or overloaded tries the next one. When all have failed, it
+  // waits for `backoff` and tries them again, up to `retries` times. The wait doubles, up to 2 s.
   int retries = 5;
   std::chrono::milliseconds backoff = std::chrono::milliseconds(100);
-  // If its files cannot be read, every call says so.
+  // If one of these files cannot be read, every call returns that error.
   std::optional<Tls> tls;
-  // Sent with Load, Unload and Learn.
+  // This token is sent only with Load, Unload and Learn.
   std::string admin_token;
 };
 
-// Thread-safe; calls take the servers in turn, and connect on first use. Errors keep the server's
-// status code. Replies of any size that the server allows are accepted.
+// Thread-safe. Calls go to the servers in turn, connect on first use, and accept replies of any
+// size. An error keeps the server's status code, and GetErrorDetails reads the data that it
+// carries.
 class Client {
  public:
-  // `targets` is one or more, with commas between, of HOST:PORT, unix:PATH or another gRPC target.
+  // `targets` is a comma-separated list. Each entry is HOST:PORT, unix:PATH or another gRPC target.
   explicit Client(const std::string& targets, const ClientOptions& options = {});
   ~Client();
 
   // The data of every tensor in the reply has the size that its shape says.
   absl::StatusOr<v1::PredictResponse> Predict(const v1::PredictRequest& request) const;
-  // The same, reusing the memory of an earlier `reply`.
+  // This overload reuses the memory of an earlier `reply`.
   absl::Status Predict(const v1::PredictRequest& request, v1::PredictResponse& reply) const;
 
   // Version 0 is the newest.
@@ -60,12 +62,12 @@ class Client {
                                                      int64_t version = 0) const;
   absl::StatusOr<v1::ListModelsResponse> ListModels() const;
 
-  // As in admin.proto. Each reaches one server, so give such a client one target.
+  // admin.proto describes these calls. Each reaches one server, so give their client one target.
   absl::StatusOr<v1::ServerStatus> GetStatus() const;
   absl::StatusOr<v1::ServerStatus> Load(const std::string& model, int64_t version = 0) const;
   absl::StatusOr<v1::ServerStatus> Unload(const std::string& model, int64_t version = 0) const;
 
-  // Never retried, because a step that seems to have failed may have been taken.
+  // Learn is never retried, because a step that seems to have failed may have been taken.
   absl::StatusOr<v1::LearnResponse> Learn(const v1::LearnRequest& request) const;
 
  private:

@@ -25,14 +25,14 @@ class RequestBuilder {
   // Starts a candidate of the latest request, or of a new one if there is none. Set then gives
   // the candidate's features.
   RequestBuilder& AddCandidate();
-  // `weights` is empty or has one per id, and that alike for all of a feature's non-empty bags.
+  // `weights` has one value per id. Either all of a feature's non-empty bags have weights, or none.
   RequestBuilder& Set(std::string_view feature, std::span<const int64_t> ids,
                       std::span<const float> weights = {});
 
-  // A dense feature has as many values in every row of its side.
+  // Every candidate, or every request, must set a dense feature with the same number of values.
   RequestBuilder& SetDense(std::string_view feature, std::span<const float> values);
 
-  // The first mistake so far.
+  // Returns the first error so far. Build returns it too.
   const absl::Status& status() const { return status_; }
 
   absl::StatusOr<v1::PredictRequest> Build(const std::string& model) const;

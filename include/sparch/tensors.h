@@ -1,4 +1,4 @@
-// Moving tensors into requests and out of replies.
+// Functions that put tensors into requests and read them from replies.
 #pragma once
 
 #include <concepts>
@@ -15,7 +15,7 @@ namespace sparch::client {
 template <typename T>
 concept Integer = std::same_as<T, int32_t> || std::same_as<T, int64_t>;
 
-// A tensor from buffers in TorchRec's layout: all of the first key's bags, then the next key's.
+// Copies buffers that are in TorchRec's layout: all of the first key's bags, then the next key's.
 template <Integer Length, Integer Id>
 v1::KeyedJaggedTensor MakeKeyedJagged(std::span<const std::string> keys,
                                       std::span<const Length> lengths, std::span<const Id> values,
@@ -34,13 +34,13 @@ v1::KeyedJaggedTensor MakeKeyedJagged(std::span<const std::string> keys,
   return tensor;
 }
 
-// From row-major values.
+// Makes a dense feature from row-major values.
 v1::DenseTensor MakeDense(const std::string& name, std::span<const float> values);
 
-// Null if the reply has no such output.
+// Returns null if the reply has no such output.
 const v1::Tensor* FindOutput(const v1::PredictResponse& reply, std::string_view name);
 
-// Row-major views of a tensor's data. They fail if it has another type.
+// These return a row-major view of a tensor's data, and fail if the tensor has another type.
 absl::StatusOr<std::span<const float>> Floats(const v1::Tensor& tensor);
 absl::StatusOr<std::span<const uint16_t>> HalfBits(const v1::Tensor& tensor);  // fp16 or bf16
 absl::StatusOr<std::span<const int32_t>> Lengths(const v1::Tensor& tensor);

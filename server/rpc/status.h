@@ -5,14 +5,37 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "base/text.h"
+#include "sparch/errors.h"
+#include "sparch/limits.h"
+#include "sparch/v1/inference.pb.h"
 
 namespace sparch::server {
 
+// Converts a status for the wire. Its ErrorDetails go in the trailer "grpc-status-details-bin".
 inline grpc::Status ToGrpc(const absl::Status& status) {
-  // Clients drop a whole reply whose trailers pass 8 KiB, and each byte may be sent as three.
-  constexpr size_t kMaxMessageBytes = 2000;
-  return {static_cast<grpc::StatusCode>(status.code()),
-          std::string(status.message().substr(0, kMaxMessageBytes))};
+  const auto code = static_cast<grpc::StatusCode>(status.code());
+  ErrorDetails details = GetErrorDetails(status);
+  details.retryable |= absl::IsUnavailable(status) || absl::IsResourceExhausted(status);
+  // Clients drop a whole reply whose trailers pass 8 KiB, and each byte of the message may be sent
+  // as three. The trailer with the details repeats the message, which must then be shorter.
+  if (details == ErrorDetails()) return {code, std::string(status.message().substr(0, 2000))};
+  std::string message(status.message().substr(0, 1400));
+  // A Protobuf string must be UTF-8, and the cut may have split a character.
+  while (!IsUtf8(message)) message.pop_back();
+
+  v1::ErrorDetails wire;
+  if (details.feature.size() <= kMaxNameBytes && IsUtf8(details.feature))
+    wire.set_feature(details.feature);
+  if (details.bag) wire.set_bag(*details.bag);
+  wire.set_retryable(details.retryable);
+  v1::RpcStatus trailer;
+  trailer.set_code(code);
+  trailer.set_message(message);
+  v1::RpcStatus::Detail& detail = *trailer.add_details();
+  detail.set_type_url("type.googleapis.com/" + wire.GetTypeName());
+  detail.set_value(wire.SerializeAsString());
+  return {code, message, trailer.SerializeAsString()};
 }
 
 }  // namespace sparch::server

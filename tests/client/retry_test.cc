@@ -5,7 +5,10 @@
 #include <atomic>
 #include <thread>
 
+#include "client/backoff.h"
+#include "server/rpc/status.h"
 #include "sparch/client.h"
+#include "sparch/request_builder.h"
 #include "sparch/v1/inference.grpc.pb.h"
 #include "tests/support/status.h"
 
@@ -14,13 +17,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Answers its first `failures` calls with `code`. For DEADLINE_EXCEEDED it stays silent instead.
+// Answers its first `failures` calls with an error. For DEADLINE_EXCEEDED it stays silent instead.
 class Scripted final : public v1::Inference::Service {
  public:
+  // This error has no details, like those of release 0.1.0.
   explicit Scripted(grpc::StatusCode code = grpc::OK, int failures = 1000,
                     const std::string& address = "127.0.0.1:0")
-      : code_(code), failures_(failures) {
+      : Scripted(grpc::Status(code, "scripted"), failures, address) {}
+
+  explicit Scripted(grpc::Status error, int failures = 1000,
+                    const std::string& address = "127.0.0.1:0")
+      : error_(std::move(error)), failures_(failures) {
     grpc::ServerBuilder builder;
+    builder.SetMaxReceiveMessageSize(1000);
     builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port_);
     server_ = builder.RegisterService(this).BuildAndStart();
   }
@@ -30,15 +39,15 @@ class Scripted final : public v1::Inference::Service {
   grpc::Status Predict(grpc::ServerContext* context, const v1::PredictRequest* /*request*/,
                        v1::PredictResponse* /*reply*/) override {
     if (++calls > failures_) return grpc::Status::OK;
-    while (code_ == grpc::DEADLINE_EXCEEDED && !context->IsCancelled())
+    while (error_.error_code() == grpc::DEADLINE_EXCEEDED && !context->IsCancelled())
       std::this_thread::sleep_for(1ms);
-    return {code_, "scripted"};
+    return error_;
   }
 
   std::atomic<int> calls = 0;
 
  private:
-  const grpc::StatusCode code_;
+  const grpc::Status error_;
   const int failures_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
@@ -98,6 +107,77 @@ TEST(Client, DoesNotRetryWhatWouldFailAgain) {
 TEST(Client, GivesUpAtTheDeadline) {
   Scripted silent(grpc::DEADLINE_EXCEEDED);
   EXPECT_TRUE(absl::IsDeadlineExceeded(Call(silent.address(), {.timeout = 100ms})));
+}
+
+TEST(Client, BackoffDoublesUpToTwoSecondsUntilTheRetriesRunOut) {
+  client::Backoff::Time now;
+  client::Backoff backoff(4, 600ms, now + 1h);
+  for (const std::chrono::milliseconds delay : {600ms, 1200ms, 2000ms, 2000ms}) {
+    const client::Backoff::Time next = backoff.Next(now).value_or(now);
+    EXPECT_GE(next - now, delay * 3 / 4);
+    EXPECT_LE(next - now, delay * 5 / 4);
+    now = next;
+  }
+  EXPECT_FALSE(backoff.Next(now));
+}
+
+TEST(Client, BackoffNeverWaitsPastTheDeadline) {
+  const client::Backoff::Time start;
+  client::Backoff backoff(5, 1s, start + 10s);
+  EXPECT_TRUE(backoff.Next(start + 8s));
+  EXPECT_FALSE(backoff.Next(start + 9s));
+}
+
+ErrorDetails DetailsOf(const grpc::Status& error) {
+  const Scripted server(error);
+  return GetErrorDetails(Call(server.address(), {.retries = 0}));
+}
+
+TEST(Client, GetsTheDetailsThatTheServerSends) {
+  for (const ErrorDetails& details : {ErrorDetails{"item", 0}, {"item"}, {}}) {
+    EXPECT_EQ(DetailsOf(server::ToGrpc(WithErrorDetails(absl::InvalidArgumentError("x"), details))),
+              details);
+  }
+  // The server's word counts for more than the text of its message.
+  EXPECT_TRUE(DetailsOf(server::ToGrpc(absl::ResourceExhaustedError("larger than max"))).retryable);
+  EXPECT_TRUE(DetailsOf(server::ToGrpc(absl::UnavailableError("x"))).retryable);
+}
+
+TEST(Client, GetsTheDetailsOfTheLongestError) {
+  std::string message = "x";
+  for (int i = 0; i < 2000; ++i) message += "é";
+  const ErrorDetails details{message.substr(1, kMaxNameBytes), INT64_MAX};
+  EXPECT_EQ(
+      DetailsOf(server::ToGrpc(WithErrorDetails(absl::InvalidArgumentError(message), details))),
+      details);
+}
+
+TEST(Client, JudgesAnErrorWithoutDetailsByItsCode) {
+  for (const grpc::StatusCode code : {grpc::UNAVAILABLE, grpc::CANCELLED, grpc::RESOURCE_EXHAUSTED})
+    EXPECT_EQ(DetailsOf({code, "x"}), ErrorDetails{.retryable = true});
+  EXPECT_EQ(DetailsOf({grpc::INVALID_ARGUMENT, "x"}), ErrorDetails());
+  EXPECT_TRUE(DetailsOf({grpc::UNAVAILABLE, "x", "\xff is not a message"}).retryable);
+}
+
+TEST(Client, AMessageThatIsTooLargeIsNotRetryable) {
+  const Scripted server;
+  v1::PredictRequest request;
+  request.set_model(std::string(2000, 'm'));
+  const absl::Status status = client::Client(server.address()).Predict(request).status();
+  EXPECT_TRUE(absl::IsResourceExhausted(status));
+  EXPECT_FALSE(GetErrorDetails(status).retryable);
+}
+
+TEST(Client, AGradientStepIsNeverRetryable) {
+  const std::string stopped = Scripted().address();
+  const absl::Status status = client::Client(stopped).Learn({}).status();
+  EXPECT_TRUE(absl::IsUnavailable(status));
+  EXPECT_FALSE(GetErrorDetails(status).retryable);
+}
+
+TEST(Client, TheBuildersErrorsNameTheFeature) {
+  const absl::Status status = client::RequestBuilder().Set("item", {}).Set("item", {}).status();
+  EXPECT_EQ(GetErrorDetails(status), ErrorDetails{"item"});
 }
 
 }  // namespace
