@@ -376,7 +376,7 @@ def test_refusals_name_the_cause_and_leave_the_file(folder, path, monkeypatch):
     refused("no tensor embedding_bags.b.weight", {key: None})
     refused("no head to replace", {}, head=path)
     refused("elsewhere", {}, to=folder / "updates/1.safetensors")
-    refused("id 50 has none of its 50 rows", ids={"a": [1, 50]})
+    refused("id 50 is out of range for its 50 rows", ids={"a": [1, 50]})
     refused("not a 64-bit integer", ids={"a": [1.5]})
     refused("dict by table", ids=torch.tensor([1]))
     refused("dim 16 in INT4", ids=batch(), of=quantised(module, torch.quint4x2))

@@ -1,4 +1,4 @@
-"""Scoring Arrow tables, in which a row is a candidate and columns are features by name."""
+"""Scores Arrow tables, in which a row is a candidate and columns are features by name."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparch._features import Keyed, NamedDense, checked, first_rows, take_bags
+from sparch._features import Keyed, NamedDense, converting, first_rows, take_bags, validated
 from sparch._replies import Metadata, Output, Outputs
 from sparch.errors import InvalidRequest, VersionMismatch
 
 
 def flatten(column: Any) -> tuple[Any, Any]:
-    """The lengths and the items of a column of values or of lists. A null has none."""
+    """Returns the lengths and the items of a column of values or lists. A null has no items."""
     column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -47,7 +47,7 @@ def read_bags(table: Any, name: str, weighted: bool) -> Keyed:
         if not np.array_equal(counts, lengths) or numbers(items).null_count:
             raise ValueError("its weights do not match its ids, bag for bag")
         weights = items.cast(pa.float32(), safe=False).to_numpy()
-    return checked(Keyed([name], lengths[None], ids, weights))
+    return validated(Keyed([name], lengths[None], ids, weights))
 
 
 def read_dense(table: Any, name: str, defaults: Sequence[float]) -> Any:
@@ -55,17 +55,13 @@ def read_dense(table: Any, name: str, defaults: Sequence[float]) -> Any:
     if np.any((lengths != 0) & (lengths != len(defaults))):
         raise ValueError(f"each row needs {len(defaults)} values, or none")
     values = np.full((len(lengths), len(defaults)), np.nan, np.float32)
-    values[lengths > 0] = (
-        numbers(items)
-        .cast(pa.float32(), safe=False)
-        .to_numpy(zero_copy_only=False)
-        .reshape(-1, len(defaults))
-    )
+    given = numbers(items).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    values[lengths > 0] = given.reshape(-1, len(defaults))
     return np.where(np.isnan(values), np.asarray(defaults, np.float32), values)
 
 
 def to_column(output: Output, values: Any, lengths: Any, picks: Any) -> Any:
-    """`picks` has each row's bag."""
+    """Returns an Arrow array in which row i has the result of bag `picks[i]`."""
     if output.sequence:
         if output.padded_length:
             values = values[np.arange(output.padded_length) < lengths[:, None]]
@@ -79,25 +75,19 @@ def to_column(output: Output, values: Any, lengths: Any, picks: Any) -> Any:
 
 
 class TableJob:
-    """The calls that score one table, and their replies."""
+    """Makes the calls that score one table, and collects their replies."""
 
     def __init__(
         self, metadata: Metadata, table: Any, outputs: Sequence[str], keep: Sequence[str]
     ) -> None:
         self.metadata, self.table, self.keep = metadata, pa.table(table), list(keep)
-        self.outputs = list(outputs) or [
-            name for name, output in metadata.outputs.items() if output.is_default
-        ]
-        if unknown := set(self.outputs) - set(metadata.outputs):
+        known = metadata.outputs
+        self.outputs = list(outputs) or [name for name in known if known[name].is_default]
+        if unknown := set(self.outputs) - set(known):
             raise InvalidRequest(f"the model has no outputs {sorted(unknown)}")
-        self.features = dict.fromkeys(
-            f for name in self.outputs for f in metadata.outputs[name].features
-        )
-        weights = [
-            f"{f}.weights"
-            for f in self.features
-            if f in metadata.features and metadata.features[f].weighted
-        ]
+        self.features = dict.fromkeys(f for name in self.outputs for f in known[name].features)
+        weighted = {name for name, feature in metadata.features.items() if feature.weighted}
+        weights = [f"{name}.weights" for name in self.features if name in weighted]
         if missing := {*self.features, *weights, *keep} - set(self.table.column_names):
             raise InvalidRequest(f"the table has no columns {sorted(missing)}")
         if len({*keep, *self.outputs}) < len(keep) + len(self.outputs):
@@ -105,7 +95,7 @@ class TableJob:
         self.columns: dict[str, list[Any]] = {name: [] for name in self.outputs}
 
     def calls(self, rows: int) -> Iterator[dict[str, Any]]:
-        """The arguments of `predict` for each part of the table."""
+        """Yields the arguments of `predict` for each part of the table."""
         for start in range(0, max(len(self.table), 1), rows):
             yield self.call(self.table.slice(start, rows))
 
@@ -113,19 +103,17 @@ class TableJob:
         bags: dict[bool, list[Keyed]] = {True: [], False: []}
         dense: dict[bool, dict[str, Any]] = {True: {}, False: {}}
         for name in self.features:
-            try:
+            with converting(name, "column"):
                 if feature := self.metadata.features.get(name):
                     bags[feature.request_only].append(read_bags(table, name, feature.weighted))
                 else:
                     declared = self.metadata.dense_features[name]
                     dense[declared.request_only][name] = read_dense(table, name, declared.default)
-            except ValueError as error:
-                raise InvalidRequest(f"column {name!r}: {error}") from None
         firsts = first_rows(bags[True], len(table), dense[True].values())
         counts = np.diff(firsts, append=len(table))
         request: list[Keyed | NamedDense] = [feature.take(firsts) for feature in bags[True]]
         request += [NamedDense(name, values[firsts]) for name, values in dense[True].items()]
-        if len(table) == 0:  # the protocol has no batch without a request
+        if len(table) == 0:  # An RPC must have at least one request.
             counts = np.zeros(1, int)
             request = [replace(f, lengths=np.zeros((1, 1), np.int32)) for f in bags[True]]
             request += [
@@ -142,17 +130,14 @@ class TableJob:
 
     def add(self, counts: Any, reply: Outputs) -> None:
         if reply.fingerprint != self.metadata.fingerprint:
-            raise VersionMismatch(
-                f"version {reply.version} changed while the table was being scored"
-            )
-        owners = np.repeat(np.arange(len(counts)), counts)
+            raise VersionMismatch(f"version {reply.version} changed while scoring the table")
+        request_of = np.repeat(np.arange(len(counts)), counts)
         for name, parts in self.columns.items():
             output = self.metadata.outputs[name]
-            picks = owners if output.request_only else np.arange(len(owners))
+            picks = request_of if output.request_only else np.arange(len(request_of))
             parts.append(to_column(output, reply[name], reply.get(f"{name}.lengths"), picks))
 
     def result(self) -> Any:
         kept = {name: self.table[name] for name in self.keep}
-        return pa.table(
-            kept | {name: pa.chunked_array(parts) for name, parts in self.columns.items()}
-        )
+        scored = {name: pa.chunked_array(parts) for name, parts in self.columns.items()}
+        return pa.table(kept | scored)

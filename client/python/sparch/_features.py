@@ -1,7 +1,8 @@
-"""From features as callers hold them to flat arrays of lengths, ids and weights."""
+"""Converts the forms in which callers give features to flat arrays of lengths, ids and weights."""
 
+import contextlib
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ class Jagged:
 
 @dataclass(frozen=True)
 class Dense:
-    """A dense feature's floats, [rows] or [rows, dim]. For a single request, just its own."""
+    """A dense feature's floats, [rows] or [rows, dim]. A single request may give just [dim]."""
 
     values: ArrayLike
 
@@ -50,7 +51,7 @@ class Keyed:
         return int(self.lengths.shape[1])
 
     def split(self) -> list["Keyed"]:
-        """One for each key."""
+        """Returns a separate tensor for each key."""
         ends = np.cumsum(self.lengths.sum(axis=1)).tolist()
         return [
             Keyed(
@@ -63,21 +64,21 @@ class Keyed:
         ]
 
     def take(self, bags: Integers) -> "Keyed":
-        """The bags at these positions of a single key."""
+        """Returns the bags at these positions. This tensor must have a single key."""
         positions, lengths = take_bags(self.lengths[0], bags)
         weights = None if self.weights is None else self.weights[positions]
         return Keyed(self.keys, lengths[None], self.values[positions], weights)
 
 
 def take_bags(lengths: Integers, bags: Integers) -> tuple[Integers, Integers]:
-    """The positions of the items of `bags`, and those bags' lengths."""
+    """Returns the positions of the items in `bags`, and the lengths of those bags."""
     taken = lengths[bags]
     shifts = (np.cumsum(lengths) - lengths)[bags] - (np.cumsum(taken) - taken)
     return np.arange(taken.sum()) + np.repeat(shifts, taken), taken
 
 
 def first_rows(features: Sequence[Keyed], rows: int, dense: Iterable[Any] = ()) -> Integers:
-    """The rows that differ from the one before, in `features`, each a single key, or `dense`."""
+    """Returns the rows that differ from the row before. Each of `features` has a single key."""
     starts = np.arange(rows) == 0
     for feature in features:
         lengths = feature.lengths[0]
@@ -110,7 +111,7 @@ def exact_integer(value: Any) -> int:
 
 
 def integers(value: Any) -> Integers:
-    """As int32 or int64. Unsigned 64-bit ids keep their bits, and none passes through a float."""
+    """Converts to int32 or int64 without going through floats. uint64 ids keep their bits."""
     value = to_numpy(value)
     array = np.asarray(value)
     if array.dtype.kind in "iu":
@@ -137,8 +138,8 @@ def lengths_of(lengths: Any, offsets: Any, count: int) -> Integers:
     return np.diff(bounds)
 
 
-def checked(keyed: Keyed) -> Keyed:
-    """The server checks this too, but tensors get split and joined before it sees them."""
+def validated(keyed: Keyed) -> Keyed:
+    """Checks the sizes. The server does too, but tensors are split and joined before that."""
     count = len(keyed.values)
     if keyed.lengths.size and not 0 <= keyed.lengths.min() <= keyed.lengths.max() <= count:
         raise ValueError(f"a length is negative, or above the number of values, {count}")
@@ -160,7 +161,7 @@ def ids_and_weights(value: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def flatten(rows: Any) -> tuple[list[int], Any]:
-    """The lengths and the items of rows that are each None, one item or a list."""
+    """Returns the lengths and the items of `rows`. Each row is None, one item or a list."""
     rows = to_numpy(rows)
     if isinstance(rows, np.ndarray) and rows.dtype != object and rows.ndim in (1, 2):
         return [rows.shape[1] if rows.ndim == 2 else 1] * len(rows), rows.reshape(-1)
@@ -196,7 +197,7 @@ def from_feature(name: str, value: Any, single_bag: bool) -> Keyed:
     if isinstance(value, Jagged):
         values = integers(value.values).reshape(-1)
         lengths = lengths_of(value.lengths, value.offsets, len(values))
-        return checked(Keyed([name], lengths[None], values, floats(value.weights)))
+        return validated(Keyed([name], lengths[None], values, floats(value.weights)))
     ids = to_numpy(value.get("ids") if isinstance(value, Mapping) else value)
     already_rows = is_list(ids) and len(ids) > 0 and is_list(ids[0])
     return from_rows(name, [value] if single_bag and not already_rows else value)
@@ -212,10 +213,8 @@ def from_torchrec(tensor: Any) -> list[Keyed]:
     strides = list(tensor.stride_per_key())
     if inverse is None:
         if len(set(strides)) > 1:
-            raise ValueError(
-                "its batch size varies by key, and no inverse_indices say how to expand it"
-            )
-        return [checked(Keyed(keys, lengths.reshape(len(keys), -1), values, weights))]
+            raise ValueError("its batch size varies by key, but it has no inverse_indices")
+        return [validated(Keyed(keys, lengths.reshape(len(keys), -1), values, weights))]
 
     # Each key keeps only its distinct bags; inverse_indices picks one for each row.
     picks = dict(zip(inverse[0], integers(inverse[1]), strict=True))
@@ -225,12 +224,21 @@ def from_torchrec(tensor: Any) -> list[Keyed]:
             raise ValueError(f"inverse_indices do not pick bags of feature {key!r}")
         ids = slice(first_id, first_id := first_id + int(own.sum()))
         distinct = Keyed([key], own[None], values[ids], None if weights is None else weights[ids])
-        expanded.append(checked(distinct).take(picks[key]))
+        expanded.append(validated(distinct).take(picks[key]))
     return expanded
 
 
 def is_torchrec(value: Any) -> bool:
     return hasattr(value, "stride_per_key")
+
+
+@contextlib.contextmanager
+def converting(name: str, kind: str = "feature") -> Iterator[None]:
+    """Turns a failure to convert the feature `name` into an InvalidRequest that names it."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise InvalidRequest(f"{kind} {name!r}: {error}", feature=name) from None
 
 
 def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
@@ -251,36 +259,27 @@ def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
         except ValueError as error:
             raise InvalidRequest(f"the tensor of features {features.keys()}: {error}") from None
     if not isinstance(features, Mapping):
-        raise InvalidRequest(
-            f"expected a dict or a KeyedJaggedTensor, not {type(features).__name__}"
-        )
+        raise InvalidRequest(f"expected a dict or a KeyedJaggedTensor, not {type(features)}")
     for name, value in features.items():
-        try:
+        with converting(name):
             tensors.append(from_feature(name, value, single_bag))
-        except (ValueError, TypeError) as error:
-            raise InvalidRequest(f"feature {name!r}: {error}") from None
     return tensors
 
 
 def split_dense(features: Any) -> tuple[Any, list[NamedDense]]:
-    """A side without its dense features, and those."""
+    """Returns `features` without the dense ones, and then the dense ones."""
     if isinstance(features, NamedDense):
         return None, [features]
     if isinstance(features, Mapping):
-        dense = []
+        sparse, dense = {}, []
         for name, value in features.items():
-            try:
-                if isinstance(value, Dense):
-                    dense.append(
-                        NamedDense(
-                            name, np.atleast_1d(np.asarray(to_numpy(value.values), np.float32))
-                        )
-                    )
-            except (ValueError, TypeError) as error:
-                raise InvalidRequest(f"dense feature {name!r}: {error}") from None
-        return {
-            name: value for name, value in features.items() if not isinstance(value, Dense)
-        }, dense
+            if isinstance(value, Dense):
+                with converting(name, "dense feature"):
+                    array = np.asarray(to_numpy(value.values), np.float32)
+                dense.append(NamedDense(name, np.atleast_1d(array)))
+            else:
+                sparse[name] = value
+        return sparse, dense
     if not isinstance(features, list | tuple):
         return features, []
     parts = [split_dense(part) for part in features]
@@ -291,9 +290,8 @@ def split_dense(features: Any) -> tuple[Any, list[NamedDense]]:
             rows.setdefault(each.name, []).append(each.values.reshape(-1))
         for name, values in rows.items():
             if len(values) != len(features) or len(set(map(len, values))) > 1:
-                raise InvalidRequest(
-                    f"dense feature {name!r}: every row needs it, with as many values"
-                )
+                why = "every row needs it, with as many values as the others"
+                raise InvalidRequest(f"dense feature {name!r}: {why}", feature=name)
         dense = [NamedDense(name, np.stack(values)) for name, values in rows.items()]
     return [rest for rest, _ in parts], dense
 
@@ -301,6 +299,5 @@ def split_dense(features: Any) -> tuple[Any, list[NamedDense]]:
 def check_bags(tensors: Iterable[Keyed], expected: int, what: str) -> None:
     for tensor in tensors:
         if tensor.bags != expected:
-            raise InvalidRequest(
-                f"feature {tensor.keys[0]!r} has {tensor.bags} bags, for {expected} {what}"
-            )
+            name, why = tensor.keys[0], f"has {tensor.bags} bags, for {expected} {what}"
+            raise InvalidRequest(f"feature {name!r} {why}", feature=name)

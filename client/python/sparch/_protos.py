@@ -1,4 +1,4 @@
-"""The messages of proto/, built from their descriptors, which suit every Protobuf release."""
+"""The messages of proto/. They are built from descriptors, which any Protobuf release can load."""
 
 from importlib import resources
 from typing import Any
@@ -13,11 +13,11 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(
 
 
 def message(name: str) -> Any:
-    """The class of a message of package sparch.v1."""
+    """Returns the class of a message in the package sparch.v1."""
     return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"sparch.v1.{name}"))
 
 
 def enum_of(parent: Any, field: str) -> str:
-    """The name of an enum field's value."""
+    """Returns the name of an enum field's value."""
     values = parent.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
     return str(values[getattr(parent, field)].name)

@@ -1,4 +1,4 @@
-"""What calls return."""
+"""The types that calls return, and the functions that read them from replies."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ class Outputs(dict[str, NDArray[Any]]):
 
     version: int
     fingerprint: str
-    # The last update that they have: 0 is none, and None means that no table is mutable.
+    # The number of the last update that the outputs include, or None if no table is mutable.
     sequence: int | None
 
 
@@ -25,9 +25,9 @@ class Step:
     """A gradient step that has been published."""
 
     version: int
-    # Of its update; or, if no row changed, of the last one.
+    # The number of its update. If no row changed, this is the number of the last update.
     sequence: int
-    # How many it changed.
+    # The number of rows that it changed.
     rows: int
 
 
@@ -40,23 +40,23 @@ class Feature:
 @dataclass(frozen=True)
 class DenseFeature:
     request_only: bool
-    # For an empty cell: one for each of its values.
+    # The values that an empty cell stands for, one for each column.
     default: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class Output:
     is_default: bool
-    # One row, or for a sequence one length, per request instead of per candidate.
+    # If true, it has a row (or for a sequence a length) per request instead of per candidate.
     request_only: bool
     sequence: bool
     # If not 0, the sequence has the shape [bags, padded_length, columns].
     padded_length: int
     columns: int
-    # Each key with its columns, in order.
+    # Its keys in order, each with the columns that it fills.
     keys: tuple[tuple[str, slice], ...]
     from_head: bool
-    # Those that it needs, dense ones too.
+    # The sparse and dense features that it needs.
     features: tuple[str, ...]
 
 
@@ -64,7 +64,7 @@ class Output:
 class Metadata:
     model: str
     version: int
-    # Changes with the model's config, and so with every tensor that has a checksum.
+    # This changes with the model's config, and so with every tensor that has a checksum.
     fingerprint: str
     features: dict[str, Feature]
     outputs: dict[str, Output]

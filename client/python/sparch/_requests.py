@@ -1,4 +1,4 @@
-"""Building requests."""
+"""Builds the request messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from sparch._protos import message
 from sparch.errors import InvalidRequest
 
 
-def on_the_wire(tensor: Keyed) -> dict[str, object]:
+def to_proto(tensor: Keyed) -> dict[str, object]:
     return {
         "keys": tensor.keys,
         "lengths": tensor.lengths.tobytes(),
@@ -54,16 +54,16 @@ def predict_request(
     top_k_output: str | None = None,
 ) -> Any:
     if dtype not in ("fp32", "fp16", "bf16"):
-        raise InvalidRequest(f'dtype is "fp32", "fp16" or "bf16", not {dtype!r}')
+        raise InvalidRequest(f'dtype must be "fp32", "fp16" or "bf16", not {dtype!r}')
     if top_k is not None and not 0 < top_k < 2**31:
         raise InvalidRequest(f"top_k must be at least 1, not {top_k}")
     (request, request_dense), (candidates, dense) = split_dense(request), split_dense(candidates)
     request_side = read_side(request, single_bag=counts is None)
     candidate_side = read_side(candidates)
+    if counts is None:
+        counts = [count_rows(candidates, candidate_side, dense)]
     try:
-        sizes = integers(
-            [count_rows(candidates, candidate_side, dense)] if counts is None else counts
-        )
+        sizes = integers(counts)
         if sizes.ndim != 1 or np.any((sizes < 0) | (sizes >= 2**31)):
             raise ValueError("expected a list with each request's number of candidates")
     except ValueError as error:
@@ -72,15 +72,14 @@ def predict_request(
     check_bags(candidate_side, int(sizes.sum()), "candidates")
     for each in dense:
         if each.values.ndim > 1 and len(each.values) != sizes.sum():
-            raise InvalidRequest(
-                f"dense feature {each.name!r} has {len(each.values)} rows, not {sizes.sum()}"
-            )
+            why = f"has {len(each.values)} rows, not {sizes.sum()}"
+            raise InvalidRequest(f"dense feature {each.name!r} {why}", feature=each.name)
     return message("PredictRequest")(
         model=model,
         version=version or 0,
         candidates=sizes.tolist(),
-        request_features=map(on_the_wire, request_side),
-        candidate_features=map(on_the_wire, candidate_side),
+        request_features=map(to_proto, request_side),
+        candidate_features=map(to_proto, candidate_side),
         outputs=names(outputs),
         groups=[{"name": name, "keys": names(keys)} for name, keys in (groups or {}).items()],
         output_type=f"TYPE_{dtype.upper()}",
@@ -103,7 +102,7 @@ def learn_request(
     epsilon: float | None,
 ) -> Any:
     if not isinstance(gradients, Mapping) or not gradients:
-        raise InvalidRequest("gradients is a dict by output name, with at least one entry")
+        raise InvalidRequest("gradients must be a dict by output name, with at least one entry")
     groups = groups or {}
     outputs = [name for name in gradients if name not in groups]
     parts = []

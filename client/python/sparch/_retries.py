@@ -1,67 +1,78 @@
-"""Which server a call tries next, and when it gives up. The C++ client does the same."""
+"""Decides which server a call tries next, and when it gives up. The C++ client does the same."""
 
+import contextlib
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from sparch import errors
+from sparch._protos import message
 
-LONGEST_BACKOFF = 2.0
+MAX_BACKOFF = 2.0
 CLASSES: dict[grpc.StatusCode, type[errors.Error]] = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidRequest,
     grpc.StatusCode.NOT_FOUND: errors.NotFound,
     grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
-    # A server that stops cancels the calls that it had not taken up.
+    # A server that stops cancels the calls that it has not started.
     grpc.StatusCode.CANCELLED: errors.Unavailable,
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
 }
 
 
-@dataclass(frozen=True)
-class Attempt:
-    target: str
-    wait: float  # before it
+def to_error(target: str, failure: grpc.RpcError) -> errors.Error:
+    code, text = failure.code(), failure.details() or ""
+    kind = CLASSES.get(code, errors.Error)
+    if kind not in (errors.InvalidRequest, errors.NotFound):
+        text = f"server {target}: {code.name}: {text}"
+    trailer = dict(iter(failure.trailing_metadata() or ())).get("grpc-status-details-bin", b"")
+    with contextlib.suppress(DecodeError):
+        for detail in message("RpcStatus").FromString(trailer).details:
+            if detail.type_url.endswith("/sparch.v1.ErrorDetails"):
+                sent = message("ErrorDetails").FromString(detail.value)
+                bag = sent.bag if sent.HasField("bag") else None
+                return kind(text, feature=sent.feature or None, bag=bag, retryable=sent.retryable)
+    # gRPC's own errors and those of older servers have no details. gRPC refuses a message that is
+    # too large with the code of an overload, and only its text tells the two apart.
+    overloaded = kind is errors.ResourceExhausted and "larger than max" not in text
+    return kind(text, retryable=overloaded or kind is errors.Unavailable)
 
 
 class Attempts:
-    """The attempts of one call."""
+    """Tracks the attempts of one call. A round tries each target once."""
 
     def __init__(
-        self, targets: Sequence[str], timeout: float, retries: int, backoff: float
+        self, targets: Sequence[str], timeout: float, retries: int, backoff: float, idempotent: bool
     ) -> None:
         self.targets, self.retries, self.backoff = targets, retries, backoff
-        self.deadline = time.monotonic() + timeout
+        self.deadline, self.idempotent = time.monotonic() + timeout, idempotent
         self.round: list[errors.Error] = []
+
+    @property
+    def target(self) -> str:
+        return self.targets[len(self.round)]
 
     def time_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
 
-    def next(self) -> Attempt:
-        """Raises the call's error if there is to be none."""
+    def failed(self, failure: grpc.RpcError) -> float:
+        """Returns the seconds to wait before the next attempt, or raises the call's error."""
+        error = to_error(self.target, failure)
+        error.retryable &= self.idempotent
+        # During a rollout, another server may have the model or the version.
+        if not error.retryable and not isinstance(error, errors.NotFound):
+            raise error from None
+        self.round.append(error)
         if len(self.round) < len(self.targets):
-            return Attempt(self.targets[len(self.round)], 0)
-        passing = [error for error in self.round if not isinstance(error, errors.NotFound)]
+            return 0
+        retryable = [each for each in self.round if each.retryable]
         wait = self.backoff * random.uniform(0.75, 1.25)
-        if not passing or self.retries == 0 or wait >= self.time_left():
-            raise (passing or self.round)[-1]
+        if not retryable or self.retries == 0 or wait >= self.time_left():
+            raise (retryable or self.round)[-1] from None
         self.retries -= 1
-        self.backoff = min(2 * self.backoff, LONGEST_BACKOFF)
+        self.backoff = min(2 * self.backoff, MAX_BACKOFF)
         self.round.clear()
-        return Attempt(self.targets[0], wait)
-
-    def failed(self, attempt: Attempt, failure: grpc.RpcError) -> None:
-        """Raises unless another attempt might succeed."""
-        code, details = failure.code(), failure.details() or ""
-        kind = CLASSES.get(code, errors.Error)
-        if kind not in (errors.InvalidRequest, errors.NotFound):
-            details = f"server {attempt.target}: {code.name}: {details}"
-        # gRPC's refusal of a large message has the code of an overload. A model that one server
-        # lacks may be on another, during a rollout.
-        overloaded = kind is errors.ResourceExhausted and "larger than max" not in details
-        if not overloaded and kind not in (errors.Unavailable, errors.NotFound):
-            raise kind(details) from None
-        self.round.append(kind(details))
+        return wait

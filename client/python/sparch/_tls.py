@@ -21,15 +21,15 @@ def read_pem(path: PemFile) -> bytes | None:
 class Tls:
     """How a client secures its connections."""
 
-    # That signed the server's certificate; by default, the usual public ones.
+    # The CA that signed the server's certificate. By default the usual public CAs are trusted.
     ca: PemFile = None
-    # For a server that asks for a client's certificate.
+    # The client's own certificate and private key, for a server that requires them.
     certificate: PemFile = None
     key: PemFile = None
-    # In the server's certificate, if it is not the target's host.
+    # The name in the server's certificate, if it differs from the target's host.
     server_name: str | None = None
 
     def credentials(self) -> Any:
         if (self.certificate is None) != (self.key is None):
-            raise ValueError("a client's certificate and its key go together")
+            raise ValueError("a client's certificate and its key must be given together")
         return grpc.ssl_channel_credentials(*map(read_pem, (self.ca, self.key, self.certificate)))

@@ -2,11 +2,25 @@
 
 
 class Error(Exception):
-    """The base of all of them, and any failure of a call that has no class of its own."""
+    """The base class of sparch's exceptions, and the class of failures that have no other.
+
+    `feature` is the feature at fault, and `bag` the position of its candidate or request, if they
+    are known. `retryable` says whether the same call may succeed later or on another server.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        feature: str | None = None,
+        bag: int | None = None,
+        retryable: bool = False,
+    ) -> None:
+        super().__init__(*args)
+        self.feature, self.bag, self.retryable = feature, bag, retryable
 
 
 class InvalidRequest(Error, ValueError):
-    """The request is malformed or past a limit. Sending it again will not help."""
+    """The request is malformed or exceeds a limit. Sending it again will not help."""
 
 
 class NotFound(Error, LookupError):
@@ -14,7 +28,7 @@ class NotFound(Error, LookupError):
 
 
 class Unavailable(Error, ConnectionError):
-    """No server could be reached, retries included."""
+    """No server could be reached, even after retries."""
 
 
 class ResourceExhausted(Error):

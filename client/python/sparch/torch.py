@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sparch._client import Client
-from sparch._features import Integers, Keyed, check_bags, first_rows, read_side, take_bags
+from sparch._features import Keyed, check_bags, converting, first_rows, read_side, take_bags
 from sparch._replies import Outputs
 from sparch.errors import InvalidRequest, VersionMismatch
 
@@ -18,14 +18,14 @@ _DTYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class Embeddings(dict[str, Any]):
-    """Tensors by name. `to_dict` lets it stand in for a KeyedTensor too."""
+    """Holds tensors by name. With `to_dict`, it can also take the place of a KeyedTensor."""
 
     def to_dict(self) -> dict[str, Any]:
         return self
 
 
 class RemoteSparseArch(torch.nn.Module):
-    """Stands in for a model's embedding collections and regroup, for inference.
+    """Replaces a model's embedding collections and its regroup, for inference.
 
     It stays with the version that is served when it is made, or with `version` and `fingerprint`
     if they are given, and raises rather than use other embeddings under the same dense model.
@@ -43,14 +43,14 @@ class RemoteSparseArch(torch.nn.Module):
     ) -> None:
         super().__init__()
         if dtype not in _DTYPES:
-            raise ValueError(f"dtype is one of {list(_DTYPES)}, not {dtype}")
+            raise ValueError(f"dtype must be one of {list(_DTYPES)}, not {dtype}")
         self.client = client if isinstance(client, Client) else Client(client)
         self.metadata = self.client.metadata(model, version)
         self.fingerprint = fingerprint or self.metadata.fingerprint
         self.outputs, self.dtype = outputs, dtype
         if not outputs and any(output.from_head for output in self.metadata.outputs.values()):
             raise ValueError(f"model {model!r} has a head, so name the embeddings with outputs=")
-        # It has no parameters, so this is what follows the model to its device.
+        # The module has no parameters, so this buffer records the device that it is moved to.
         self.anchor: torch.Tensor
         self.register_buffer("anchor", torch.empty(0), persistent=False)
         self._check(self.metadata.fingerprint)
@@ -72,15 +72,15 @@ class RemoteSparseArch(torch.nn.Module):
             firsts = first_rows(users, rows)
             counts = np.diff(firsts, append=rows)
             users = [feature.take(firsts) for feature in users]
-            if rows == 0:  # the protocol has no batch without a request
+            if rows == 0:  # An RPC must have at least one request.
                 counts = [0]
                 users = [replace(user, lengths=np.zeros((1, 1), np.int32)) for user in users]
         else:
             given, misplaced = self._by_side(read_side(request, single_bag=counts is None))
             if users or misplaced:
-                raise InvalidRequest(
-                    f"feature {(users or misplaced)[0].keys[0]!r} is on the wrong side"
-                )
+                name = (users or misplaced)[0].keys[0]
+                why = "is request-only, so it must" if users else "is per-candidate, so it cannot"
+                raise InvalidRequest(f"feature {name!r} {why} be in request=", feature=name)
             users, counts = given, [rows] if counts is None else counts
 
         reply = self.client.predict(
@@ -106,7 +106,7 @@ class RemoteSparseArch(torch.nn.Module):
             )
 
     def _by_side(self, tensors: list[Keyed]) -> tuple[list[Keyed], list[Keyed]]:
-        """The model's features. As in TorchRec, unweighted ones ignore any weights they have."""
+        """Returns the model's request-only features, then its per-candidate ones."""
         known: dict[str, Keyed] = {}
         for feature in (single for tensor in tensors for single in tensor.split()):
             (name,) = feature.keys
@@ -114,19 +114,19 @@ class RemoteSparseArch(torch.nn.Module):
                 continue
             other = known.get(name, feature)
             weighted = self.metadata.features[name].weighted
+            # As in TorchRec, an unweighted feature ignores any weights that it has.
             given = [f.weights for f in (other, feature) if weighted and f.weights is not None]
             pairs = [(other.lengths, feature.lengths), (other.values, feature.values)]
-            if other is not feature and not all(np.array_equal(*pair) for pair in pairs):
-                raise InvalidRequest(f"feature {name!r} is given twice, with different ids")
-            if given and not np.array_equal(given[0], given[-1], equal_nan=True):
-                raise InvalidRequest(f"feature {name!r} is given twice, with different weights")
+            with converting(name):
+                if other is not feature and not all(np.array_equal(*pair) for pair in pairs):
+                    raise ValueError("it is given twice, with different ids")
+                if given and not np.array_equal(given[0], given[-1], equal_nan=True):
+                    raise ValueError("it is given twice, with different weights")
             known[name] = replace(feature, weights=given[0] if given else None)
-        users = [f for name, f in known.items() if self.metadata.features[name].request_only]
-        return users, [
-            f for name, f in known.items() if not self.metadata.features[name].request_only
-        ]
+        users = {n: f for n, f in known.items() if self.metadata.features[n].request_only}
+        return list(users.values()), [f for name, f in known.items() if name not in users]
 
-    def _expand(self, reply: Outputs, request_of_row: Integers) -> Embeddings:
+    def _expand(self, reply: Outputs, request_of_row: Any) -> Embeddings:
         def tensor(array: Any) -> torch.Tensor:
             dtype = self.dtype if array.dtype.kind == "f" else None
             return torch.tensor(array, dtype=dtype, device=self.anchor.device)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import pickle
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -11,6 +13,7 @@ import pytest
 from programs import documented_request, serve
 
 import sparch
+from sparch._protos import message
 
 USER = {"history": [3, 17], "interests": {"ids": [4, 9], "weights": [0.5, 2]}}
 PAIR = [[11, 11, item, item, *[22.5] * 32] for item in (8, 22, 0)]
@@ -89,8 +92,20 @@ def test_replies_past_grpcs_default_limit(client):
     ],
 )
 def test_bad_ids_are_refused_by_name(client, item, words):
-    with pytest.raises(sparch.InvalidRequest, match=f"feature .item.: .*{words}"):
+    with pytest.raises(sparch.InvalidRequest, match=f"feature .item.: .*{words}") as raised:
         client.predict("ranker", USER, {"item": item})
+    assert (raised.value.feature, raised.value.retryable) == ("item", False)
+
+
+def test_an_error_says_which_bag_is_at_fault(client):
+    with pytest.raises(sparch.InvalidRequest) as raised:
+        client.predict("ranker", USER, {"item": [1, [2, 3], [4, 99]]})
+    assert vars(raised.value) == {"feature": "item", "bag": 2, "retryable": False}
+
+
+def test_an_error_keeps_its_details_in_another_process():
+    error = pickle.loads(pickle.dumps(sparch.Unavailable("down", bag=0, retryable=True)))
+    assert (str(error), error.feature, error.bag, error.retryable) == ("down", None, 0, True)
 
 
 def test_sides_must_agree_with_their_counts(client):
@@ -123,8 +138,11 @@ def test_asyncio(target):
 
 
 @contextlib.contextmanager
-def scripted(code=None, failures=1000):
-    """Answers its first calls with `code`, or for DEADLINE_EXCEEDED stays silent."""
+def scripted(code=None, failures=1000, trailer=None):
+    """Answers its first calls with `code`, or for DEADLINE_EXCEEDED stays silent.
+
+    Without a `trailer` its errors have no details, like those of release 0.1.0.
+    """
     calls, ended = [], threading.Event()
 
     def predict(_, context):
@@ -132,12 +150,15 @@ def scripted(code=None, failures=1000):
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             ended.wait()
         if code and len(calls) <= failures:
+            if trailer is not None:
+                context.set_trailing_metadata([("grpc-status-details-bin", trailer)])
             context.abort(code, "scripted")
         return b""
 
     methods = {"Predict": grpc.unary_unary_rpc_method_handler(predict)}
     handler = grpc.method_handlers_generic_handler("sparch.v1.Inference", methods)
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
+    options = [("grpc.max_receive_message_length", 1000)]
+    server = grpc.server(ThreadPoolExecutor(2), [handler], options=options)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
@@ -147,15 +168,30 @@ def scripted(code=None, failures=1000):
         server.stop(None).wait()
 
 
-@pytest.fixture(params=["blocking", "asyncio"])
-def call(request):
-    def blocking(targets, times=1, **options):
-        with sparch.Client(targets, **options) as client:
-            return [client.predict("m") for _ in range(times)]
+@pytest.fixture
+def waits(monkeypatch):
+    """Gives the clients a clock that moves only when they wait, and lists those waits."""
+    waited = []
 
-    async def with_asyncio(targets, times=1, **options):
+    async def sleep(seconds):
+        waited.append(seconds)
+
+    clock = types.SimpleNamespace(monotonic=lambda: sum(waited), sleep=waited.append)
+    monkeypatch.setattr("sparch._retries.time", clock)
+    monkeypatch.setattr("sparch._client.time", clock)
+    monkeypatch.setattr("sparch._client.asyncio", types.SimpleNamespace(sleep=sleep))
+    return waited
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def call(request, waits):
+    def blocking(targets, times=1, model="m", **options):
+        with sparch.Client(targets, **options) as client:
+            return [client.predict(model) for _ in range(times)]
+
+    async def with_asyncio(targets, times=1, model="m", **options):
         async with sparch.AsyncClient(targets, **options) as client:
-            return [await client.predict("m") for _ in range(times)]
+            return [await client.predict(model) for _ in range(times)]
 
     if request.param == "blocking":
         return blocking
@@ -180,15 +216,47 @@ def test_servers_take_turns_and_a_dead_one_is_passed_over(call, tmp_path):
         ("INTERNAL", sparch.Error, 1),
     ],
 )
-def test_retries_are_bounded_and_only_for_what_may_pass(call, code, error, attempts):
-    with scripted(grpc.StatusCode[code]) as (target, calls), pytest.raises(error, match="scripted"):
-        call(target, retries=2, backoff=0.001)
+def test_retries_are_bounded_and_only_for_retryable_errors(call, code, error, attempts):
+    with (
+        scripted(grpc.StatusCode[code]) as (target, calls),
+        pytest.raises(error, match="scripted") as raised,
+    ):
+        call(target, retries=2)
     assert len(calls) == attempts
+    assert vars(raised.value) == {"feature": None, "bag": None, "retryable": attempts > 1}
 
 
-def test_an_overload_passes(call):
-    with scripted(grpc.StatusCode.RESOURCE_EXHAUSTED, failures=2) as (target, _):
-        assert call(target, retries=2, backoff=0.001) == [{}]
+def test_the_backoff_doubles_up_to_two_seconds_until_an_overload_ends(call, waits):
+    with scripted(grpc.StatusCode.RESOURCE_EXHAUSTED, failures=4) as (target, _):
+        assert call(target, retries=4, backoff=0.6) == [{}]
+    assert waits == pytest.approx([0.6, 1.2, 2, 2], rel=0.25)
+
+
+@pytest.mark.parametrize("retryable", [False, True])
+def test_the_servers_details_decide_whether_to_retry(call, retryable):
+    details = {"feature": "item", "bag": 0, "retryable": retryable}
+    packed = message("ErrorDetails")(**details).SerializeToString()
+    detail = {"type_url": "type.googleapis.com/sparch.v1.ErrorDetails", "value": packed}
+    trailer = message("RpcStatus")(code=8, message="scripted", details=[detail]).SerializeToString()
+    with (
+        scripted(grpc.StatusCode.RESOURCE_EXHAUSTED, trailer=trailer) as (target, calls),
+        pytest.raises(sparch.ResourceExhausted) as raised,
+    ):
+        call(target, retries=1)
+    assert (vars(raised.value), len(calls)) == (details, 1 + retryable)
+
+
+def test_a_message_that_is_too_large_is_not_retryable(call, waits):
+    with scripted() as (target, _), pytest.raises(sparch.ResourceExhausted) as raised:
+        call(target, model="m" * 2000)
+    assert (raised.value.retryable, waits) == (False, [])
+
+
+def test_a_gradient_step_is_never_retryable(tmp_path):
+    with sparch.Client(f"unix:{tmp_path}/nobody") as client:
+        with pytest.raises(sparch.Unavailable) as raised:
+            client.learn("m", gradients={"out": [1]}, learning_rate=1)
+        assert not raised.value.retryable
 
 
 def test_the_deadline_covers_calls_and_waits(call):
@@ -201,3 +269,12 @@ def test_the_deadline_covers_calls_and_waits(call):
     ):
         call(target, backoff=3600)
     assert len(calls) == 1
+
+
+def test_waits_use_up_the_deadline(call, waits):
+    with scripted(grpc.StatusCode.UNAVAILABLE) as (target, calls), pytest.raises(sparch.Error) as e:
+        call(target, timeout=100, retries=1000, backoff=2)
+    # The last attempt may have too little time left to reach the server.
+    assert e.type in (sparch.Unavailable, sparch.DeadlineExceeded)
+    assert 100 - 2.5 <= sum(waits) < 100
+    assert len(waits) <= len(calls) <= len(waits) + 1

@@ -1,1 +1,1 @@
-"""From a module or a checkpoint to a model folder. Everything here needs PyTorch."""
+"""Exports a module or a checkpoint as a model folder. Everything here needs PyTorch."""

@@ -1,4 +1,4 @@
-"""The two ways to export."""
+"""Exports a model folder from a module, or from a checkpoint and a config."""
 
 import functools
 import os
@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from google.protobuf import text_format
 from torch import nn
 
 from sparch._export import config as configs
-from sparch._export import formats, modules, optimizers
+from sparch._export import formats, modules, optimizers, rules
 from sparch._export.cross_check import cross_check
 from sparch._export.folder import Report, write_folder
 from sparch._export.head.arguments import Arguments
 from sparch._export.head.head import HeadExport
 from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
 from sparch._export.state import StateFinder
-from sparch._protos import message
 from sparch._requests import names
 from sparch.errors import ExportError
 
@@ -52,7 +50,7 @@ def kept_states(
     weights: Source,
     prefix: str,
 ) -> dict[str, StateFinder]:
-    """Where to look for the optimizer state of each table that keeps it."""
+    """Returns where to look for the optimizer state of each table that keeps it."""
     kept = configs.selection("keep_optimizer_state", keep, [t.name for t in config.tables])
     if checkpoint is not None and not kept:
         raise ExportError("optimizer_checkpoint needs keep_optimizer_state")
@@ -61,7 +59,7 @@ def kept_states(
 
 
 def check_shape(table: modules.Table, own: torch.Tensor, source: Source, key: str) -> None:
-    """Packed rows do not say what they hold, so their width is all there is to go by."""
+    """Packed rows do not record their format, so only their width can be checked."""
     spec, widths = source.spec(key), {table.dim}
     if not spec.dtype.is_floating_point and table.format is not None:
         exact = formats.row_bytes(table.format, table.dim)
@@ -157,21 +155,18 @@ def export(
     arguments = None if example_inputs is None else Arguments(module, example_inputs)
     if arguments is None and dense_default is not None:
         raise ExportError("dense_default needs example_inputs")
-    sparse_request_only = [
-        n for n in names(request_only) if arguments is None or n not in arguments.dense
-    ]
+    dense = {} if arguments is None else arguments.dense
+    sparse_request_only = [name for name in names(request_only) if name not in dense]
     config = configs.build(
         found, tables, sparse_request_only, groups, duplicate_keys, out_of_range, lookup_options
     )
 
     configs.add_placement(config, placement, mutable, usual_candidates)
     own = modules.tensors_of(module)
-    optimizers.declare(config, found, own, fused_params, optimizer)
+    optimizers.set_optimizers(config, found, own, fused_params, optimizer)
 
     source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
-    aliases = {
-        name: list(dict.fromkeys(table.key for table in tied)) for name, tied in tables.items()
-    }
+    aliases = {name: list(dict.fromkeys(t.key for t in tied)) for name, tied in tables.items()}
     prefix = find_tensors(config, source, checkpoint_prefix, aliases)
     for entry in config.tables:
         table = tables[entry.name][0]
@@ -179,7 +174,7 @@ def export(
     states = kept_states(config, keep_optimizer_state, optimizer_checkpoint, source, prefix)
     head = None
     if arguments is not None:
-        configs.check(config)
+        rules.check(config)
         weights = None if checkpoint is None else (source, prefix)
         head = HeadExport(module, found, arguments, names(request_only), weights)
         if checkpoint is None:
@@ -199,21 +194,15 @@ def export_checkpoint(
     keep_optimizer_state: bool | Collection[str] = False,
     optimizer_checkpoint: Location | Mapping[str, Any] | None = None,
 ) -> Report:
-    """As `export`, but from a model.pbtxt whose `tensor` fields are keys of `checkpoint`.
+    """Exports like `export`, from a model.pbtxt whose `tensor` fields are keys of `checkpoint`.
 
     A `format` on a float tensor is the format to convert it to. A `state_offset` says where the
     source's own rows have their optimizer state, which is dropped unless it is to be kept.
     """
-    try:
-        text = Path(config).read_text(encoding="utf-8-sig")
-        parsed = text_format.Parse(text, message("ModelConfig")())
-    except UnicodeDecodeError:
-        raise ExportError(f"{config}: save it as UTF-8 text") from None
-    except (OSError, text_format.ParseError) as error:
-        raise ExportError(f"{config}: {error}") from None
+    parsed, _ = rules.read_config(Path(config))
     if parsed.HasField("head"):
         raise ExportError(f"{config}: export it without the head, then add that to the folder")
-    configs.check(parsed)
+    rules.check(parsed)
     source = open_checkpoint(checkpoint)
     prefix = find_tensors(parsed, source, checkpoint_prefix, {})
     states = kept_states(parsed, keep_optimizer_state, optimizer_checkpoint, source, prefix)

@@ -1,23 +1,20 @@
-"""Makes and checks the config of a folder that is yet to be written."""
+"""Builds the config of a new model folder from a model and the caller's options."""
 
-import math
 import numbers
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparch._export.modules import Found, Lookup, Table
+from sparch._export.modules import Inventory, Lookup, Table
 from sparch._protos import enum_of, message
 from sparch._requests import names as listed
 from sparch.errors import ExportError
 
-MAX_LENGTH = 2**24
-
 
 @dataclass(frozen=True)
-class Use:
-    """A lookup of a config."""
+class LookupUse:
+    """A lookup of a config, with its key and what its collection says about it."""
 
     lookup: Any
     key: str
@@ -28,8 +25,12 @@ class Use:
     def sequence(self) -> bool:
         return enum_of(self.lookup, "pooling") == "NONE"
 
+    @property
+    def padded_length(self) -> int:
+        return int(self.lookup.max_length) if self.lookup.padded else 0
 
-def uses_of(config: Any) -> list[Use]:
+
+def uses_of(config: Any) -> list[LookupUse]:
     uses = []
     for collection in config.collections:
         fed: dict[str, set[str]] = {}
@@ -42,12 +43,12 @@ def uses_of(config: Any) -> list[Use]:
             if key in keys:
                 raise ExportError(f"collection {collection.name!r} has the key {key!r} twice")
             keys.add(key)
-            uses.append(Use(lookup, key, collection.request_only, collection.name))
+            uses.append(LookupUse(lookup, key, collection.request_only, collection.name))
     return uses
 
 
-def uses_by_key(config: Any, uses: list[Use]) -> dict[str, list[int]]:
-    """The positions in `uses` that the duplicate-key rule leaves to each key."""
+def uses_by_key(config: Any, uses: list[LookupUse]) -> dict[str, list[int]]:
+    """Returns, for each key, the positions in `uses` that the duplicate-key rule keeps."""
     keys: dict[str, list[int]] = {}
     for index, use in enumerate(uses):
         keys.setdefault(use.key, []).append(index)
@@ -55,83 +56,8 @@ def uses_by_key(config: Any, uses: list[Use]) -> dict[str, list[int]]:
     return {key: all_[kept[enum_of(config, "duplicate_keys")]] for key, all_ in keys.items()}
 
 
-def is_name(text: str) -> bool:
-    return text.isprintable() and 0 < len(text.encode()) <= 1024
-
-
-def check_lookup(use: Use, tables: Collection[str], sides: dict[str, bool]) -> None:
-    lookup, positions = use.lookup, use.lookup.HasField("position_weights")
-    faults = {
-        f"unknown table {lookup.table!r}": lookup.table not in tables,
-        "it is both request-only and per-candidate": sides.setdefault(
-            lookup.feature, use.request_only
-        )
-        != use.request_only,
-        "a sequence cannot be weighted": use.sequence and (lookup.weighted or positions),
-        "it cannot have both weights and position weights": lookup.weighted and positions,
-        "padded needs a sequence with a max_length": lookup.padded
-        and not (use.sequence and lookup.max_length),
-        f"max_length is over the limit of {MAX_LENGTH}": lookup.max_length > MAX_LENGTH,
-        "it and its key need printable names of 1 to 1,024 bytes": not (
-            is_name(lookup.feature) and is_name(use.key)
-        ),
-        "keep needs a max_length": lookup.keep and not lookup.max_length,
-        "mean_length must be finite and not negative": not 0 <= lookup.mean_length < math.inf,
-    }
-    for fault, found in faults.items():
-        if found:
-            raise ExportError(f"feature {lookup.feature!r}: {fault}")
-
-
-def check_table(table: Any) -> None:
-    if table.HasField("store"):
-        raise ExportError(
-            f'table {table.name!r}: remove "store", and run `sparch import` on the new folder'
-        )
-    places = {enum_of(part, "placement") for part in [table, *table.shards]}
-    if table.mutable and places & {"SSD", "REDIS"}:
-        raise ExportError(f"table {table.name!r}: a mutable table cannot be on SSD or in Redis")
-
-
-def check(config: Any) -> None:
-    """The mistakes that a server would refuse, found before any table is read."""
-    if config.format_version != 1:
-        raise ExportError('the config needs "format_version: 1"')
-    for kind in ("tables", "collections", "groups"):
-        names = [entry.name for entry in getattr(config, kind)]
-        if len(set(names)) < len(names) or not all(map(is_name, names)):
-            raise ExportError(f"{kind} need distinct, printable names, not {names}")
-    for table in config.tables:
-        check_table(table)
-    uses, tables = uses_of(config), {table.name for table in config.tables}
-    if not uses:
-        raise ExportError("the config has no lookups")
-    sides: dict[str, bool] = {}
-    for use in uses:
-        check_lookup(use, tables, sides)
-    keys = uses_by_key(config, uses)
-    outputs = {*keys, *(group.name for group in config.groups)}
-    for name, members in [
-        *((key, [key]) for key in keys),
-        *((g.name, g.keys) for g in config.groups),
-    ]:
-        if not members or not set(members) <= set(keys):
-            unknown = sorted(set(members) - set(keys))
-            raise ExportError(
-                f"group {name!r} has no keys, or unknown ones: {unknown}; there are {list(keys)}"
-            )
-        inside = [uses[index] for key in members for index in keys[key]]
-        kinds = {
-            u.sequence and (u.request_only, u.lookup.padded and u.lookup.max_length) for u in inside
-        }
-        if len(kinds) > 1:
-            raise ExportError(f"output {name!r} joins a sequence to something of another shape")
-        if inside[0].sequence and f"{name}.lengths" in outputs:
-            raise ExportError(f"output '{name}.lengths' clashes with the lengths of {name!r}")
-
-
 def per_name(option: str, value: Any, names: Collection[str]) -> Mapping[str, Any]:
-    """An option that is one value for all `names`, or a dict for some of them."""
+    """Reads an option that is one value for all `names`, or a dict for some of them."""
     if not isinstance(value, Mapping):
         return {} if value is None else dict.fromkeys(names, value)
     if unknown := set(value) - set(names):
@@ -140,7 +66,7 @@ def per_name(option: str, value: Any, names: Collection[str]) -> Mapping[str, An
 
 
 def selection(option: str, value: bool | Collection[str], names: Collection[str]) -> list[str]:
-    """An option that is True for all `names`, or lists some of them."""
+    """Reads an option that is True for all `names`, or lists some of them."""
     if isinstance(value, bool):
         return list(names) if value else []
     return list(per_name(option, dict.fromkeys(listed(value)), names))
@@ -152,8 +78,8 @@ def choice(option: str, value: Any, allowed: Sequence[str]) -> str:
     return str(value).upper()
 
 
-def distinct_tables(found: Found) -> dict[str, list[Table]]:
-    """Tied tables together, by a name that is unique. It renames them to match."""
+def distinct_tables(found: Inventory) -> dict[str, list[Table]]:
+    """Groups tied tables under a unique name, and gives them that name."""
     tied: dict[tuple[int, int], list[Table]] = {}
     for collection in found.collections:
         for lookup in collection.lookups:
@@ -192,19 +118,16 @@ def lookup_config(lookup: Lookup, options: Mapping[str, Mapping[str, Any]]) -> d
         "padding_id": lookup.padding_id,
         "position_weights": lookup.position_weights and {"tensor": lookup.position_weights},
     }
-    config |= {
-        name: given[lookup.feature] for name, given in options.items() if lookup.feature in given
-    }
-    if lookup.padding_id not in (None, config["padding_id"]):
-        raise ExportError(
-            f"padding_id: feature {lookup.feature!r} has its module's own, {lookup.padding_id}"
-        )
+    feature, own = lookup.feature, lookup.padding_id
+    config |= {name: given[feature] for name, given in options.items() if feature in given}
+    if own not in (None, config["padding_id"]):
+        raise ExportError(f"padding_id: feature {feature!r} must keep its module's own, {own}")
     if "keep" in config:
         config["keep"] = "KEEP_" + choice("keep", config["keep"], ["FIRST", "LAST"])
     return config
 
 
-def choose_duplicate_rule(found: Found) -> str:
+def choose_duplicate_rule(found: Inventory) -> str:
     keys = [lookup.key for collection in found.collections for lookup in collection.lookups]
     if len(set(keys)) == len(keys) or not found.regroups:
         return "CONCAT"
@@ -232,12 +155,12 @@ def add_placement(
         tables[name].mutable = True
     if usual_candidates is not None:
         if not isinstance(usual_candidates, numbers.Integral) or not 0 < usual_candidates < 2**32:
-            raise ExportError(f"usual_candidates is a positive integer, not {usual_candidates!r}")
+            raise ExportError(f"usual_candidates must be a positive int, not {usual_candidates!r}")
         config.usual_candidates = usual_candidates
 
 
 def build(
-    found: Found,
+    found: Inventory,
     tables: Mapping[str, list[Table]],
     request_only: Collection[str],
     groups: Mapping[str, Sequence[str]] | None,
@@ -274,10 +197,7 @@ def build(
             format_version=1,
             tables=entries,
             collections=collections,
-            groups=[
-                {"name": name, "keys": [keys] if isinstance(keys, str) else keys}
-                for name, keys in named
-            ],
+            groups=[{"name": name, "keys": listed(keys)} for name, keys in named],
             duplicate_keys=rule,
         )
     except (TypeError, ValueError) as error:

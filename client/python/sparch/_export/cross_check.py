@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from sparch._export.config import Use
-from sparch._export.golden import Answer, Request
-from sparch._export.modules import Collection, Found, refuse, tensors_of
+from sparch._export.config import LookupUse
+from sparch._export.golden import Expected, Request
+from sparch._export.modules import Collection, Inventory, tensors_of
 
 
-def stand_in(module: Any) -> Any:
-    """A copy in eval mode that shares the weights.
+def eval_copy(module: Any) -> Any:
+    """Returns a copy in eval mode that shares the weights.
 
     The model itself must not run: an id map would learn from these ids, and some modules keep the
     order of the features of their first call for ever.
@@ -21,7 +21,7 @@ def stand_in(module: Any) -> Any:
     clone = copy.copy(module)
     state = vars(clone)
     state["training"] = False
-    state["_modules"] = {name: stand_in(child) for name, child in module._modules.items()}
+    state["_modules"] = {name: eval_copy(child) for name, child in module._modules.items()}
     for name in ("_buffers", "_non_persistent_buffers_set"):
         state[name] = state[name].copy()
     if "_created_feature_order" in state:
@@ -37,9 +37,7 @@ def run_torchrec(collection: Collection, request: Request) -> dict[str, torch.Te
     names = list(dict.fromkeys(lookup.feature for lookup in collection.lookups))
     bags = [bag for name in names for bag in request.bags[name]]
     ones = {name: [[1.0] * len(bag) for bag in request.bags[name]] for name in names}
-    weights = [
-        weight for name in names for bag in request.weights.get(name, ones[name]) for weight in bag
-    ]
+    weights = [w for name in names for bag in request.weights.get(name, ones[name]) for w in bag]
     tensors = list(tensors_of(collection.module).values())
     features = KeyedJaggedTensor(
         keys=names,
@@ -47,17 +45,15 @@ def run_torchrec(collection: Collection, request: Request) -> dict[str, torch.Te
         lengths=torch.tensor([len(bag) for bag in bags]),
         weights=torch.tensor(weights),
     )
-    result: Any = stand_in(collection.module)(features.to(tensors[0].device))
+    result: Any = eval_copy(collection.module)(features.to(tensors[0].device))
     result = result[0] if isinstance(result, tuple) else result
-    return (
-        {key: jagged.values() for key, jagged in result.items()}
-        if isinstance(result, dict)
-        else result.to_dict()
-    )
+    if isinstance(result, dict):
+        return {key: jagged.values() for key, jagged in result.items()}
+    return dict(result.to_dict())
 
 
 def can_run(collection: Collection) -> bool:
-    """Plain embeddings are what answers the golden requests, and PyTorch refuses some weights."""
+    """Skips plain embeddings, which compute the expected values, and what PyTorch cannot weight."""
     if isinstance(collection.module, torch.nn.Embedding | torch.nn.EmbeddingBag):
         return False
     tensors = tensors_of(collection.module)
@@ -69,18 +65,20 @@ def can_run(collection: Collection) -> bool:
     )
 
 
-def cross_check(found: Found, request: Request, answers: list[tuple[Use, Answer]]) -> None:
+def cross_check(
+    found: Inventory, request: Request, answers: list[tuple[LookupUse, Expected]]
+) -> None:
     expected = {
         (use.collection.removesuffix(" (request)").removesuffix(" (candidate)"), use.key): a
         for use, a in answers
     }
-    cut = {
+    resized = {
         u.lookup.feature
         for u, a in answers
         if a.lengths != list(map(len, request.bags[u.lookup.feature]))
     }
     for collection in filter(can_run, found.collections):
-        if any(lookup.feature in cut for lookup in collection.lookups):
+        if any(lookup.feature in resized for lookup in collection.lookups):
             continue
         with torch.no_grad():
             results = run_torchrec(collection, request)
@@ -88,12 +86,10 @@ def cross_check(found: Found, request: Request, answers: list[tuple[Use, Answer]
             answer = expected[collection.path or "model", lookup.key]
             actual = results[lookup.key].float().cpu()
             # Half-precision modules, and FBGEMM on a GPU, round to as few as 8 bits on the way.
+            limit = 2**-7 * answer.magnitudes + 2**-24
             if (
                 actual.shape != answer.values.shape
-                or ((actual - answer.values).abs() > 2**-7 * answer.magnitudes + 2**-24).any()
+                or ((actual - answer.values).abs() > limit).any()
             ):
-                raise refuse(
-                    collection.path,
-                    collection.module,
-                    f"its result for {lookup.key!r} is not what its config and weights imply",
-                )
+                why = f"its result for {lookup.key!r} is not what its config and weights imply"
+                raise collection.error(why)

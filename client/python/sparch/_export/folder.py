@@ -10,8 +10,8 @@ import torch
 import xxhash
 from google.protobuf import text_format
 
-from sparch._export import formats, golden
-from sparch._export.config import Use, check, choice, per_name, uses_by_key, uses_of
+from sparch._export import formats, golden, rules
+from sparch._export.config import LookupUse, choice, per_name, uses_by_key, uses_of
 from sparch._export.head.head import HEAD_FILE, HeadExport
 from sparch._export.sources import Source, Spec
 from sparch._export.state import StateFinder
@@ -21,30 +21,29 @@ from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
 GOLDEN_FILE = "golden.binpb"
-# Gets the first golden request, and each lookup with its answer from the source's own rows.
-CrossCheck = Callable[[golden.Request, list[tuple[Use, golden.Answer]]], None]
+# It is called with the first golden request, and each lookup's result on the source's own rows.
+CrossCheck = Callable[[golden.Request, list[tuple[LookupUse, golden.Expected]]], None]
 
 
 @dataclass(frozen=True)
 class Report:
     path: Path
-    # What the server will report, and what RemoteSparseArch can pin.
+    # The server reports this fingerprint, and RemoteSparseArch can pin it.
     fingerprint: str
     formats: dict[str, str]  # by table
     table_bytes: int
-    # By key: the largest change that quantising makes on the golden requests.
+    # The largest change that quantising makes to each key on the golden requests.
     quantization_error: dict[str, float]
-    # Of optimizer state, which `table_bytes` does not count.
+    # The bytes of optimizer state, which `table_bytes` does not count.
     state_bytes: int = 0
 
     def __str__(self) -> str:
         lines = [f"wrote {self.path}: {len(self.formats)} tables, {self.table_bytes:,} bytes"]
         if self.state_bytes:
             lines[0] += f", and {self.state_bytes:,} of optimizer state"
-        changed = {key: error for key, error in self.quantization_error.items() if error}
-        lines += [
-            f"  quantising changes {key} by up to {error:.1e}" for key, error in changed.items()
-        ]
+        for key, error in self.quantization_error.items():
+            if error:
+                lines.append(f"  quantising changes {key} by up to {error:.1e}")
         return "\n".join(lines)
 
 
@@ -52,7 +51,7 @@ class FolderExport:
     def __init__(
         self, config: Any, source: Source, quantize: Any, states: Mapping[str, StateFinder]
     ) -> None:
-        check(config)
+        rules.check(config)
         self.config, self.source = copy.deepcopy(config), source
         wanted = per_name("quantize", quantize, [table.name for table in config.tables])
         targets = {name: choice("quantize", value, formats.NAMES) for name, value in wanted.items()}
@@ -60,41 +59,33 @@ class FolderExport:
             TableExport(table, source, targets.get(table.name), states.get(table.name))
             for table in self.config.tables
         ]
+        for table in self.tables:
+            rules.check_shards(table.config, table.dim, table.format)
+        rules.check_outputs(config, {table.name: table.dim for table in self.tables})
         self.uses = uses_of(self.config)
         # The config's entries for one-dimensional tensors, with their type, by name in the folder.
         self.vectors: dict[str, tuple[Any, torch.dtype]] = {}
-        self.spaces = {table.name: self.id_space(table) for table in self.tables}
-        self.positions = {
-            index: self.read_vector(
-                f"positions/{index}", use.lookup.position_weights, torch.float32
-            )
-            for index, use in enumerate(self.uses)
+        spaces = {table.name: self.id_space(table) for table in self.tables}
+        positions = {
+            i: self.read_vector(f"positions/{i}", use.lookup.position_weights, torch.float32)
+            for i, use in enumerate(self.uses)
             if use.lookup.HasField("position_weights")
         }
         for use in self.uses:
-            golden.check_default(use.lookup, self.spaces[use.lookup.table])
-        self.requests = golden.make_requests(self.uses, self.spaces, self.positions)
-        # By lookup and request.
-        self.bags = [
-            [
-                golden.resolve(
-                    use.lookup, request, self.spaces[use.lookup.table], self.positions.get(index)
-                )
-                for request in self.requests
-            ]
-            for index, use in enumerate(self.uses)
-        ]
-        self.spaces.clear()
-        self.answers: dict[int, list[golden.Answer]] = {}
-        self.source_answers: dict[int, list[golden.Answer]] = {}
+            golden.check_default(use.lookup, spaces[use.lookup.table])
+        self.requests = golden.make_requests(self.uses, spaces, positions)
+        # These are indexed by lookup, and then by request.
+        self.bags: list[list[golden.Resolved]] = []
+        for index, use in enumerate(self.uses):
+            space, weights = spaces[use.lookup.table], positions.get(index)
+            self.bags.append([golden.resolve(use.lookup, r, space, weights) for r in self.requests])
+        self.answers: dict[int, list[golden.Expected]] = {}
+        self.source_answers: dict[int, list[golden.Expected]] = {}
 
     def read_vector(self, name: str, entry: Any, dtype: torch.dtype) -> torch.Tensor:
         spec = self.source.spec(entry.tensor)
-        if (
-            len(spec.shape) != 1
-            or not spec.shape[0]
-            or spec.dtype.is_floating_point != dtype.is_floating_point
-        ):
+        same_kind = spec.dtype.is_floating_point == dtype.is_floating_point
+        if len(spec.shape) != 1 or not spec.shape[0] or not same_kind:
             raise ExportError(f"{entry.tensor} must be one-dimensional {dtype}, not {spec}")
         self.vectors[name] = entry, dtype
         return self.source.read(entry.tensor).to(dtype)
@@ -106,12 +97,10 @@ class FolderExport:
         id_map = table.config.id_map
         ids = self.read_vector(f"ids/{table.name}", id_map.ids, torch.int64)
         rows = self.read_vector(f"rows/{table.name}", id_map.rows, torch.int64)
-        if (
-            len(ids) != len(rows)
-            or rows.min() < 0
-            or not 0 <= id_map.unknown_row <= max(id_map.unknown_row, int(rows.max())) < table.rows
-        ):
+        if len(ids) != len(rows) or rows.min() < 0 or rows.max() >= table.rows:
             raise table.error(f"its id map does not give each id one of its {table.rows} rows")
+        if not 0 <= id_map.unknown_row < table.rows:
+            raise table.error(f"unknown_row {id_map.unknown_row} is outside its {table.rows} rows")
         ids, order = ids.sort(stable=True)
         if ((ids[1:] == ids[:-1]) & (ids[1:] != torch.iinfo(torch.int64).max)).any():
             raise table.error("its id map lists an id twice")
@@ -159,15 +148,15 @@ class FolderExport:
                 entry.tensor = name
                 entry.ClearField("file")
 
-    def joined(self, indices: list[int], r: int, tensors: list[torch.Tensor]) -> torch.Tensor:
-        """A key's lookups side by side, the request-only ones repeated if need be."""
+    def joined(self, indices: list[int], r: int, tensors: list[torch.Tensor]) -> list[float]:
+        """Concatenates a key's results in request `r`, repeating request-only ones if need be."""
         sides = [self.uses[index].request_only for index in indices]
         counts = torch.tensor(self.requests[r].candidates)
         parts = [
             t.repeat_interleave(counts, 0) if side and not all(sides) else t
             for t, side in zip(tensors, sides, strict=True)
         ]
-        return torch.cat(parts, 1).flatten()
+        return torch.cat(parts, 1).flatten().tolist()
 
     def golden_requests(self, head: HeadExport | None) -> Any:
         sides = {use.lookup.feature: use.request_only for use in self.uses}
@@ -183,38 +172,28 @@ class FolderExport:
                     weights=[weight for bag in request.weights.get(name, []) for weight in bag],
                 )
             for key, indices in uses_by_key(self.config, self.uses).items():
-                answers, sequence = (
-                    [self.answers[index][r] for index in indices],
-                    self.uses[indices[0]].sequence,
-                )
+                answers = [self.answers[index][r] for index in indices]
+                sequence = self.uses[indices[0]].sequence
                 if sequence and any(answer.lengths != answers[0].lengths for answer in answers):
-                    continue  # the server would refuse this key for this request
+                    continue  # The server would refuse this key for this request.
                 entry.keys.add(
                     name=key,
-                    values=self.joined(indices, r, [answer.values for answer in answers]).tolist(),
-                    tolerances=self.joined(
-                        indices, r, [answer.tolerances for answer in answers]
-                    ).tolist(),
+                    values=self.joined(indices, r, [each.values for each in answers]),
+                    tolerances=self.joined(indices, r, [each.tolerances for each in answers]),
                     lengths=answers[0].lengths if sequence else [],
                 )
             if head is not None:
-                head.add_golden(
-                    entry, {use.key: self.answers[i][r] for i, use in enumerate(self.uses)}
-                )
+                head.add_golden(entry, {u.key: self.answers[i][r] for i, u in enumerate(self.uses)})
         return stored
 
     def quantization_error(self) -> dict[str, float]:
         def largest(index: int) -> float:
             pairs = zip(self.answers[index], self.source_answers[index], strict=True)
-            changes = [
-                (new.values - old.values).abs().nan_to_num(0).flatten() for new, old in pairs
-            ]
+            changes = [(a.values - b.values).abs().nan_to_num(0).flatten() for a, b in pairs]
             return float(torch.cat([*changes, torch.zeros(1)]).max())
 
-        return {
-            key: max(map(largest, indices))
-            for key, indices in uses_by_key(self.config, self.uses).items()
-        }
+        keys = uses_by_key(self.config, self.uses)
+        return {key: max(map(largest, indices)) for key, indices in keys.items()}
 
 
 def write_folder(
@@ -230,16 +209,14 @@ def write_folder(
         export = FolderExport(config, source, quantize, states)
         export.write_tensors(folder / "tables.safetensors")
         if cross_check is not None:
-            cross_check(
-                export.requests[0],
-                [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)],
-            )
+            expected = [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)]
+            cross_check(export.requests[0], expected)
         if head is not None:
             (folder / HEAD_FILE).write_bytes(head.bytes)
         (folder / GOLDEN_FILE).write_bytes(export.golden_requests(head).SerializeToString())
         export.config.golden = GOLDEN_FILE
         export.config.ClearField("format_version")
-        # Last, so that a file which is half copied never passes for a whole one.
+        # The version comes last, so that a half-copied file is never taken for a whole one.
         rest = text_format.MessageToString(export.config, as_utf8=True)
         text = f"{rest}format_version: 1\n".encode()
         (folder / "model.pbtxt").write_bytes(text)

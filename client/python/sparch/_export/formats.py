@@ -1,4 +1,4 @@
-"""Row formats. Quantising gives TorchRec's bytes, but needs no FBGEMM and takes any dim."""
+"""Encodes rows. Quantising gives TorchRec's bytes, but needs no FBGEMM and takes any dim."""
 
 import torch
 
@@ -15,13 +15,13 @@ def row_bytes(name: str, dim: int) -> int:
 
 
 def state_offset(name: str, dim: int) -> int:
-    """Where optimizer state starts. FBGEMM pads float rows to four elements."""
+    """Returns the byte at which optimizer state starts. FBGEMM pads float rows to four elements."""
     unit = 4 * (FLOATS[name].itemsize if name in FLOATS else 1)
     return -(-row_bytes(name, dim) // unit) * unit
 
 
 def encode(rows: torch.Tensor, name: str) -> torch.Tensor:
-    """From float32 to bytes. What is too large for the format decodes as not finite."""
+    """Converts float32 rows to bytes. A value too large for the format decodes as not finite."""
     if name in FLOATS:
         return rows.to(FLOATS[name]).contiguous().view(torch.uint8)
     if name == "FP8":
@@ -42,7 +42,7 @@ def scale_and_bias(packed: torch.Tensor) -> torch.Tensor:
 
 
 def decode(packed: torch.Tensor, name: str, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The float32 rows, and the size of the terms that make each value, which bounds rounding."""
+    """Returns float32 rows, and the magnitude of each value's terms, which bounds its rounding."""
     if name in SCALED:
         bits, header = SCALED[name], scale_and_bias(packed)
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8)

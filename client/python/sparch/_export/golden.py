@@ -1,4 +1,4 @@
-"""Golden requests, answered by PyTorch's own embedding modules."""
+"""Makes golden requests, and computes their results with PyTorch's own embedding modules."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sparch._export import formats
-from sparch._export.config import Use
+from sparch._export.config import LookupUse
 from sparch._protos import enum_of
 from sparch.errors import ExportError
 
@@ -19,13 +19,13 @@ SKIPPED = -1
 
 @dataclass
 class IdSpace:
-    """What the ids of a table mean."""
+    """Maps a table's ids to its rows, as the engine does."""
 
     name: str
     rows: int
     rule: str
     unknown_row: int | None = None
-    # An id map, sorted by id.
+    # These hold the id map, sorted by id, if the table has one.
     map_ids: torch.Tensor | None = None
     map_rows: torch.Tensor | None = None
 
@@ -36,16 +36,13 @@ class IdSpace:
         return int(self.map_rows[at]) if self.map_ids[at] == id_ else None
 
     def row(self, id_: int) -> int | None:
-        """None if the id is rejected."""
+        """Returns None if the id is rejected."""
         for row in (self.own_row(id_), self.unknown_row):
             if row is not None:
                 return row
-        stand_ins = {
-            "SKIP": SKIPPED,
-            "ROW_ZERO": SKIPPED if id_ == -1 else 0,
-            "MODULO": id_ % self.rows,
-        }
-        return stand_ins.get(self.rule)
+        if self.rule == "ROW_ZERO" and id_ != -1:
+            return 0
+        return {"SKIP": SKIPPED, "ROW_ZERO": SKIPPED, "MODULO": id_ % self.rows}.get(self.rule)
 
     def some_ids(self, generator: random.Random) -> list[int]:
         count = self.rows if self.map_ids is None else len(self.map_ids)
@@ -61,32 +58,31 @@ class Request:
 
 
 def feature_ids(
-    uses: list[Use], spaces: Mapping[str, IdSpace], generator: random.Random
+    uses: list[LookupUse], spaces: Mapping[str, IdSpace], generator: random.Random
 ) -> tuple[list[int], list[int]]:
-    """Ids that all of a feature's tables have, and odd ones that none of them rejects."""
+    """Returns ids that all of a feature's tables have, and edge cases that none of them rejects."""
     own = [spaces[use.lookup.table] for use in uses]
     padding = {use.lookup.padding_id for use in uses if use.lookup.HasField("padding_id")}
     pool = [id_ for space in own for id_ in space.some_ids(generator) if id_ not in padding]
-    plain = [
-        i for i in pool if all(s.own_row(i) is not None or s.unknown_row is not None for s in own)
-    ]
+    strict = [space for space in own if space.unknown_row is None]
+    plain = [id_ for id_ in pool if all(space.own_row(id_) is not None for space in strict)]
     # Padding would give the parts of a duplicate sequence key different lengths.
-    odd = [-1, 2**32 + 1, own[0].rows, *padding]
-    odd = [i for i in odd if not (i in padding and any(use.sequence for use in uses))]
+    edge_ids = [-1, 2**32 + 1, own[0].rows, *padding]
+    edge_ids = [i for i in edge_ids if not (i in padding and any(use.sequence for use in uses))]
 
-    def accepted(id_: int, use: Use) -> bool:
+    def accepted(id_: int, use: LookupUse) -> bool:
         is_padding = use.lookup.HasField("padding_id") and id_ == use.lookup.padding_id
         return is_padding or spaces[use.lookup.table].row(id_) is not None
 
-    return plain, [id_ for id_ in odd if all(accepted(id_, use) for use in uses)]
+    return plain, [id_ for id_ in edge_ids if all(accepted(id_, use) for use in uses)]
 
 
 def make_requests(
-    uses: list[Use], spaces: Mapping[str, IdSpace], positions: Mapping[int, torch.Tensor]
+    uses: list[LookupUse], spaces: Mapping[str, IdSpace], positions: Mapping[int, torch.Tensor]
 ) -> list[Request]:
-    """The first has two requests of one candidate, with short bags of plain ids."""
+    """The first golden request has two requests of one candidate, with short bags of valid ids."""
     generator = random.Random(1)
-    # Candidate counts, the lengths of request-only and of candidate bags, and the share of odd ids.
+    # Each has candidate counts, request-only and candidate bag lengths, and a share of edge cases.
     plans = [
         ([1, 1], [2, 1], [1, 2], 0),
         ([2, 0, 1], [0, 3, 1], [4, 0, 1], 0.3),
@@ -98,26 +94,24 @@ def make_requests(
         by_feature.setdefault(use.lookup.feature, []).append(index)
     for feature, indices in by_feature.items():
         own = [uses[index] for index in indices]
-        plain, odd = feature_ids(own, spaces, generator)
-        uncut = [
-            i
-            for i in indices
-            if i in positions and not 0 < uses[i].lookup.max_length <= len(positions[i])
-        ]
-        longest = min((len(positions[i]) for i in uncut), default=70) if plain else 0
+        plain, edge_ids = feature_ids(own, spaces, generator)
+        # A bag cannot be longer than its position weights, unless max_length cuts it to fit.
+        sizes = [(len(positions[i]), uses[i].lookup.max_length) for i in indices if i in positions]
+        longest = min((n for n, limit in sizes if not 0 < limit <= n), default=70) if plain else 0
         next_plain = itertools.cycle(plain).__next__
         for request, (_, user_lengths, item_lengths, share) in zip(requests, plans, strict=True):
             request.bags[feature] = bags = [
                 [
-                    generator.choice(odd) if odd and generator.random() < share else next_plain()
+                    generator.choice(edge_ids)
+                    if edge_ids and generator.random() < share
+                    else next_plain()
                     for _ in range(min(length, longest))
                 ]
                 for length in (user_lengths if own[0].request_only else item_lengths)
             ]
             if any(use.lookup.weighted for use in own):
-                request.weights[feature] = [
-                    [generator.randint(-64, 64) / 16 for _ in bag] for bag in bags
-                ]
+                weights = [[generator.randint(-64, 64) / 16 for _ in bag] for bag in bags]
+                request.weights[feature] = weights
     return requests
 
 
@@ -146,38 +140,40 @@ def resolve(
         resolved.lengths.append(len(items))
         for position, (id_, weight) in enumerate(items):
             row = space.row(id_)
-            assert row is not None  # the requests and default ids are chosen so
+            assert row is not None  # The requests and default ids have no id that is rejected.
             resolved.rows.append(row)
             resolved.weights.append(weight if positions is None else float(positions[position]))
     return resolved
 
 
 def check_default(lookup: Any, space: IdSpace) -> None:
-    stands_in = space.unknown_row is not None or space.rule == "MODULO"
-    if lookup.HasField("default_id") and space.own_row(lookup.default_id) is None and not stands_in:
-        raise ExportError(
-            f"feature {lookup.feature!r}: default_id {lookup.default_id} "
-            f"is not in table {space.name!r}"
-        )
+    has_fallback = space.unknown_row is not None or space.rule == "MODULO"
+    if (
+        lookup.HasField("default_id")
+        and space.own_row(lookup.default_id) is None
+        and not has_fallback
+    ):
+        why = f"default_id {lookup.default_id} is not in table {space.name!r}"
+        raise ExportError(f"feature {lookup.feature!r}: {why}")
 
 
 @dataclass
-class Answer:
+class Expected:
     values: torch.Tensor
-    # The sum of the sizes of each value's terms, and how often one is rounded at most.
+    # For each value, these are the sum of its terms' magnitudes, and the most times it is rounded.
     magnitudes: torch.Tensor
     roundings: torch.Tensor
     lengths: list[int]
 
     @property
     def tolerances(self) -> torch.Tensor:
-        """For PyTorch's fp32 rounding and sparch's, in any order of summation."""
+        """Allows for fp32 rounding in both PyTorch and sparch, in any order of summation."""
         return (2 * self.roundings * 2**-24 * self.magnitudes).nan_to_num(0, 0)
 
 
 def answer(
     lookup: Any, bags: Resolved, rows: list[int], packed: torch.Tensor, format_: str, dim: int
-) -> Answer:
+) -> Expected:
     """`packed` holds `rows` of the lookup's table."""
     index = {row: at for at, row in enumerate([*rows, SKIPPED])}
     ids = torch.tensor([index[row] for row in bags.rows], dtype=torch.int64)
@@ -190,16 +186,11 @@ def answer(
             return nn.Embedding(len(table), dim, _weight=table).forward(ids).detach()
         # PyTorch has no weighted mean; FBGEMM divides the weighted sum by the length.
         plain = bool((factors == 1).all())
-        module = nn.EmbeddingBag(
-            len(table), dim, mode=pooling.lower() if plain else "sum", _weight=table
-        )
-        result = module.forward(
-            ids, lengths.cumsum(0) - lengths, None if plain else factors
-        ).detach()
+        mode, offsets = pooling.lower() if plain else "sum", lengths.cumsum(0) - lengths
+        module = nn.EmbeddingBag(len(table), dim, mode=mode, _weight=table)
+        result = module.forward(ids, offsets, None if plain else factors).detach()
         return result / lengths.clamp(min=1)[:, None] if pooling == "MEAN" and not plain else result
 
     values, sizes = formats.decode(packed, format_, dim)
-    counts = torch.ones(len(ids)) if pooling == "NONE" else lengths
-    return Answer(
-        run(values, weights), run(sizes, weights.abs()), 2 * counts[:, None] + 3, bags.lengths
-    )
+    roundings = 2 * (torch.ones(len(ids)) if pooling == "NONE" else lengths)[:, None] + 3
+    return Expected(run(values, weights), run(sizes, weights.abs()), roundings, bags.lengths)

@@ -17,7 +17,7 @@ class IdMap:
 
     @classmethod
     def of(cls, layers: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Self:
-        """From ids and their rows. The first entry of an id counts, as for MCH's empty slots."""
+        """Merges pairs of ids and rows. The first entry of an id wins, as for MCH's empty slots."""
         ids, rows = (torch.cat(part).long() for part in zip(*layers, strict=True))
         ids, order = ids.sort(stable=True)
         rows = rows[order]
@@ -32,6 +32,6 @@ class IdMap:
         return self.rows[at].where(self.ids[at] == ids, ABSENT)
 
     def changes_from(self, old: Self) -> tuple[torch.Tensor, "IdMap"]:
-        """The ids to evict, and those to admit."""
+        """Returns the ids to evict, and the ids to admit with their rows."""
         moved = old.find(self.ids) != self.rows
         return old.ids[self.find(old.ids) == ABSENT], IdMap(self.ids[moved], self.rows[moved])

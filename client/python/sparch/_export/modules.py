@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sparch._export.formats import NAMES
+from sparch._requests import names as listed
 from sparch.errors import ExportError
 
 
@@ -41,16 +42,19 @@ class Collection:
     module: nn.Module
     lookups: list[Lookup]
 
+    def error(self, why: str) -> ExportError:
+        return refuse(self.path, self.module, why)
+
 
 @dataclass
-class Found:
+class Inventory:
     collections: list[Collection] = field(default_factory=list)
-    # From KTRegroupAsDict modules.
+    # The groups of the model's KTRegroupAsDict modules, and the number of those modules.
     groups: list[tuple[str, list[str]]] = field(default_factory=list)
     regroups: int = 0
 
 
-# By TorchRec module, since PyTorch alone is enough for a model that has none of them.
+# The supported classes are named, not imported, so that a plain PyTorch model needs no TorchRec.
 KINDS = {
     "torchrec.modules.embedding_modules": ["EmbeddingBagCollection", "EmbeddingCollection"],
     "torchrec.modules.fp_embedding_modules": ["FeatureProcessedEmbeddingBagCollection"],
@@ -68,7 +72,7 @@ KINDS = {
     ],
     "torch.nn": ["EmbeddingBag", "Embedding"],
 }
-# Anything else from these holds embeddings, or changes ids or weights on their way to one.
+# Any other module from these packages holds embeddings, or changes the ids or weights of a lookup.
 UNSUPPORTED = (
     "fbgemm_gpu.",
     "torch.ao.nn.quantized.modules.embedding_ops",
@@ -109,9 +113,7 @@ def kind_of(path: str, module: nn.Module) -> str | None:
                 return name
     if any(parent.__module__.startswith(UNSUPPORTED) for parent in type(module).__mro__):
         sharded = type(module).__module__.startswith("torchrec.distributed.")
-        hint = (
-            "; export the unsharded model on the meta device, with checkpoint=" if sharded else ""
-        )
+        hint = "; export the unsharded model on the meta device, with checkpoint=" * sharded
         raise refuse(path, module, "sparch cannot reproduce this kind of module" + hint)
     return None
 
@@ -123,7 +125,7 @@ def plain_table(path: str, module: Any, name: str) -> Table:
 
 
 def collection_lookups(path: str, module: Any) -> list[Lookup]:
-    """Of a float or quantised EmbeddingBagCollection or EmbeddingCollection."""
+    """Returns the lookups of a float or quantised EmbeddingBagCollection or EmbeddingCollection."""
     pooled = hasattr(module, "embedding_bags")
     holder = "embedding_bags" if pooled else "embeddings"
     configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
@@ -143,9 +145,8 @@ def collection_lookups(path: str, module: Any) -> list[Lookup]:
                 raise refuse(inner_path, inner, "its mode or padding_idx differs from its config")
         elif config.data_type.name in NAMES:
             rows, key = inner.weight.shape[0], join(inner_path, "weight")
-            table = Table(
-                config.name, key, (id(inner), 0), rows, config.embedding_dim, config.data_type.name
-            )
+            dim, row_format = config.embedding_dim, config.data_type.name
+            table = Table(config.name, key, (id(inner), 0), rows, dim, row_format)
         else:
             raise refuse(path, module, f"table {config.name} is {config.data_type.name}")
         for feature in config.feature_names:
@@ -156,7 +157,7 @@ def collection_lookups(path: str, module: Any) -> list[Lookup]:
 
 
 def add_position_weights(path: str, processors: Any, lookups: list[Lookup]) -> None:
-    """They replace the request's weights. A feature that has none gets weight 1."""
+    """Position weights replace the request's weights. A feature that has none gets weight 1."""
     kinds = sys.modules["torchrec.modules.feature_processor_"]
     if type(processors).__name__ == "FeatureProcessorDictWrapper":
         path, processors = join(path, "_feature_processors"), processors._feature_processors
@@ -171,9 +172,7 @@ def add_position_weights(path: str, processors: Any, lookups: list[Lookup]) -> N
             inner, base = processors, kinds.PositionWeightedModuleCollection
             inner_path, key = path, f"position_weights.{lookup.feature}"
         if not isinstance(inner, base):
-            raise refuse(
-                inner_path, inner, "the only feature processors known are position weights"
-            )
+            raise refuse(inner_path, inner, "position weights are the only supported processors")
         check_unchanged(inner_path, inner, base)
         if inner is not processors or lookup.feature in processors.position_weights:
             lookup.position_weights = join(inner_path, key)
@@ -183,20 +182,16 @@ def add_id_maps(path: str, collection: Any, lookups: list[Lookup]) -> None:
     path, modules = join(path, "_managed_collision_modules"), collection._managed_collision_modules
     base = sys.modules["torchrec.modules.mc_modules"].MCHManagedCollisionModule
     if list(modules) != list(dict.fromkeys(lookup.table.name for lookup in lookups)):
-        raise refuse(
-            path, collection, "its modules are not in table order, so TorchRec pairs them wrongly"
-        )
+        why = "its modules are not in table order, so TorchRec pairs them wrongly"
+        raise refuse(path, collection, why)
     for lookup in lookups:
         if lookup.key != lookup.feature:
-            raise refuse(
-                path,
-                collection,
-                f"feature {lookup.feature!r} feeds several tables, but is mapped only once",
-            )
+            why = f"feature {lookup.feature!r} feeds several tables, but is mapped only once"
+            raise refuse(path, collection, why)
         table = lookup.table
         inner, table.id_map = modules[table.name], join(path, table.name)
         if not isinstance(inner, base):
-            raise refuse(table.id_map, inner, "the only id maps known are sorted-id (MCH) ones")
+            raise refuse(table.id_map, inner, "only sorted-id (MCH) id maps are supported")
         check_unchanged(table.id_map, inner, base)
         if inner._input_hash_func is not None:
             raise refuse(table.id_map, inner, "input_hash_func is Python code")
@@ -206,14 +201,11 @@ def add_id_maps(path: str, collection: Any, lookups: list[Lookup]) -> None:
 
 
 def torchrec_lookups(path: str, module: Any) -> list[Lookup]:
-    inner_name = next(
-        (n for n in ("_embedding_module", "_embedding_bag_collection") if n in module._modules), ""
-    )
+    wrapped = ("_embedding_module", "_embedding_bag_collection")
+    inner_name = next((name for name in wrapped if name in module._modules), "")
     inner = module._modules[inner_name] if inner_name else module
-    if inner_name and kind_of(join(path, inner_name), inner) not in (
-        "EmbeddingBagCollection",
-        "EmbeddingCollection",
-    ):
+    plain = KINDS["torchrec.modules.embedding_modules"]
+    if inner_name and kind_of(join(path, inner_name), inner) not in plain:
         raise refuse(join(path, inner_name), inner, "it is not a plain collection")
     lookups = collection_lookups(join(path, inner_name), inner)
     for name in ("_feature_processors", "feature_processor"):
@@ -253,26 +245,22 @@ def find(
     exclude: Names[str],
     features: Mapping[str, Sequence[str]],
     weighted: Names[str],
-) -> Found:
+) -> Inventory:
     if unknown := set(exclude) - {path for path, _ in model.named_modules(remove_duplicate=False)}:
         raise ExportError(f"exclude: the model has no module {sorted(unknown)}")
     modules = list(walk("", model, exclude))
     plain = [path for path, _, kind in modules if kind in ("EmbeddingBag", "Embedding")]
     if unknown := set(features) - set(plain):
-        raise ExportError(
-            f"features: {sorted(unknown)} are not among the plain embeddings, {plain}"
-        )
+        raise ExportError(f"features: {sorted(unknown)} are not among the nn embeddings, {plain}")
     endings = [path.rsplit(".", 1)[-1] for path in plain]
 
-    found, seen = Found(), set()
+    found, seen = Inventory(), set()
     for path, module, kind in modules:
         if path in plain:
             ending = path.rsplit(".", 1)[-1]
             own = ending if endings.count(ending) == 1 and not ending.isdigit() else path
-            names = features.get(path, [own or "input"])
-            lookups = plain_lookups(
-                path, module, [names] if isinstance(names, str) else names, weighted
-            )
+            names = listed(features.get(path, [own or "input"]))
+            lookups = plain_lookups(path, module, names, weighted)
             found.collections.append(Collection(path, module, lookups))
         elif id(module) in seen:
             continue
@@ -288,6 +276,6 @@ def find(
 
 
 def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Its state_dict, without running hooks or touching rows."""
+    """Returns the model's state_dict, without running hooks or reading rows."""
     parameters = model.named_parameters(remove_duplicate=False)
     return {**dict(parameters), **dict(model.named_buffers(remove_duplicate=False))}

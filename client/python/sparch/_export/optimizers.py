@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from sparch._export.config import choice, per_name
-from sparch._export.modules import Found
+from sparch._export.modules import Inventory
 from sparch.errors import ExportError
 
 UNKNOWN = "OPTIMIZER_UNKNOWN"
 NAMES = ["SGD", "ROWWISE_ADAGRAD", "ADAGRAD", "ADAM"]
-# Classes of torch.optim and torchrec.optim. A subclass may have other state.
+# These are classes of torch.optim and torchrec.optim. A subclass may have other state.
 CLASSES = {"SGD": "SGD", "RowWiseAdagrad": "ROWWISE_ADAGRAD", "Adagrad": "ADAGRAD", "Adam": "ADAM"}
-# Members of FBGEMM's EmbOptimType.
+# These are members of FBGEMM's EmbOptimType.
 FUSED = {
     "SGD": "SGD",
     "EXACT_SGD": "SGD",
@@ -25,12 +25,12 @@ FUSED = {
 
 
 def fused_params_of(module: nn.Module, given: Any) -> Mapping[str, Any]:
-    """What `module` is sharded with, given one dict for all of TorchRec's modules, or sharders."""
+    """Returns the fused_params of `module`. `given` is one dict for all modules, or sharders."""
     if isinstance(given, Mapping):
         return {} if isinstance(module, nn.Embedding | nn.EmbeddingBag) else given
     sharders = given if isinstance(given, list | tuple) else [given]
     if not all(hasattr(sharder, "module_type") for sharder in sharders):
-        raise ExportError(f"fused_params is a dict, a sharder or a list of sharders, not {given!r}")
+        raise ExportError(f"fused_params must be a dict, or one or more sharders, not {given!r}")
     by_type = {sharder.module_type: sharder for sharder in sharders}
     outermost = next((by_type[type(m)] for m in module.modules() if type(m) in by_type), None)
     return getattr(outermost, "fused_params", None) or {}
@@ -57,8 +57,8 @@ def optimizer_of(weight: Any, fused_params: Mapping[str, Any]) -> str:
     return UNKNOWN if name is None or len(classes) > 1 or has_counters(name, params) else name
 
 
-def declare(
-    config: Any, found: Found, weights: Mapping[str, Any], fused_params: Any, optimizer: Any
+def set_optimizers(
+    config: Any, found: Inventory, weights: Mapping[str, Any], fused_params: Any, optimizer: Any
 ) -> None:
     """Fills in the `optimizer` of each table of `config`."""
     seen: dict[str, set[str]] = {table.name: set() for table in config.tables}

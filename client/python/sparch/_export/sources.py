@@ -1,4 +1,4 @@
-"""Where tensors come from. Each source gives a tensor a few rows at a time."""
+"""Reads checkpoints of every kind. Each source gives a tensor a few rows at a time."""
 
 import abc
 import io
@@ -36,7 +36,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def chunks(self, key: str, rows: int) -> Iterator[torch.Tensor]:
-        """The tensor on the CPU, in order, in pieces of at most `rows` rows."""
+        """Yields the tensor on the CPU, in order, in pieces of at most `rows` rows."""
 
     def read(self, key: str) -> torch.Tensor:
         return torch.cat(list(self.chunks(key, 1 << 20)))
@@ -111,9 +111,8 @@ class Safetensors(Source):
                         raise ValueError(f"{key} is in both {self.files[key].name} and {path.name}")
                     view = file.get_slice(key)
                     shape = tuple(view.get_shape())
-                    self.specs[key] = Spec(
-                        shape, (view[:0] if shape else file.get_tensor(key)).dtype
-                    )
+                    dtype = (view[:0] if shape else file.get_tensor(key)).dtype
+                    self.specs[key] = Spec(shape, dtype)
 
     @staticmethod
     def open(path: Path) -> Any:
@@ -134,7 +133,7 @@ class Safetensors(Source):
 
 
 class FileRange(io.RawIOBase):
-    """Part of an open file, as a file."""
+    """Presents part of an open file as a file of its own."""
 
     def __init__(self, descriptor: int, start: int, size: int) -> None:
         self.descriptor, self.start, self.size, self.position = descriptor, start, size, 0
@@ -145,25 +144,23 @@ class FileRange(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view, count = memoryview(buffer).cast("B")[: max(self.size - self.position, 0)], 0
-        while read := os.preadv(
-            self.descriptor, [view[count:]], self.start + self.position + count
-        ):
+        first = self.start + self.position
+        while read := os.preadv(self.descriptor, [view[count:]], first + count):
             count += read
         self.position += count
         return count
 
 
 class Distributed(Source):
-    """A torch.distributed.checkpoint folder. It holds only the current row's shards."""
+    """A torch.distributed.checkpoint folder. Only the shards being read are in memory."""
 
     def __init__(self, folder: Path) -> None:
         from torch.distributed.checkpoint.filesystem import FileSystemReader
 
         self.folder = folder
         metadata: Any = FileSystemReader(folder).read_metadata()
-        self.tensors = {
-            k: v for k, v in metadata.state_dict_metadata.items() if hasattr(v, "chunks")
-        }
+        entries = metadata.state_dict_metadata.items()
+        self.tensors = {key: entry for key, entry in entries if hasattr(entry, "chunks")}
         self.storage = {(i.fqn, tuple(i.offset or ())): s for i, s in metadata.storage_data.items()}
 
     def keys(self) -> list[str]:
@@ -188,20 +185,14 @@ class Distributed(Source):
     def chunks(self, key: str, rows: int) -> Iterator[torch.Tensor]:
         shape = self.spec(key).shape
         shards = {tuple(s.offsets): s for s in self.tensors[key].chunks if math.prod(s.sizes)}
-        edges = {
-            0,
-            shape[0],
-            *(s.offsets[0] + side for s in shards.values() for side in (0, s.sizes[0])),
-        }
+        edges = {s.offsets[0] + side for s in shards.values() for side in (0, s.sizes[0])}
         held: dict[tuple[int, ...], torch.Tensor] = {}
-        for top, bottom in itertools.pairwise(sorted(edges)):
+        for top, bottom in itertools.pairwise(sorted({0, shape[0], *edges})):
             band = [at for at, s in shards.items() if at[0] <= top < at[0] + s.sizes[0]]
             band.sort(key=lambda at: at[1:])
             ends = list(itertools.accumulate(math.prod(shards[at].sizes[1:]) for at in band))
             if [0, *ends] != [*(sum(at[1:]) for at in band), math.prod(shape[1:])]:
-                raise ExportError(
-                    f"{self.folder}: the shards of {key} do not cover row {top} exactly"
-                )
+                raise ExportError(f"{self.folder}: shards of {key} do not cover row {top} exactly")
             held = {at: held[at] for at in band if at in held}
             held |= {at: self.load_shard(key, shards[at]) for at in band if at not in held}
             for first in range(top, bottom, rows):
@@ -228,10 +219,10 @@ def open_checkpoint(checkpoint: Any) -> Source:
 
 
 def find_prefix(source: Source, needed: list[list[str]], given: str | None) -> str:
-    """The one prefix under which `source` has a name from each list of `needed`.
+    """Returns the one prefix under which `source` has a name from each list of `needed`.
 
-    It guesses only those that training code wraps a whole model in. Any other could as well be
-    that of a like-named module, or of optimizer state.
+    It infers only the prefixes that training code wraps a whole model in. Any other prefix could
+    belong to another module of the same name, or to optimizer state.
     """
     keys = set(source.keys())
 
@@ -242,9 +233,7 @@ def find_prefix(source: Source, needed: list[list[str]], given: str | None) -> s
     if not lacking(prefix):
         return prefix
     endings = [f".{name}" for name in needed[0]] if given is None else []
-    tried = sorted(
-        {key.removesuffix(end) + "." for key in keys for end in endings if key.endswith(end)}
-    )
+    tried = sorted({k.removesuffix(end) + "." for k in keys for end in endings if k.endswith(end)})
     whole = [other for other in tried if not lacking(other)]
     if len(whole) == 1 and WRAPPERS.issuperset(whole[0].split(".")[:-1]):
         return whole[0]

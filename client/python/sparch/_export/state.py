@@ -7,7 +7,7 @@ import torch
 from sparch._export.sources import WRAPPERS, Source
 from sparch.errors import ExportError
 
-# For each part of the state: its name in TorchRec's fused optimizer, and in an ordinary one.
+# Each part of the state has one name in TorchRec's fused optimizer, and one in an ordinary one.
 PARTS = {
     "SGD": [],
     "ROWWISE_ADAGRAD": [("momentum1", "sum")],
@@ -21,12 +21,12 @@ def state_bytes(optimizer: str, dim: int) -> int:
 
 
 def unwrapped(key: str) -> str:
-    """Optimizers and state_dicts disagree on which wrappers they name."""
+    """Removes wrappers from a key, because optimizers and state_dicts name different ones."""
     return ".".join(part for part in key.split(".") if part not in WRAPPERS)
 
 
-class Rows:
-    """Cuts chunks anew, as bytes, since two tensors' shards need not end at the same rows."""
+class RowReader:
+    """Reads any number of rows as bytes, since two tensors' chunks may end at different rows."""
 
     def __init__(self, chunks: Iterator[torch.Tensor]) -> None:
         self.chunks, self.rest = chunks, next(chunks)
@@ -51,10 +51,10 @@ class StateFinder:
                 self.by_ending.setdefault(unwrapped(ending), []).append(key)
 
     def parameters(self, key: str) -> Iterator[str]:
-        """What the optimizer may call the weight `key`: it knows only the end of the prefix."""
+        """Yields the optimizer's possible names for `key`. It may lack the start of the prefix."""
         parts = key.split(".")
         for cut in range(self.prefix.count(".") + 1):
-            # A shorter name may be that of a like-named module further out.
+            # A shorter name may belong to an outer module of the same name.
             outer = {unwrapped(".".join(parts[:kept] + parts[cut:])) for kept in range(cut)}
             if self.weights.isdisjoint(outer - {unwrapped(key)}):
                 yield unwrapped(".".join(parts[cut:]))
@@ -68,7 +68,7 @@ class StateFinder:
         return []
 
     def find(self, name: str, key: str, optimizer: str, rows: int, dim: int) -> list[str]:
-        """The keys of the parts of the state of table `name`, whose weights are at `key`."""
+        """Returns the keys of the optimizer state of table `name`, whose weights are at `key`."""
 
         def error(why: str) -> ExportError:
             return ExportError(f"table {name!r}: {why}")

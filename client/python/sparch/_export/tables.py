@@ -1,4 +1,4 @@
-"""A table on its way from a source into the folder."""
+"""Reads a table from a source, and converts its rows for the folder."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from sparch._export import formats
+from sparch._export.rules import MAX_COLUMNS
 from sparch._export.sources import Source
-from sparch._export.state import PARTS, Rows, StateFinder, state_bytes
+from sparch._export.state import PARTS, RowReader, StateFinder, state_bytes
 from sparch._protos import enum_of
 from sparch.errors import ExportError
 
@@ -17,7 +18,7 @@ CHUNK_VALUES = 1 << 19
 
 @dataclass
 class Sample:
-    """Some rows of a table, as bytes."""
+    """Holds the bytes of some rows of a table, as the source has them and as they are exported."""
 
     rows: list[int]
     source: torch.Tensor
@@ -28,7 +29,7 @@ class TableExport:
     def __init__(
         self, config: Any, source: Source, quantize: str | None, states: StateFinder | None
     ) -> None:
-        """`config.tensor` is a key of `source`. A format on a float tensor is a target.
+        """`config.tensor` is a key of `source`. A float tensor is converted to `config.format`.
 
         With `states`, the rows keep their optimizer state.
         """
@@ -39,7 +40,9 @@ class TableExport:
             raise self.error(f"{self.key} has the shape {spec.shape}")
         self.rows, width = spec.shape
         stated = enum_of(config, "format") if config.format else None
-        self.dim: int = config.dim or width
+        self.dim: int = config.dim if config.HasField("dim") else width
+        if not 0 < self.dim <= MAX_COLUMNS:
+            raise self.error(f"dim {self.dim} is not from 1 to {MAX_COLUMNS}")
         self.split = f"{self.key}_qscale" in source.keys()  # noqa: SIM118
 
         own = {dtype: name for name, dtype in formats.FLOATS.items()}
@@ -48,20 +51,15 @@ class TableExport:
         elif spec.dtype in own:
             self.source_format = own[spec.dtype]
         else:
-            raise self.error(
-                f'{self.key} is {spec.dtype}; expected floats, or uint8 with "format" and "dim"'
-            )
+            why = 'expected floats, or uint8 with "format" and "dim"'
+            raise self.error(f"{self.key} is {spec.dtype}; {why}")
         self.source_bytes = formats.row_bytes(self.source_format, self.dim)
         stored = width * spec.dtype.itemsize + formats.HEADER_BYTES * self.split
         if stored < self.source_bytes:
-            raise self.error(
-                f"{self.source_format} rows of dim {self.dim} do not fit {stored} bytes"
-            )
+            raise self.error(f"dim {self.dim} in {self.source_format} needs over {stored} bytes")
         self.format = quantize or stated or self.source_format
         if self.format != self.source_format and self.source_format not in formats.FLOATS:
-            raise self.error(
-                f"it is {self.source_format} already; quantise the float model instead"
-            )
+            raise self.error(f"it is {self.source_format} already; quantise the float model")
         self.row_bytes = formats.row_bytes(self.format, self.dim)
         self.chunk_rows = max(CHUNK_VALUES // self.dim, 1)
 
@@ -78,7 +76,7 @@ class TableExport:
         self.stride = self.state_offset + self.state_bytes or self.row_bytes
 
     def find_state(self, states: StateFinder, stored: int) -> int:
-        """Returns its bytes per row."""
+        """Locates the optimizer state, and returns its size in bytes per row."""
         optimizer = enum_of(self.config, "optimizer")
         if not self.source_offset:
             keys = states.find(self.name, self.key, optimizer, self.rows, self.dim)
@@ -98,10 +96,8 @@ class TableExport:
         return ExportError(f"table {self.name!r}: {why}")
 
     def source_chunks(self) -> Iterator[torch.Tensor]:
-        """Rows as bytes, with scale and bias in front."""
-        header = [
-            self.source.read(f"{self.key}_{part}") for part in ("qscale", "qbias") if self.split
-        ]
+        """Yields the rows as bytes, with any scale and bias in front."""
+        header = [self.source.read(self.key + end) for end in ("_qscale", "_qbias") if self.split]
         first = 0
         for chunk in self.source.chunks(self.key, self.chunk_rows):
             rows = slice(first, first := first + len(chunk))
@@ -110,7 +106,7 @@ class TableExport:
             yield torch.cat(as_bytes, 1)
 
     def convert(self, chunk: torch.Tensor, numbers: Sequence[int]) -> torch.Tensor:
-        """`numbers` are those of its rows."""
+        """Converts rows to the exported format. Errors name a row by its entry in `numbers`."""
         good = torch.ones(len(chunk), dtype=torch.bool)
         if self.format != self.source_format:
             values, _ = formats.decode(chunk, self.source_format, self.dim)
@@ -126,10 +122,10 @@ class TableExport:
         return chunk
 
     def chunks(self, sample: Sample) -> Iterator[torch.Tensor]:
-        """The exported rows as bytes. On the way it fills in the bytes of `sample.rows`."""
+        """Yields the exported rows as bytes, and copies those in `sample.rows` into `sample`."""
         wanted, first = torch.tensor(sample.rows, dtype=torch.int64), 0
         states = [
-            Rows(chunk.float() for chunk in held.chunks(key, self.chunk_rows))
+            RowReader(chunk.float() for chunk in held.chunks(key, self.chunk_rows))
             for held, key in self.state_tensors
         ]
         for whole in self.source_chunks():

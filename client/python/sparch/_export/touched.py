@@ -1,4 +1,4 @@
-"""From the ids that a module was trained on to the rows that may have changed."""
+"""Finds the rows that may have changed, from the ids that a module was trained on."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from sparch._export.config import per_name
 from sparch._export.id_maps import ABSENT, IdMap
-from sparch._export.update_base import Base, MutableTable
+from sparch._export.update_base import BaseModel, MutableTable
 from sparch._features import integers, is_torchrec
 from sparch._protos import enum_of
 from sparch.errors import ExportError
@@ -19,8 +19,8 @@ def distinct(parts: Iterable[Any]) -> torch.Tensor:
     return ids
 
 
-def ids_by_table(base: Base, ids: Any) -> dict[str, torch.Tensor]:
-    """For each mutable table that took part in training, if only with empty bags."""
+def ids_by_table(base: BaseModel, ids: Any) -> dict[str, torch.Tensor]:
+    """Returns the ids of each mutable table that was trained, even if all its bags were empty."""
     parts: dict[str, list[Any]] = {}
     if isinstance(ids, Mapping):
         per_name("ids, by mutable table", ids, base.tables)
@@ -28,7 +28,7 @@ def ids_by_table(base: Base, ids: Any) -> dict[str, torch.Tensor]:
     else:
         for batch in ids if isinstance(ids, Iterable) and not is_torchrec(ids) else [ids]:
             if not is_torchrec(batch):
-                raise ExportError("ids is a dict by table, a KeyedJaggedTensor or a list of them")
+                raise ExportError("ids must be a dict by table, or one or more KeyedJaggedTensors")
             features = batch.to_dict()
             for lookup in base.lookups:
                 if lookup.table in base.tables and lookup.feature in features:
@@ -40,27 +40,26 @@ def ids_by_table(base: Base, ids: Any) -> dict[str, torch.Tensor]:
 
 
 def touched_rows(table: MutableTable, ids: torch.Tensor, id_map: IdMap | None) -> torch.Tensor:
-    """They may repeat."""
+    """Returns the rows that `ids` read, possibly with duplicates."""
 
     def stated(field: str) -> torch.Tensor:
         return distinct(getattr(x, field) for x in table.lookups if x.HasField(field))
 
-    # No batch lists the id that stood in for its empty bags.
+    # An empty bag reads the default id, which no batch lists.
     ids = torch.cat([ids, stated("default_id")])
-    rows = (
-        ids.where((ids >= 0) & (ids < table.rows), ABSENT) if id_map is None else id_map.find(ids)
-    )
+    in_range = (ids >= 0) & (ids < table.rows)
+    rows = ids.where(in_range, ABSENT) if id_map is None else id_map.find(ids)
     others = ids[(rows == ABSENT) & ~torch.isin(ids, stated("padding_id"))]
     rule = enum_of(table.config, "out_of_range")
     if table.config.id_map.HasField("unknown_row"):
         # Even an id that has a row now may have been trained before it got one.
-        stand_ins = torch.full_like(ids[:1], table.config.id_map.unknown_row)
+        fallback = torch.full_like(ids[:1], table.config.id_map.unknown_row)
     elif rule == "MODULO":
-        stand_ins = others % table.rows
+        fallback = others % table.rows
     elif rule == "ROW_ZERO":
-        stand_ins = torch.zeros_like(others[others != -1])
+        fallback = torch.zeros_like(others[others != -1])
     elif rule == "REJECT" and len(others):
-        raise table.error(f"id {int(others[0])} has none of its {table.rows} rows")
+        raise table.error(f"id {int(others[0])} is out of range for its {table.rows} rows")
     else:
-        stand_ins = others[:0]
-    return torch.cat([rows[rows != ABSENT], stand_ins])
+        fallback = others[:0]
+    return torch.cat([rows[rows != ABSENT], fallback])

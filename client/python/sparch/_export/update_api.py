@@ -1,4 +1,4 @@
-"""The two ways to make an update."""
+"""Makes an update from two checkpoints, or from a module and the ids it was trained on."""
 
 import math
 import warnings
@@ -12,10 +12,10 @@ from torch import nn
 from sparch._export import modules
 from sparch._export.api import Location
 from sparch._export.sources import Source, StateDict, open_checkpoint
-from sparch._export.state import Rows
+from sparch._export.state import RowReader
 from sparch._export.tables import CHUNK_VALUES, TableExport
 from sparch._export.touched import distinct, ids_by_table, touched_rows
-from sparch._export.update_base import Base, MutableTable, source_of
+from sparch._export.update_base import BaseModel, MutableTable, source_of
 from sparch._export.update_file import UpdateFile, UpdateReport, check_size
 from sparch.errors import ExportError
 
@@ -25,10 +25,8 @@ ENDINGS = ("", "_qscale", "_qbias")
 
 def add_changed_rows(update: UpdateFile, old: TableExport, new: TableExport) -> None:
     if old.source_format != new.source_format:
-        raise new.error(
-            f"it was {old.source_format}, but the new checkpoint has {new.source_format}"
-        )
-    before, first = Rows(old.source_chunks()), 0
+        raise new.error(f"it was {old.source_format}, but now it is {new.source_format}")
+    before, first = RowReader(old.source_chunks()), 0
     for chunk in new.source_chunks():
         changed = before.take(len(chunk))[:, : old.source_bytes] != chunk[:, : new.source_bytes]
         at = changed.any(1).nonzero()[:, 0]
@@ -37,14 +35,14 @@ def add_changed_rows(update: UpdateFile, old: TableExport, new: TableExport) -> 
 
 
 def differs(old: Source, old_key: str, new: Source, new_key: str) -> bool:
-    """False if either lacks it: a checkpoint may hold only what is being trained."""
+    """Returns False if either lacks the tensor, since a checkpoint may hold only trained ones."""
     if old_key not in old.keys() or new_key not in new.keys():  # noqa: SIM118
         return False
     spec = new.spec(new_key)
     if spec != old.spec(old_key):
         return True
     step = max(CHUNK_VALUES // math.prod(spec.shape[1:]), 1)
-    before, after = Rows(old.chunks(old_key, step)), Rows(new.chunks(new_key, step))
+    before, after = RowReader(old.chunks(old_key, step)), RowReader(new.chunks(new_key, step))
     counts = (min(step, spec.shape[0] - first) for first in range(0, spec.shape[0], step))
     return any(not torch.equal(before.take(count), after.take(count)) for count in counts)
 
@@ -67,12 +65,12 @@ def update_from_checkpoints(
         old, new: each a state_dict, a file from torch.save, safetensors, or a distributed
             checkpoint. They are read a few rows at a time.
         checkpoint_prefix: what precedes the module's own keys in them, unless it is obvious.
-        head: a new one: an ONNX file, or a model folder to take it from.
+        head: a new head, as an ONNX file or a model folder to take it from.
 
     Raises:
         ExportError: naming what does not fit, or if nothing changed. `path` is then as it was.
     """
-    base = Base(Path(folder))
+    base = BaseModel(Path(folder))
     update = UpdateFile(base, Path(path), None if head is None else Path(head))
     sources = [open_checkpoint(checkpoint) for checkpoint in (old, new)]
     sides = [(source, base.prefix_in(source, checkpoint_prefix)) for source in sources]
@@ -102,8 +100,8 @@ def quantised_tables(module: nn.Module) -> Iterator[modules.Table]:
             yield from (lookup.table for lookup in modules.collection_lookups(path, inner))
 
 
-def check_module(base: Base, module: nn.Module, prefix: str) -> None:
-    """Packed rows of different formats can have the same width."""
+def check_module(base: BaseModel, module: nn.Module, prefix: str) -> None:
+    """Compares the formats, because packed rows of different formats can have the same width."""
     tables = {prefix + source_of(table.config): table for table in base.tables.values()}
     for own in quantised_tables(module):
         table = tables.get(own.key)
@@ -143,17 +141,15 @@ def update_from_module(
         folder: the model folder that `module` was exported to, or a snapshot of it.
         ids: all that it was trained on since the last update, raw if the table has an id map. A
             dict by mutable table; or the batches' KeyedJaggedTensors, one or several.
-        head: a new one: an ONNX file, or a model folder to take it from.
+        head: a new head, as an ONNX file or a model folder to take it from.
 
     Raises:
         ExportError: naming what does not fit, or if nothing changed. `path` is then as it was.
     """
-    base = Base(Path(folder))
+    base = BaseModel(Path(folder))
     update = UpdateFile(base, Path(path), None if head is None else Path(head))
     if any(type(m).__module__.startswith("torchrec.distributed.") for m in module.modules()):
-        raise ExportError(
-            "the module is sharded; save checkpoints, and use update_from_checkpoints"
-        )
+        raise ExportError("the module is sharded; use update_from_checkpoints instead")
     source = StateDict(modules.tensors_of(module))
     prefix = base.prefix_in(source, None)
     check_module(base, module, prefix)
@@ -161,7 +157,7 @@ def update_from_module(
     for name, table in base.tables.items():
         rows, id_map = [], table.id_map(source, prefix) if table.mapped else None
         if id_map is not None:
-            # An id may be admitted some batches after its own, and so after the update that had it.
+            # An id may get its row some batches after it was seen, when `ids` no longer lists it.
             rows.append(update.add_id_map(name, table.served_id_map(), id_map))
         if name in trained:
             rows.append(touched_rows(table, trained[name], id_map))

@@ -1,36 +1,24 @@
-"""The model folder that an update is for, and whether a source's tensors fit it."""
+"""Opens the model folder that an update is for, and checks that a source's tensors fit it."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
-from google.protobuf import text_format
 
 from sparch._export import formats
 from sparch._export.config import uses_of
 from sparch._export.id_maps import ABSENT, IdMap
+from sparch._export.rules import read_config
 from sparch._export.sources import Source, find_prefix, open_checkpoint
 from sparch._export.state import PARTS, state_bytes
 from sparch._export.tables import TableExport
-from sparch._protos import enum_of, message
+from sparch._protos import enum_of
 from sparch.errors import ExportError
 
 
-def read_config(folder: Path) -> tuple[Any, str]:
-    """And its fingerprint."""
-    path = folder / "model.pbtxt"
-    try:
-        text = path.read_bytes()
-        config = text_format.Parse(text.decode("utf-8-sig"), message("ModelConfig")())
-    except (OSError, UnicodeDecodeError, text_format.ParseError) as error:
-        raise ExportError(f"cannot read {path}: {error}") from None
-    return config, xxhash.xxh3_128_hexdigest(text)
-
-
 def source_of(entry: Any) -> str:
-    """Its key in a state_dict. A folder that was not exported may use those as tensor names."""
+    """Returns a tensor's key in a state_dict. A hand-written folder may use it as the name."""
     return str(entry.source or entry.tensor or getattr(entry, "name", ""))
 
 
@@ -62,7 +50,7 @@ class MutableTable:
         return config
 
     def reader(self, source: Source, prefix: str) -> TableExport:
-        """Of its rows in `source`, which it converts as an export would."""
+        """Returns a reader of the table's rows in `source`, which converts them as export does."""
         config = self.config_for(prefix + source_of(self.config))
         config.format, config.dim = self.format, self.dim
         return TableExport(config, source, None, None)
@@ -88,23 +76,17 @@ class MutableTable:
 
     def id_map(self, source: Source, prefix: str) -> IdMap:
         ids, rows = (source.read(prefix + source_of(v)) for v in tensors_of(self.config)[1:])
-        if (
-            ids.ndim != 1
-            or ids.shape != rows.shape
-            or ids.is_floating_point()
-            or rows.is_floating_point()
-            or ((rows < 0) | (rows >= self.rows)).any()
-        ):
+        floats = ids.is_floating_point() or rows.is_floating_point()
+        outside = (rows < 0) | (rows >= self.rows)
+        if ids.ndim != 1 or ids.shape != rows.shape or floats or outside.any():
             raise self.error(f"its id map does not give each id one of its {self.rows} rows")
         return IdMap.of([(ids, rows)])
 
     def served_id_map(self) -> IdMap:
-        """The folder's own, after all published updates."""
+        """Returns the folder's id map, with all published updates applied."""
         ids, rows = (file_of(self.folder, v).read(v.tensor) for v in tensors_of(self.config)[1:])
         layers = [(ids, rows)]
-        evict, admit, admit_rows = (
-            f"{self.name}.{part}" for part in ("evict_ids", "admit_ids", "admit_rows")
-        )
+        evict, admit = f"{self.name}.evict_ids", f"{self.name}.admit_ids"
         for path in published(self.folder):
             update = open_checkpoint(path)
             keys = update.keys()
@@ -112,12 +94,12 @@ class MutableTable:
                 evicted = update.read(evict)
                 layers.append((evicted, torch.full_like(evicted, ABSENT)))
             if admit in keys:
-                layers.append((update.read(admit), update.read(admit_rows)))
+                layers.append((update.read(admit), update.read(f"{self.name}.admit_rows")))
         return IdMap.of(layers[::-1])
 
 
 def published(folder: Path) -> list[Path]:
-    """Its updates, in order."""
+    """Returns the paths of the folder's updates, in order."""
     found = {p for p in folder.glob("updates/[1-9]*.safetensors") if p.stem.isdecimal()}
     paths = [folder / f"updates/{number + 1}.safetensors" for number in range(len(found))]
     if gaps := [path for path in paths if path not in found]:
@@ -125,10 +107,10 @@ def published(folder: Path) -> list[Path]:
     return paths
 
 
-class Base:
+class BaseModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config, self.fingerprint = read_config(folder)
+        self.config, self.fingerprint = read_config(folder / "model.pbtxt")
         self.lookups = [use.lookup for use in uses_of(self.config)]
         self.tables = {
             t.name: MutableTable(folder, t, [x for x in self.lookups if x.table == t.name])
@@ -143,17 +125,17 @@ class Base:
         return find_prefix(source, [[source_of(entry)] for entry in entries], given)
 
     def fixed_tensors(self) -> list[str]:
-        """The sources of those that no update can change."""
+        """Returns the state_dict keys of the tensors that no update can change."""
         entries = [entry for t in self.config.tables if not t.mutable for entry in tensors_of(t)]
         entries += [x.position_weights for x in self.lookups if x.HasField("position_weights")]
         return list(dict.fromkeys(map(source_of, entries)))
 
     def read_head(self, path: Path) -> bytes:
-        """From an ONNX file, or from a model folder."""
+        """Reads a new head from an ONNX file or from a model folder."""
         if not self.config.HasField("head"):
             raise ExportError(f"{self.folder} has no head to replace")
         if path.is_dir():
-            config, _ = read_config(path)
+            config, _ = read_config(path / "model.pbtxt")
             if not config.HasField("head"):
                 raise ExportError(f"{path} has no head; export it with example_inputs=")
             # The exporter numbers the groups that a head reads, so a name alone proves nothing.

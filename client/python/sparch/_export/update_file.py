@@ -10,7 +10,7 @@ from sparch._export import formats
 from sparch._export.id_maps import IdMap
 from sparch._export.sources import Spec
 from sparch._export.tables import TableExport
-from sparch._export.update_base import Base
+from sparch._export.update_base import BaseModel
 from sparch._export.writer import SafetensorsWriter, staged_file
 from sparch.errors import ExportError
 
@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 30
 class UpdateReport:
     path: Path
     file_bytes: int
-    # Counts by table, for those that have any.
+    # These three have a count for each table in which it is not zero.
     rows: dict[str, int]
     admitted: dict[str, int]
     evicted: dict[str, int]
@@ -44,8 +44,8 @@ def check_size(size: int) -> None:
 
 
 class UpdateFile:
-    def __init__(self, base: Base, path: Path, head: Path | None) -> None:
-        # There it would stop every server, since only `sparch update` stamps it.
+    def __init__(self, base: BaseModel, path: Path, head: Path | None) -> None:
+        # A file in updates/ that `sparch update` has not stamped would block every server.
         if path.parent.resolve() == (base.folder / "updates").resolve():
             raise ExportError(f"write {path.name} elsewhere, and publish it with `sparch update`")
         self.base, self.path, self.size = base, path, 0
@@ -60,7 +60,7 @@ class UpdateFile:
             self.chunks.setdefault(name, []).append(chunk)
 
     def add_rows(self, table: TableExport, numbers: torch.Tensor, source: torch.Tensor) -> None:
-        """`source` is from `table.source_chunks`."""
+        """Adds the rows with these `numbers`. `source` is their bytes from `source_chunks`."""
         if not len(numbers):
             return
         rows = table.convert(source[:, : table.source_bytes].contiguous(), numbers.tolist())
@@ -95,6 +95,5 @@ class UpdateFile:
             {t: specs[t + end].shape[0] for t in self.base.tables if t + end in specs}
             for end in (".ids", ".admit_ids", ".evict_ids")
         )
-        return UpdateReport(
-            self.path, size, rows, admitted, evicted, "head" in specs, tuple(left_out)
-        )
+        has_head = "head" in specs
+        return UpdateReport(self.path, size, rows, admitted, evicted, has_head, tuple(left_out))

@@ -35,7 +35,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """A folder that is renamed to `path` if the block succeeds, and removed if not."""
+    """Yields a folder that is renamed to `path` if the block succeeds, and removed if not."""
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ExportError(f"{path} exists, and is not an empty folder")
@@ -55,7 +55,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` if the block succeeds, and is removed if not."""
+    """Yields a file that replaces `path` if the block succeeds, and is removed if not."""
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = path.with_name(f".sparch-staging-{uuid.uuid4().hex}")
     try:
@@ -69,7 +69,7 @@ def staged_file(path: Path) -> Iterator[BinaryIO]:
 
 
 class Checksum:
-    """XXH3-128 of the XXH3-128s of blocks of as many whole rows as fit in 1 MiB."""
+    """Hashes the hashes of a tensor's blocks. A block is as many whole rows as fit in 1 MiB."""
 
     def __init__(self, row_bytes: int) -> None:
         self.block_bytes = self.room = max(2**20 // row_bytes, 1) * row_bytes
@@ -95,23 +95,19 @@ class Checksum:
 
 
 class SafetensorsWriter:
-    """Unlike the library's, it never holds a whole tensor."""
+    """Writes tensors in chunks. The safetensors library would need each one whole in memory."""
 
     def __init__(
         self, file: BinaryIO, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None = None
     ) -> None:
         self.file, self.specs = file, specs
         self.ranges, end = {}, 0
-        # Widest elements first, so that every tensor is aligned.
+        # The widest elements come first, so that every tensor is aligned.
         for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
             self.ranges[name] = [end, end := end + math.prod(spec.shape) * spec.dtype.itemsize]
         entries: dict[str, Any] = {
-            name: {
-                "dtype": DTYPES[spec.dtype],
-                "shape": spec.shape,
-                "data_offsets": self.ranges[name],
-            }
-            for name, spec in specs.items()
+            name: {"dtype": DTYPES[s.dtype], "shape": s.shape, "data_offsets": self.ranges[name]}
+            for name, s in specs.items()
         }
         if metadata:
             entries["__metadata__"] = metadata

@@ -1,4 +1,4 @@
-"""A model's arguments: dense features, and ids that only embedding modules may see."""
+"""Sorts a model's arguments into dense features, and ids that only embedding modules may see."""
 
 import copy
 import dataclasses
@@ -16,7 +16,7 @@ MAPPING = "candidate_to_request"
 
 
 def map_leaves(name: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
-    """A leaf is named by the parameter, key or field that holds it."""
+    """Applies `change` to each tensor, with the name of the parameter, key or field holding it."""
     if isinstance(value, torch.Tensor) or is_torchrec(value):
         return change(name, value)
     if isinstance(value, Mapping):
@@ -24,9 +24,8 @@ def map_leaves(name: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
     if dataclasses.is_dataclass(value):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(
-                changed, field.name, map_leaves(field.name, getattr(value, field.name), change)
-            )
+            item = map_leaves(field.name, getattr(value, field.name), change)
+            object.__setattr__(changed, field.name, item)
         return changed
     if isinstance(value, list | tuple):
         names = getattr(value, "_fields", None) or [f"{name}_{i}" for i in range(len(value))]
@@ -34,9 +33,7 @@ def map_leaves(name: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    raise ExportError(
-        f"example_inputs: {name} is a {type(value).__name__}, which export cannot look into"
-    )
+    raise ExportError(f"example_inputs: {name} has the unsupported type {type(value).__name__}")
 
 
 class Arguments:
@@ -46,9 +43,8 @@ class Arguments:
             if isinstance(example, Mapping):
                 self.bound = self.signature.bind(**example)
             else:
-                self.bound = self.signature.bind(
-                    *(example if type(example) is tuple else [example])
-                )
+                positional = example if type(example) is tuple else [example]
+                self.bound = self.signature.bind(*positional)
         except TypeError as error:
             raise ExportError(f"example_inputs do not fit the model's forward: {error}") from None
         self.leaves: dict[str, Any] = {}
@@ -64,19 +60,18 @@ class Arguments:
 
     def note(self, name: str, leaf: Any) -> None:
         if self.leaves.setdefault(name, leaf) is not leaf:
-            raise ExportError(f"example_inputs has two things named {name!r}")
+            raise ExportError(f"example_inputs has two tensors named {name!r}")
 
     def call(self, function: Callable[..., Any], change: Callable[[str, Any], Any]) -> Any:
         """Calls `function` with the example, in which `change` has replaced each leaf."""
         changed = self.signature.bind_partial()
-        changed.arguments.update(
-            {name: map_leaves(name, value, change) for name, value in self.bound.arguments.items()}
-        )
+        for name, value in self.bound.arguments.items():
+            changed.arguments[name] = map_leaves(name, value, change)
         return function(*changed.args, **changed.kwargs)
 
 
-class Ids:
-    """Stands in for sparse inputs. The head never gets ids, so any use of them must fail here."""
+class OpaqueIds:
+    """A placeholder for a sparse input. The head never gets ids, so any use of them must fail."""
 
     device = torch.device("cpu")
 
@@ -84,7 +79,7 @@ class Ids:
         self.name = name
         vars(self).update(allowed)
 
-    def to(self, *_: Any, **__: Any) -> "Ids":
+    def to(self, *_: Any, **__: Any) -> "OpaqueIds":
         return self
 
     long = contiguous = to
@@ -107,9 +102,9 @@ class Ids:
 
     @classmethod
     def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        found = (each for each in [*args, *(kwargs or {}).values()] if isinstance(each, Ids))
-        next(found, Ids("ids")).refuse()
+        found = (each for each in [*args, *(kwargs or {}).values()] if isinstance(each, OpaqueIds))
+        next(found, OpaqueIds("ids")).refuse()
 
-    # Python has its own answers to the first three, and no helpful message for the others.
+    # By default the first three would succeed, and the others would fail with an unhelpful message.
     __eq__ = __ne__ = __bool__ = __len__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
     __add__ = __sub__ = __mul__ = __mod__ = __floordiv__ = __and__ = refuse

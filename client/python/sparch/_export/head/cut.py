@@ -11,15 +11,15 @@ import torch
 from torch import nn
 
 from sparch._export import modules
-from sparch._export.cross_check import stand_in
+from sparch._export.cross_check import eval_copy
 from sparch._export.head import portable
-from sparch._export.head.arguments import MAPPING, Arguments, Ids
+from sparch._export.head.arguments import MAPPING, Arguments, OpaqueIds
 from sparch.errors import ExportError
 
 
 @dataclass(frozen=True)
-class Port:
-    """One lookup's result, as the head wants it."""
+class LookupInput:
+    """An input of the head that is one lookup's result."""
 
     collection: str
     key: str
@@ -31,11 +31,11 @@ class Port:
 
 @dataclass(frozen=True)
 class Lengths:
-    of: Port
+    of: LookupInput
 
 
 # A string is a dense feature, or MAPPING.
-Input = Port | Lengths | str
+Input = LookupInput | Lengths | str
 Feed = Callable[[Input], torch.Tensor]
 Call = Callable[..., Any]
 
@@ -54,7 +54,7 @@ class Replacement(nn.Module):
 
 
 def replaced(model: nn.Module, functions: Mapping[int, Call]) -> nn.Module:
-    """A copy in eval mode that shares the weights. `functions` are by the id of their modules."""
+    """Returns an eval-mode copy that shares the weights, and calls `functions` by module id."""
     if id(model) in functions:
         return Replacement(model, functions[id(model)])
     clone = copy.copy(model)
@@ -62,12 +62,8 @@ def replaced(model: nn.Module, functions: Mapping[int, Call]) -> nn.Module:
         name: None if child is None else replaced(child, functions)
         for name, child in model._modules.items()
     }
-    own = {
-        "_modules": children,
-        "_parameters": dict(model._parameters),
-        "_buffers": dict(model._buffers),
-    }
-    vars(clone).update(own, training=False)
+    tensors = {"_parameters": dict(model._parameters), "_buffers": dict(model._buffers)}
+    vars(clone).update(tensors, _modules=children, training=False)
     return clone
 
 
@@ -89,45 +85,39 @@ def name_outputs(result: Any) -> dict[str, torch.Tensor]:
 
 
 def feature_lookup(collection: modules.Collection, name: str) -> modules.Lookup:
-    """That of a plain embedding which is given the input `name`."""
-    named = [
-        lookup for lookup in collection.lookups if lookup.feature == name
-    ] or collection.lookups
+    """Returns the lookup of a plain embedding module that is given the input `name`."""
+    named = [each for each in collection.lookups if each.feature == name] or collection.lookups
     if len(named) > 1:
-        raise modules.refuse(
-            collection.path,
-            collection.module,
-            f"its input {name!r} is not named as one of its features",
-        )
+        raise collection.error(f"its input {name!r} is not named as one of its features")
     return named[0]
 
 
-class Cut:
+class HeadModel:
     def __init__(
         self,
         model: nn.Module,
-        found: modules.Found,
+        found: modules.Inventory,
         arguments: Arguments,
         request_only: Collection[str],
     ) -> None:
         self.original, self.found, self.arguments = model, found, arguments
         self.request_only, self.torchrec = request_only, sys.modules.get("torchrec")
-        # The model tells requests from candidates itself.
-        self.explicit = MAPPING in arguments.leaves
+        # A model that takes the mapping repeats its request-only rows itself.
+        self.takes_mapping = MAPPING in arguments.leaves
         functions = {id(c.module): self.lookups_of(c) for c in found.collections}
         for module in model.modules():
             if type(module).__name__ == "KTRegroupAsDict":
                 functions[id(module)] = self.regroup_of(module)
         self.model = replaced(model, functions)
-        # Of the run that is going on.
+        # The remaining attributes belong to the current run.
         self.feed: Feed
         self.unexpanded = True
         self.given: dict[tuple[str, str], str] = {}
-        self.handed: dict[str, torch.Tensor] = {}
+        self.dense_args: dict[str, torch.Tensor] = {}
 
     def run(self, feed: Feed, unexpanded: bool) -> dict[str, torch.Tensor]:
         """With `unexpanded`, `feed` has a row per request for what is request-only."""
-        # Copies, because the model may change them in place.
+        # The inputs are copied, because the model may change them in place.
         self.feed = lambda input_: feed(input_).clone()
         self.unexpanded, self.given = unexpanded, {}
         try:
@@ -135,78 +125,73 @@ class Cut:
                 return name_outputs(self.arguments.call(self.model, self.argument))
         finally:
             del self.feed
-            self.handed.clear()
+            self.dense_args.clear()
 
-    def owners(self, request_only: bool) -> torch.Tensor | None:
-        """The request of each row, if the model is to get this with its rows repeated."""
-        return (
-            self.feed(MAPPING) if request_only and self.unexpanded and not self.explicit else None
-        )
+    def request_of(self, request_only: bool) -> torch.Tensor | None:
+        """Returns the request of each candidate, or None if the rows need not be repeated."""
+        repeated = request_only and self.unexpanded and not self.takes_mapping
+        return self.feed(MAPPING) if repeated else None
 
     def rows(self, input_: Input, request_only: bool) -> torch.Tensor:
-        owners = self.owners(request_only)
-        return self.feed(input_) if owners is None else self.feed(input_).index_select(0, owners)
+        request_of = self.request_of(request_only)
+        return (
+            self.feed(input_)
+            if request_of is None
+            else self.feed(input_).index_select(0, request_of)
+        )
 
     def argument(self, name: str, example: Any) -> Any:
         if name == MAPPING:
             return self.feed(MAPPING)
         if name in self.arguments.dense:
             values = self.rows(name, name in self.request_only).to(example.dtype)
-            self.handed[name] = (
-                values if example.ndim == 2 else values.reshape(-1, *example.shape[1:])
-            )
-            return self.handed[name]
+            shape = example.shape[1:]
+            self.dense_args[name] = values if example.ndim == 2 else values.reshape(-1, *shape)
+            return self.dense_args[name]
         if isinstance(example, torch.Tensor):
-            return Ids(name, example=example)
-        return Ids(name, example=example, keys=example.keys, feature=self.feature)
+            return OpaqueIds(name, example=example)
+        return OpaqueIds(name, example=example, keys=example.keys, feature=self.feature)
 
-    def feature(self, name: str) -> Ids:
+    def feature(self, name: str) -> OpaqueIds:
         for collection in self.found.collections:
             for lookup in collection.lookups:
                 if lookup.feature == name and lookup.pooling == "NONE":
                     port = self.port(collection, lookup)
                     lengths = self.rows(Lengths(port), port.request_only)
-                    return Ids(
-                        f"the ids of {name!r}",
-                        lengths=lengths.clone,
-                        offsets=portable.offsets_of(lengths).clone,
+                    offsets = portable.offsets_of(lengths)
+                    return OpaqueIds(
+                        f"the ids of {name!r}", lengths=lengths.clone, offsets=offsets.clone
                     )
-        return Ids(f"feature {name!r}")
+        return OpaqueIds(f"feature {name!r}")
 
     def port(
         self, collection: modules.Collection, lookup: modules.Lookup, padded_length: int = 0
-    ) -> Port:
+    ) -> LookupInput:
         request_only, sequence = lookup.feature in self.request_only, lookup.pooling == "NONE"
-        return Port(
-            collection.path, lookup.key, lookup.table.dim, request_only, sequence, padded_length
-        )
+        dim = lookup.table.dim
+        return LookupInput(collection.path, lookup.key, dim, request_only, sequence, padded_length)
 
     def check_input(self, collection: modules.Collection, key: str, ids: Any) -> None:
-        if not isinstance(ids, Ids) or "example" not in vars(ids):
-            raise modules.refuse(
-                collection.path,
-                collection.module,
+        if not isinstance(ids, OpaqueIds) or "example" not in vars(ids):
+            raise collection.error(
                 "its ids are not one of the model's inputs; "
-                "if it belongs to the head, name it in exclude=",
+                "if it belongs to the head, name it in exclude="
             )
         if self.given.setdefault((collection.path, key), ids.name) != ids.name:
-            raise modules.refuse(
-                collection.path, collection.module, f"two inputs would both be {key!r}"
-            )
+            raise collection.error(f"two inputs would both be {key!r}")
 
     def check_weights(
         self, collection: modules.Collection, lookup: modules.Lookup, weights: Any
     ) -> None:
         if (weights is not None) != lookup.weighted:
             why = f"weighted= must name {lookup.feature!r} exactly if it gets per_sample_weights"
-            raise modules.refuse(collection.path, collection.module, why)
-        if weights is None or isinstance(weights, Ids):
+            raise collection.error(why)
+        if weights is None or isinstance(weights, OpaqueIds):
             return
-        name = next((name for name, tensor in self.handed.items() if tensor is weights), None)
+        name = next((name for name, tensor in self.dense_args.items() if tensor is weights), None)
         if name is None:
-            why = "its per_sample_weights are not one of the model's inputs"
-            raise modules.refuse(collection.path, collection.module, why)
-        # It is no dense feature after all. From the next run on, any other use of it fails.
+            raise collection.error("its per_sample_weights are not one of the model's inputs")
+        # This input is not a dense feature. From the next run on, any other use of it fails.
         self.arguments.dense.pop(name, None)
 
     def lookups_of(self, collection: modules.Collection) -> Call:
@@ -231,37 +216,31 @@ class Cut:
                         self.torchrec,
                         self.feed(p),
                         self.feed(Lengths(p)),
-                        self.owners(p.request_only),
+                        self.request_of(p.request_only),
                     )
                     for p in ports
                 }
             else:
-                if self.explicit and len({port.request_only for port in ports}) > 1:
-                    raise modules.refuse(
-                        collection.path,
-                        collection.module,
-                        f"with {MAPPING}, its features must all be on one side",
-                    )
-                result = portable.keyed_tensor(
-                    self.torchrec, {p.key: self.rows(p, p.request_only) for p in ports}
-                )
-            return (
-                (result, None) if "ManagedCollision" in type(collection.module).__name__ else result
-            )
+                if self.takes_mapping and len({port.request_only for port in ports}) > 1:
+                    why = f"with {MAPPING}, it cannot mix request-only and other features"
+                    raise collection.error(why)
+                parts = {port.key: self.rows(port, port.request_only) for port in ports}
+                result = portable.keyed_tensor(self.torchrec, parts)
+            returns_pair = "ManagedCollision" in type(collection.module).__name__
+            return (result, None) if returns_pair else result
 
         return plain if isinstance(collection.module, nn.Embedding | nn.EmbeddingBag) else torchrec
 
     @staticmethod
     def regroup_of(module: Any) -> Call:
         def regroup(keyed_tensors: Any) -> dict[str, torch.Tensor]:
-            return dict(
-                zip(module._keys, portable.regroup(keyed_tensors, module._groups), strict=True)
-            )
+            groups = portable.regroup(keyed_tensors, module._groups)
+            return dict(zip(module._keys, groups, strict=True))
 
         return regroup
 
     def run_original(self) -> tuple[dict[Input, torch.Tensor], dict[str, torch.Tensor]]:
-        """The whole model on the example: what the head would be fed, and the outputs."""
+        """Runs the whole model on the example, and returns the head's inputs and the outputs."""
         fed: dict[Input, torch.Tensor] = {
             name: t.flatten(1) if t.ndim > 1 else t[:, None]
             for name, t in self.arguments.dense.items()
@@ -275,17 +254,13 @@ class Cut:
         def recorder(collection: modules.Collection) -> Call:
             def record(*args: Any, **kwargs: Any) -> Any:
                 ids = [*args, *kwargs.values()][0]
-                result = stand_in(collection.module)(*args, **kwargs)
+                result = eval_copy(collection.module)(*args, **kwargs)
                 if isinstance(result, torch.Tensor):
                     lookup = feature_lookup(collection, names.get(id(ids), ""))
-                    port = self.port(
-                        collection,
-                        lookup,
-                        math.prod(ids.shape[1:]) if lookup.pooling == "NONE" else 0,
-                    )
-                    fed[port] = (
-                        result.reshape(len(result), -1, port.dim) if port.sequence else result
-                    ).clone()
+                    steps = math.prod(ids.shape[1:]) if lookup.pooling == "NONE" else 0
+                    port = self.port(collection, lookup, steps)
+                    shape = (len(result), -1, port.dim) if port.sequence else result.shape
+                    fed[port] = result.reshape(shape).clone()
                     return result
                 by_key = result[0] if isinstance(result, tuple) else result
                 for lookup in collection.lookups:
@@ -300,6 +275,6 @@ class Cut:
         functions = {id(c.module): recorder(c) for c in self.found.collections}
         whole = replaced(self.original, functions)
         outputs = name_outputs(self.arguments.call(whole, lambda name, _: leaves[name]))
-        if self.explicit:
+        if self.takes_mapping:
             fed[MAPPING] = self.arguments.leaves[MAPPING]
         return fed, outputs

@@ -1,4 +1,4 @@
-"""Edits to the ONNX graph that PyTorch writes."""
+"""Edits the ONNX graph that PyTorch writes."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -24,7 +24,7 @@ def rename(graph: Any, ports: Mapping[str, str]) -> None:
             value.name = new(value.name)
         for node in each.node:
             node.input[:], node.output[:] = [*map(new, node.input)], [*map(new, node.output)]
-            # It has the paths of the model's source files.
+            # These fields hold the paths of the model's source files.
             node.ClearField("metadata_props")
             node.ClearField("doc_string")
 
@@ -32,7 +32,7 @@ def rename(graph: Any, ports: Mapping[str, str]) -> None:
 def fuse_concatenations(
     graph: Any, pooled: Collection[str], name_group: Callable[[list[str]], str]
 ) -> None:
-    """Where the graph joins neighbouring `pooled` inputs, it takes a group instead."""
+    """Replaces each concatenation of neighbouring `pooled` inputs with one input, a group."""
     inputs = {value.name: value for value in graph.input}
     for node in graph.node:
         if node.op_type != "Concat" or node.attribute[0].i not in (1, -1):

@@ -14,15 +14,15 @@ from sparch._export import config as configs
 from sparch._export import golden, modules
 from sparch._export.head import graph, portable
 from sparch._export.head.arguments import MAPPING, Arguments
-from sparch._export.head.cut import Cut, Input, Lengths, Port
+from sparch._export.head.cut import HeadModel, Input, Lengths, LookupInput
 from sparch._export.sources import Source
 from sparch.errors import ExportError
 
 HEAD_FILE = "head.onnx"
-# The numbers of candidates that it is traced with. No size is 0 or 1, which PyTorch would bake in.
+# Tracing uses these candidate counts. No dimension is then 0 or 1, which PyTorch would hard-code.
 TRACED = [2, 4, 1]
-# How far ONNX Runtime may be from PyTorch, which sum in different orders: of an output's largest
-# value, and besides.
+# ONNX Runtime and PyTorch sum in different orders, so their outputs may differ by this much. The
+# relative part is a fraction of an output's largest value.
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 
 
@@ -32,7 +32,7 @@ def tolerance_of(values: torch.Tensor) -> float:
 
 
 def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
-    """Into a copy of the user's model, whose dicts of tensors are its own."""
+    """Loads weights into a copy of the user's model, which has its own dicts of tensors."""
     keys = set(source.keys())
     for path, module in model.named_modules(remove_duplicate=False):
         tensors: Any
@@ -55,15 +55,15 @@ def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
 
 
 class Traced(nn.Module):
-    def __init__(self, cut: Cut, inputs: list[Input], unexpanded: bool) -> None:
+    def __init__(self, cut: HeadModel, inputs: list[Input], unexpanded: bool) -> None:
         super().__init__()
-        self.model = cut.model  # so that its weights are found
+        self.model = cut.model  # As a submodule, its weights are found by torch.export.
         self.run: Callable[[list[torch.Tensor]], dict[str, torch.Tensor]] = lambda tensors: cut.run(
             dict(zip(inputs, tensors, strict=True)).__getitem__, unexpanded
         )
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        # Copies, since an output cannot also be an input, or another output.
+        # The values are copied, because an ONNX output cannot be an input or another output.
         return [value.clone() for value in self.run(tensors).values()]
 
 
@@ -71,48 +71,41 @@ class HeadExport:
     def __init__(
         self,
         model: nn.Module,
-        found: modules.Found,
+        found: modules.Inventory,
         arguments: Arguments,
         request_only: Collection[str],
         checkpoint: tuple[Source, str] | None,
     ) -> None:
         """`checkpoint` has the weights, under a prefix, if the model does not."""
         if not importlib.util.find_spec("onnxscript"):
-            raise ExportError(
-                "exporting a head needs onnx and onnxscript: pip install 'sparch[export]'"
-            )
-        self.cut, self.dense, self.request_only = (
-            Cut(model, found, arguments, request_only),
-            arguments.dense,
-            request_only,
-        )
+            raise ExportError("exporting a head needs onnxscript: pip install 'sparch[export]'")
+        self.cut = HeadModel(model, found, arguments, request_only)
+        self.dense, self.request_only = arguments.dense, request_only
         if checkpoint is not None:
             load_weights(self.cut.model, *checkpoint)
         for name, tensor in modules.tensors_of(self.cut.model).items():
             if tensor.device.type != "cpu":
-                raise ExportError(
-                    f"the head's weights must be on the CPU, but {name} is on {tensor.device}"
-                )
+                raise ExportError(f"the head's {name} must be on the CPU, not on {tensor.device}")
         self.inputs: list[Input] = []
         self.names: dict[Input, str] = {}
         self.outputs_per_request: list[str] = []
         self.outputs = self.discover(unexpanded=True)
         ports = [each.of if isinstance(each, Lengths) else each for each in self.inputs]
         # Sequences are never repeated for the head, so it needs to know whose they are.
-        self.unexpanded = self.cut.explicit or any(
-            isinstance(p, Port) and p.sequence and p.request_only for p in ports
+        self.unexpanded = self.cut.takes_mapping or any(
+            isinstance(p, LookupInput) and p.sequence and p.request_only for p in ports
         )
         self.discover(self.unexpanded)
         self.bytes = b""
 
     def discover(self, unexpanded: bool) -> list[str]:
-        """Runs the head on made-up inputs, to list those that it asks for, and its outputs."""
+        """Runs the head on dummy inputs to record which it reads, and returns its output names."""
         self.unexpanded, self.inputs = unexpanded, [MAPPING] if unexpanded else []
 
         def feed(input_: Input) -> torch.Tensor:
             if input_ not in self.inputs:
                 self.inputs.append(input_)
-            return self.made_up(input_, TRACED)
+            return self.dummy_input(input_, TRACED)
 
         try:
             with torch.no_grad():
@@ -130,55 +123,48 @@ class HeadExport:
     def per_request(self, input_: Input) -> bool:
         if isinstance(input_, str):
             return self.unexpanded and input_ in self.request_only
-        return (
-            self.unexpanded and (input_.of if isinstance(input_, Lengths) else input_).request_only
-        )
+        port = input_.of if isinstance(input_, Lengths) else input_
+        return self.unexpanded and port.request_only
 
-    def made_up(self, input_: Input, counts: Sequence[int]) -> torch.Tensor:
-        owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-        rows = len(counts) if self.per_request(input_) else len(owners)
+    def dummy_input(self, input_: Input, counts: Sequence[int]) -> torch.Tensor:
+        request_of = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        rows = len(counts) if self.per_request(input_) else len(request_of)
         if isinstance(input_, Lengths):
             return torch.full((rows,), 2)
-        if isinstance(input_, Port):
+        if isinstance(input_, LookupInput):
             steps = [input_.padded_length] if input_.padded_length else []
-            return torch.zeros(
-                2 * rows if input_.sequence and not steps else rows, *steps, input_.dim
-            )
+            jagged = input_.sequence and not steps
+            return torch.zeros(2 * rows if jagged else rows, *steps, input_.dim)
         if input_ == MAPPING:
-            return owners
-        # The example's own rows, which are in whatever range the model needs.
-        picks = (
-            owners if input_ in self.request_only and not self.unexpanded else torch.arange(rows)
-        )
+            return request_of
+        # A dense feature takes the example's rows, which are in whatever range the model needs.
+        repeated = input_ in self.request_only and not self.unexpanded
+        picks = request_of if repeated else torch.arange(rows)
         example = self.dense[input_]
         return example.reshape(len(example), -1).float()[picks % len(example)]
 
     def check_against_model(self) -> None:
         with torch.no_grad():
             fed, expected = self.cut.run_original()
-            actual = self.cut.run(lambda input_: fed[input_].cpu(), unexpanded=self.cut.explicit)
+            actual = self.cut.run(
+                lambda input_: fed[input_].cpu(), unexpanded=self.cut.takes_mapping
+            )
         for name, values in expected.items():
             if values.shape != actual[name].shape or not torch.allclose(
                 actual[name], values, 0, tolerance_of(values), True
             ):
-                raise ExportError(
-                    f"cut at its embeddings, the model gives another {name!r} than it does whole"
-                )
+                raise ExportError(f"the head alone gives another {name!r} than the whole model")
 
-    def name_port(self, port: Port, config: Any) -> str:
-        """Its key, or if that means something else, the key of a new lookup."""
+    def name_port(self, port: LookupInput, config: Any) -> str:
+        """Returns the input's key. If that key means something else, it adds a new lookup."""
         uses = configs.uses_of(config)
         own = port.collection or "model"
-        use = next(
-            u
-            for u in uses
-            if u.key == port.key and u.collection in (own, f"{own} (request)", f"{own} (candidate)")
-        )
+        collections = (own, f"{own} (request)", f"{own} (candidate)")
+        use = next(u for u in uses if u.key == port.key and u.collection in collections)
         taken = [*(u.key for u in uses), *(group.name for group in config.groups), *self.outputs]
-        padded_length = use.lookup.max_length if use.lookup.padded else 0
         # A tensor of ids keeps its positions, so its padding ids must not be dropped.
         drops = port.padded_length > 0 and use.lookup.HasField("padding_id")
-        if taken.count(port.key) == 1 and padded_length == port.padded_length and not drops:
+        if taken.count(port.key) == 1 and use.padded_length == port.padded_length and not drops:
             return port.key
         name = f"{port.key}@head"
         while name in taken:
@@ -200,19 +186,14 @@ class HeadExport:
         uses = configs.uses_of(config)
         taken = {*(u.key for u in uses), *(group.name for group in config.groups)}
         features = {u.lookup.feature for u in uses}
-        if clashes := (taken & {*self.outputs}) | (
-            {*taken, *features, *self.outputs} & {*self.dense}
-        ):
-            raise ExportError(
-                f"{sorted(clashes)} would each name two things; rename inputs or outputs"
-            )
+        clashes = taken & {*self.outputs} | {*taken, *features, *self.outputs} & {*self.dense}
+        if clashes:
+            raise ExportError(f"the names {sorted(clashes)} are taken; rename inputs or outputs")
 
         model = self.trace()
         groups: dict[tuple[str, ...], str] = {}
         pooled = {
-            name
-            for port, name in self.names.items()
-            if isinstance(port, Port) and not port.sequence
+            name for p, name in self.names.items() if isinstance(p, LookupInput) and not p.sequence
         }
         graph.fuse_concatenations(
             model.graph, pooled, lambda keys: groups.setdefault(tuple(keys), f"head.{len(groups)}")
@@ -226,9 +207,7 @@ class HeadExport:
         for name, example in self.dense.items():
             values = torch.tensor(chosen.get(name, []), dtype=torch.float32).flatten().tolist()
             if len(values) not in (0, 1, dim := example[0].numel()):
-                raise ExportError(
-                    f"dense_default: {name!r} needs 1 or {dim} values, not {len(values)}"
-                )
+                raise ExportError(f"dense_default: {name!r} needs 1 or {dim} values, not {values}")
             config.dense_features.add(
                 name=name, dim=dim, request_only=name in self.request_only, default_value=values
             )
@@ -236,9 +215,9 @@ class HeadExport:
 
     def trace(self) -> Any:
         traced = Traced(self.cut, self.inputs, self.unexpanded).eval()
-        example = [self.made_up(input_, TRACED) for input_ in self.inputs]
+        example = [self.dummy_input(input_, TRACED) for input_ in self.inputs]
         shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in example],)
-        # It warns of every optional package that is not installed.
+        # The exporter warns of every optional package that is not installed.
         logger = logging.getLogger("torch.onnx")
         level = logger.level
         logger.setLevel(logging.ERROR)
@@ -260,22 +239,20 @@ class HeadExport:
             logger.setLevel(level)
         model = exported.model_proto
         old = [value.name for value in (*model.graph.input, *model.graph.output)]
-        graph.rename(
-            model.graph,
-            dict(zip(old, [*map(self.names.__getitem__, self.inputs), *self.outputs], strict=True)),
-        )
+        new = [*(self.names[input_] for input_ in self.inputs), *self.outputs]
+        graph.rename(model.graph, dict(zip(old, new, strict=True)))
         return model
 
     def run_alone(
-        self, counts: Sequence[int], request: int, answers: Mapping[str, golden.Answer]
+        self, counts: Sequence[int], request: int, answers: Mapping[str, golden.Expected]
     ) -> dict[str, torch.Tensor]:
-        """On one of a golden request's ranking requests, which must not affect each other."""
+        """Runs one ranking request by itself, since those of an RPC must not affect each other."""
         first = sum(counts[:request])
         own = {True: slice(request, request + 1), False: slice(first, first + counts[request])}
 
         def feed(input_: Input) -> torch.Tensor:
             if isinstance(input_, str):
-                whole = self.made_up(input_, counts)[own[self.per_request(input_)]]
+                whole = self.dummy_input(input_, counts)[own[self.per_request(input_)]]
                 return whole * 0 if input_ == MAPPING else whole
             port = input_.of if isinstance(input_, Lengths) else input_
             answer, bags = answers[self.names[port]], own[port.request_only]
@@ -293,14 +270,13 @@ class HeadExport:
         with torch.no_grad():
             return self.cut.run(feed, self.unexpanded)
 
-    def add_golden(self, entry: Any, answers: Mapping[str, golden.Answer]) -> None:
-        """`entry` is a GoldenRequest, and `answers` are its keys'."""
+    def add_golden(self, entry: Any, answers: Mapping[str, golden.Expected]) -> None:
+        """Adds the head's inputs and outputs to a GoldenRequest whose keys have these `answers`."""
         counts = list(entry.candidates)
         for name, example in self.dense.items():
             rows = torch.arange(len(counts) if name in self.request_only else sum(counts))
-            entry.dense_features.add(
-                name=name, values=example[rows % len(example)].flatten().tolist()
-            )
+            values = example[rows % len(example)].flatten()
+            entry.dense_features.add(name=name, values=values.tolist())
         needed = [r for r, count in enumerate(counts) if count or self.outputs_per_request]
         parts = [self.run_alone(counts, request, answers) for request in needed]
         for name in self.outputs:

@@ -1,4 +1,4 @@
-"""FBGEMM's jagged and regrouping operators, in PyTorch's own, which ONNX has."""
+"""Rewrites FBGEMM's jagged and regrouping operators with PyTorch operators that ONNX has."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,9 +16,8 @@ def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
 def pad(values: torch.Tensor, offsets: torch.Tensor, length: Any, fill: float = 0) -> torch.Tensor:
     positions = offsets[:-1, None] + torch.arange(length)
     rows = torch.cat([values.new_full((1, *values.shape[1:]), fill), values])
-    return torch.nn.functional.embedding(
-        torch.where(positions < offsets[1:, None], positions + 1, 0), rows
-    )
+    picks = torch.where(positions < offsets[1:, None], positions + 1, 0)
+    return torch.nn.functional.embedding(picks, rows)
 
 
 def jagged_to_padded_dense(
@@ -53,9 +52,8 @@ def attention(
         attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
     if attn_mask is None:
         return logits.softmax(-1) @ value
-    masked = (
-        logits + attn_mask if attn_mask.is_floating_point() else logits.where(attn_mask, -torch.inf)
-    )
+    additive = attn_mask.is_floating_point()
+    masked = logits + attn_mask if additive else logits.where(attn_mask, -torch.inf)
     return masked.softmax(-1).masked_fill(masked.amax(-1, keepdim=True) == -torch.inf, 0) @ value
 
 
@@ -81,45 +79,42 @@ def regroup(tensors: Sequence[Any], groups: Sequence[Sequence[str]]) -> list[tor
 
 @contextlib.contextmanager
 def portable_operators(torchrec: Any) -> Iterator[None]:
-    """`torchrec` is the package, or None if the model does without it."""
+    """`torchrec` is the package, or None if the model does not use it."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(Portable())
-        # Its fused kernels have no ONNX form.
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
+        # The fused kernels of multi-head attention have no ONNX form.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         if torchrec is not None:
-            stack.enter_context(
-                mock.patch.object(torchrec.KeyedTensor, "regroup", staticmethod(regroup))
-            )
+            patch = mock.patch.object(torchrec.KeyedTensor, "regroup", staticmethod(regroup))
+            stack.enter_context(patch)
         yield
 
 
 def keyed_tensor(torchrec: Any, parts: Mapping[str, torch.Tensor]) -> Any:
-    """It hands out `parts` themselves, so that the graph does not join them only to split them."""
+    """Makes a KeyedTensor that returns `parts` as they are, which saves a concat and a split."""
     widths = [part.shape[1] for part in parts.values()]
     methods = {"to_dict": lambda _: dict(parts), "__getitem__": lambda _, key: parts[key]}
-    return type("Pooled", (torchrec.KeyedTensor,), methods)(
-        list(parts), widths, torch.cat([*parts.values()], 1)
-    )
+    subclass = type("Pooled", (torchrec.KeyedTensor,), methods)
+    return subclass(list(parts), widths, torch.cat([*parts.values()], 1))
 
 
 def jagged_tensor(
-    torchrec: Any, values: torch.Tensor, lengths: torch.Tensor, owners: torch.Tensor | None
+    torchrec: Any, values: torch.Tensor, lengths: torch.Tensor, request_of: torch.Tensor | None
 ) -> Any:
-    """With `owners`, row i is bag owners[i]. Only what the model asks for is worked out."""
+    """Makes a lazily computed JaggedTensor. If given, `request_of` has the bag of each row."""
     offsets = offsets_of(lengths)
 
     def of_rows(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if owners is None else tensor.index_select(0, owners)
+        return tensor if request_of is None else tensor.index_select(0, request_of)
 
     def padded(_: Any, desired_length: Any = None, padding_value: float = 0) -> torch.Tensor:
         length = of_rows(lengths).max().item() if desired_length is None else desired_length
         return of_rows(pad(values, offsets, length, padding_value))
 
     def flat(this: Any) -> torch.Tensor:
-        if owners is None:
+        if request_of is None:
             return values
         longest: Any = lengths.max().item()
         positions = of_rows(offsets[:-1, None] + torch.arange(longest))
@@ -127,6 +122,5 @@ def jagged_tensor(
 
     own = of_rows(lengths)
     methods = {"values": flat, "to_padded_dense": padded}
-    return type("Sequences", (torchrec.JaggedTensor,), methods)(
-        values, lengths=own, offsets=offsets_of(own)
-    )
+    subclass = type("Sequences", (torchrec.JaggedTensor,), methods)
+    return subclass(values, lengths=own, offsets=offsets_of(own))
