@@ -4,12 +4,14 @@ sparch_library(sparch_server_core
     log.cc
     metrics.cc
     models/follower.cc
-    models/holdings.cc
     models/loader.cc
     models/manager.cc
+    models/reconciler.cc
     models/registry.cc
     models/repository.cc
-    models/version_keeper.cc
+    models/served_model.cc
+    models/table_cache.cc
+    models/version_policy.cc
     scheduler.cc
   PUBLIC sparse_arch sparch_admin_proto
   PRIVATE absl::time nlohmann_json::nlohmann_json prometheus-cpp::core prometheus-cpp::pull spdlog::spdlog)

@@ -15,6 +15,7 @@ sparch_library(sparse_arch
     head/head.cc
     learn/backward.cc
     learn/learner.cc
+    loader/load_model.cc
     memory/arena.cc
     memory/buffer_pool.cc
     memory/pages.cc

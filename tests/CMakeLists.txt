@@ -72,6 +72,7 @@ sparch_test(sparse_arch_test THREADS
   SOURCES
     sparse_arch/golden_test.cc
     sparse_arch/learner_test.cc
+    sparse_arch/load_model_test.cc
     sparse_arch/memory_test.cc
     sparse_arch/model_folder_test.cc
     sparse_arch/placement_test.cc
@@ -83,7 +84,7 @@ sparch_test(tools_test
   SOURCES tools/json_test.cc tools/load_run_test.cc tools/workload_test.cc
   LIBRARIES sparch_commands)
 sparch_test(server_core_test THREADS
-  SOURCES server/manager_test.cc server/scheduler_test.cc
+  SOURCES server/manager_test.cc server/scheduler_test.cc server/version_policy_test.cc
   LIBRARIES sparch_server_core sparch_test_support)
 sparch_test(server_test
   SOURCES client/retry_test.cc server/codec_test.cc server/server_test.cc

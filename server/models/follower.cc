@@ -9,43 +9,29 @@
 namespace sparch::server {
 namespace {
 
-constexpr std::string_view kOwnError = "error";
+constexpr std::string_view kLocalError = "error";
 
-// As in admin.proto.
-std::string_view KindOf(const absl::Status& status) {
+// Returns the value of UpdateStatus.blocked for an error from UpdateLog::CatchUp.
+std::string_view BlockedKind(const absl::Status& status) {
   if (absl::IsNotFound(status)) return "gap";
   if (absl::IsFailedPrecondition(status)) return "wrong_base";
   if (absl::IsOutOfRange(status)) return "too_large";
   if (absl::IsInvalidArgument(status)) return "invalid";
   if (absl::IsDataLoss(status)) return "damaged";
-  return absl::IsAborted(status) ? "rewritten" : kOwnError;
+  return absl::IsAborted(status) ? "rewritten" : kLocalError;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Follower>> Follower::Create(std::string label, ModelFolder folder,
-                                                           Engine& engine) {
-  std::map<size_t, std::string> checksums;
-  for (size_t t = 0; t < folder.tables.size(); ++t) {
-    folder.tables[t].set_reading({});
-    for (const Shard& shard : engine.shards(t)) {
-      if (shard.store == nullptr) checksums[t] = shard.resident.checksum;
-    }
-  }
-  const absl::StatusOr<std::string> base = BaseFingerprint(folder, checksums);
-  if (!base.ok()) return base.status();
-  return std::unique_ptr<Follower>(
-      new Follower(std::move(label), std::move(folder), *base, engine));
-}
-
-Follower::Follower(std::string label, ModelFolder folder, const std::string& base, Engine& engine)
+Follower::Follower(std::string label, LoadedModel& model)
     : label_(std::move(label)),
-      folder_(std::move(folder)),
-      base_(base),
-      engine_(engine),
-      log_(folder_, base) {
+      folder_(std::move(model.folder)),
+      base_(model.log->base()),
+      engine_(*model.engine),
+      log_(*model.log) {
   std::error_code error;
-  const auto written = std::filesystem::last_write_time(Cat(folder_.path, "/", kConfigFile), error);
+  const auto written =
+      std::filesystem::last_write_time(Cat(folder_->path, "/", kConfigFile), error);
   published_ = error ? Clock::now() : std::chrono::file_clock::to_sys(written);
 }
 
@@ -55,11 +41,11 @@ absl::Status Follower::Poll(const std::stop_token& stop, Context::Clock::time_po
     return engine_.Apply(update, sequence);
   };
   absl::Status outcome;
-  // One at a time, so that the status moves during a long replay.
+  // Updates are applied one at a time, so that the status advances during a long replay.
   for (int64_t before = -1; log_.sequence() > before && outcome.ok();) {
     if (stop.stop_requested()) return absl::CancelledError("the server is stopping");
     if (before >= 0 && Context::Clock::now() > until)
-      return absl::DeadlineExceededError("there may be more");
+      return absl::DeadlineExceededError("more updates may be waiting");
     before = log_.sequence();
     outcome = log_.CatchUp(apply, before + 1);
     const MutexLock lock(status_mutex_);
@@ -71,7 +57,7 @@ absl::Status Follower::Poll(const std::stop_token& stop, Context::Clock::time_po
     if (sequence_ > 0)
       published_ = Clock::time_point(std::chrono::milliseconds(log_.stamp().published_ms));
   }
-  return KindOf(outcome) == kOwnError ? outcome : absl::OkStatus();
+  return BlockedKind(outcome) == kLocalError ? outcome : absl::OkStatus();
 }
 
 v1::UpdateStatus Follower::status() const {
@@ -81,7 +67,7 @@ v1::UpdateStatus Follower::status() const {
   status.set_age_seconds(
       std::max(std::chrono::duration<double>(Clock::now() - published_).count(), 0.0));
   if (blocked_.ok()) return status;
-  status.set_blocked(std::string(KindOf(blocked_)));
+  status.set_blocked(std::string(BlockedKind(blocked_)));
   status.set_reason(Escape(std::string(blocked_.message())));
   return status;
 }
@@ -91,7 +77,7 @@ absl::StatusOr<Learner::Step> Follower::Learn(const Request& request,
                                               const Learner::Rates& rates, const Context& context) {
   const MutexLock lock(learner_mutex_);
   if (learner_ == nullptr) {
-    auto opened = Learner::Open(folder_, base_, context.limits.value_or(Limits()));
+    auto opened = Learner::Open(*folder_, base_, context.limits.value_or(Limits()));
     if (!opened.ok()) return opened.status();
     learner_ = *std::move(opened);
   }

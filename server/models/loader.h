@@ -1,78 +1,65 @@
 #pragma once
 
-#include <condition_variable>
-#include <functional>
-#include <map>
-#include <memory>
+#include <atomic>
 #include <stop_token>
-#include <string>
-#include <vector>
 
-#include "absl/status/statusor.h"
-#include "base/mutex.h"
-#include "server/models/served_model.h"
+#include "server/models/table_cache.h"
+#include "sparse_arch/files/model_folder.h"
 
 namespace sparch::server {
 
-// Loads and frees versions, within a memory budget. Tables with the same rows are loaded once. One
-// thread uses it, and that thread does all the freeing; handles may be dropped on any.
+struct LoadRequest {
+  std::string name;
+  int64_t version = 0;
+  std::string folder;
+  EngineOptions engine;
+  size_t memory_budget = SIZE_MAX;
+  int threads = 0;  // The most threads to read with. 0 means all of the executor's.
+  // The update that this version has already served, if it is being loaded again.
+  int64_t served_sequence = 0;
+  std::stop_token stop;
+};
+
+// Loads one version in steps, sharing the tables that other versions have loaded. It never evicts.
+// Call Plan first, and Load once CheckRoom succeeds. Between them the caller may make room.
 class Loader {
  public:
-  struct Options {
-    EngineOptions engine;  // with an executor
-    size_t memory_budget = SIZE_MAX;
-  };
+  Loader(LoadRequest request, const ModelOwner& owner)
+      : request_(std::move(request)), owner_(owner) {}
 
-  struct Order {
-    std::string name;
-    int64_t version = 0;
-    std::string folder;
-    int threads = 0;  // to read with; 0 means all of the executor's
-    // All versions that the caller has a handle to. Any others are on their way out.
-    std::vector<const ServedModel*> held;
-    // Those of them that may go to make room, the least needed first. None does before the new
-    // one's checksums are known to be right. `evict` is to drop the caller's handles to one of
-    // them.
-    std::vector<const ServedModel*> evictable;
-    std::function<void(const ServedModel&)> evict;
-    // The same version as it is loaded now, or null.
-    const ServedModel* replaces = nullptr;
-  };
-
-  // `outputs` is warmed along with each version.
-  Loader(Options options, Metrics& metrics, OutputAllocator& outputs)
-      : options_(std::move(options)), metrics_(metrics), outputs_(outputs) {}
-  // Waits until every handle is gone.
-  ~Loader();
-
-  // A version that is checked and warm. RESOURCE_EXHAUSTED if it does not fit, in which case
-  // nothing was allocated for it; CANCELLED soon after `stop`.
-  absl::StatusOr<ModelHandle> Load(const Order& order, const std::stop_token& stop);
-
-  // Frees the versions whose last handle has gone.
-  void FreeDropped();
-
-  // Of the budget.
-  size_t used_bytes() const;
-  // The memory that the tables of all versions of a model take together, by device.
-  std::map<std::string, size_t> TableBytes(const std::string& name) const;
+  // Parses the folder, loads the head, and places the tables as if only `staying` were in memory.
+  // Returns RESOURCE_EXHAUSTED if the version would not fit even then.
+  absl::Status Plan(std::span<const ServedModel* const> staying);
+  // Returns RESOURCE_EXHAUSTED, with the room that is needed, if the plan does not fit right now.
+  absl::Status CheckRoom() const;
+  // Reads every table and checks its checksum, without keeping any rows.
+  absl::Status VerifyTables();
+  // Returns a version that is verified, up to date and warm. It also warms `outputs`.
+  absl::StatusOr<ServedModel> Load(Metrics& metrics, OutputAllocator& outputs);
 
  private:
-  class Attempt;
+  const TableInfo& Info(size_t table) const { return folder_.schema.tables[table]; }
+  absl::Status PlanTables(const TableCache& staying, const TableCache& all);
+  absl::Status VerifyTable(size_t table);
+  absl::Status OnBlock(size_t bytes);
+  size_t OwnBytes() const;
+  std::string DescribeNeed(size_t bytes, const TableCache& others) const;
+  void LogLoaded(const ServedModel& model) const;
 
-  std::vector<const ServedModel*> All() const;
-  // Waits until some version's last handle has gone, or a moment has passed.
-  void WaitForDrop();
-  ModelHandle Adopt(std::unique_ptr<ServedModel> model);
-
-  const Options options_;
-  Metrics& metrics_;
-  OutputAllocator& outputs_;
-  std::vector<std::unique_ptr<ServedModel>> models_;
-
-  Mutex mutex_;
-  std::condition_variable dropped_one_;
-  std::vector<const ServedModel*> dropped_ ABSL_GUARDED_BY(mutex_);
+  const LoadRequest request_;
+  const ModelOwner& owner_;
+  const std::string label_ = VersionLabel(request_.name, request_.version);
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  ModelFolder folder_;
+  MemoryPlan plan_;
+  // By table and shard. These copies keep the rows in memory even if their version is evicted.
+  std::map<std::pair<size_t, size_t>, Table> shared_;
+  // Until a table is verified, its checksum is the one that the config states.
+  std::vector<std::string> checksums_;
+  std::vector<bool> verified_;
+  size_t file_bytes_ = 0;
+  std::atomic<size_t> read_bytes_ = 0;
+  std::atomic<int64_t> logged_interval_ = 0;
 };
 
 }  // namespace sparch::server

@@ -4,127 +4,39 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <set>
-#include <thread>
-
 #include "base/status.h"
 #include "server/models/follower.h"
-#include "server/models/version_keeper.h"
-#include "sparse_arch/files/model_folder.h"
+#include "server/models/reconciler.h"
+#include "server/models/repository.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
 namespace {
 
-// A request that wakes takes the core from this thread, and from those that it starts. It still
-// gets a tenth of a busy core, so that a rollback works under overload. Best effort.
-void YieldToRequests() {
+// Lets requests preempt this thread and those that it starts, if the system allows. The thread
+// still gets a tenth of a busy core, so that a rollback works under overload.
+void LowerThreadPriority() {
   const sched_param none{};
   sched_setscheduler(0, SCHED_BATCH, &none);
   const auto thread = static_cast<id_t>(gettid());
   setpriority(PRIO_PROCESS, thread, getpriority(PRIO_PROCESS, thread) + 10);
 }
 
-// On a thread of its own, so that a long load delays no update; and at the usual priority, because
-// requests wait while one is applied.
+// This has its own thread so that a long load delays no update. That thread keeps the normal
+// priority, because requests wait while an update is applied.
 void FollowUpdates(const Registry& registry, const std::stop_token& stop) {
-  constexpr std::chrono::milliseconds kTurn(100);
+  constexpr std::chrono::milliseconds kTimeSlice(100);
   while (!stop.stop_requested()) {
     bool behind = false;
     for (const ModelHandle& model : registry.List()) {
-      // The status has any other error, and the next turn tries again.
-      if (model->follower != nullptr)
-        behind |=
-            absl::IsDeadlineExceeded(model->follower->Poll(stop, Context::Clock::now() + kTurn));
+      if (model->follower == nullptr) continue;
+      // Any other error shows in the version's status, and the next poll tries again.
+      behind |=
+          absl::IsDeadlineExceeded(model->follower->Poll(stop, Context::Clock::now() + kTimeSlice));
     }
-    if (!behind) std::this_thread::sleep_for(kTurn);
+    if (!behind) std::this_thread::sleep_for(kTimeSlice);
   }
 }
-
-class ManagerThread final : public Manager {
- public:
-  ManagerThread(Options options, Registry& registry, Metrics& metrics, OutputAllocator& outputs)
-      : options_(std::move(options)),
-        keeper_(options_, registry, metrics, outputs),
-        follow_thread_([&registry](const std::stop_token& stop) { FollowUpdates(registry, stop); }),
-        thread_([this](const std::stop_token& stop) { Run(stop); }) {}
-
-  std::shared_future<absl::Status> started() const override { return started_; }
-
-  std::future<absl::Status> Load(const std::string& name, int64_t version) override {
-    return Enqueue({true, name, version});
-  }
-  std::future<absl::Status> Unload(const std::string& name, int64_t version) override {
-    return Enqueue({false, name, version});
-  }
-
- private:
-  struct Command {
-    bool load;
-    std::string name;
-    int64_t version;
-    std::promise<absl::Status> outcome;
-  };
-
-  static constexpr size_t kMaxCommands = 64;
-
-  std::future<absl::Status> Enqueue(Command command) {
-    std::future<absl::Status> outcome = command.outcome.get_future();
-    const MutexLock lock(mutex_);
-    if (commands_.size() == kMaxCommands) {
-      command.outcome.set_value(absl::ResourceExhaustedError("too many commands are waiting"));
-    } else {
-      commands_.push_back(std::move(command));
-      wake_.notify_one();
-    }
-    return outcome;
-  }
-
-  void Run(const std::stop_token& stop) {
-    const std::stop_callback waker(stop, [this] {
-      const MutexLock lock(mutex_);
-      wake_.notify_one();
-    });
-    bool settling = keeper_.Reconcile(/*at_once=*/true, stop);
-    const absl::Status outcome = keeper_.FoldersOutcome();
-    start_.set_value(outcome);
-    if (!outcome.ok()) return;
-    YieldToRequests();
-    while (!stop.stop_requested()) {
-      std::vector<Command> commands;
-      {
-        MutexLock lock(mutex_);
-        if (commands_.empty() && !stop.stop_requested()) {
-          lock.WaitFor(wake_, settling ? std::min(options_.settle_time, options_.poll_interval)
-                                       : options_.poll_interval);
-        }
-        commands.swap(commands_);
-      }
-      for (Command& command : commands) command.outcome.set_value(Obey(command, stop));
-      settling = keeper_.Reconcile(/*at_once=*/false, stop);
-    }
-  }
-
-  absl::Status Obey(const Command& command, const std::stop_token& stop) {
-    absl::Status status = command.load ? keeper_.Request(command.name, command.version)
-                                       : keeper_.Withhold(command.name, command.version);
-    if (!status.ok()) return status;
-    keeper_.Reconcile(/*at_once=*/true, stop);
-    return command.load ? keeper_.Outcome(command.name, command.version)
-                        : keeper_.FallbackOutcome(command.name);
-  }
-
-  const Options options_;
-  VersionKeeper keeper_;
-  std::promise<absl::Status> start_;
-  const std::shared_future<absl::Status> started_ = start_.get_future();
-  Mutex mutex_;
-  std::condition_variable wake_;
-  std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
-  // Last, so that they end first.
-  std::jthread follow_thread_;
-  std::jthread thread_;
-};
 
 }  // namespace
 
@@ -142,7 +54,57 @@ absl::StatusOr<std::unique_ptr<Manager>> Manager::Start(Options options, Registr
     if (auto status = ListRepository(options.repository).status(); !status.ok())
       return At(status, "--model-repository");
   }
-  return std::make_unique<ManagerThread>(std::move(options), registry, metrics, outputs);
+  return std::unique_ptr<Manager>(new Manager(std::move(options), registry, metrics, outputs));
+}
+
+Manager::Manager(Options options, Registry& registry, Metrics& metrics, OutputAllocator& outputs)
+    : options_(std::move(options)),
+      reconciler_(new Reconciler(options_, registry, metrics, outputs, stop_.get_token())),
+      update_thread_(FollowUpdates, std::cref(registry), stop_.get_token()),
+      load_thread_([this] { Run(); }) {}
+
+Manager::~Manager() {
+  const MutexLock lock(mutex_);
+  stop_.request_stop();
+  wake_.notify_one();
+}
+
+std::future<absl::Status> Manager::Load(const std::string& name, int64_t version) {
+  return Enqueue(Command([=, this] { return reconciler_->Load(name, version); }));
+}
+
+std::future<absl::Status> Manager::Unload(const std::string& name, int64_t version) {
+  return Enqueue(Command([=, this] { return reconciler_->Unload(name, version); }));
+}
+
+std::future<absl::Status> Manager::Enqueue(Command command) {
+  constexpr size_t kMaxCommands = 64;
+  const MutexLock lock(mutex_);
+  if (commands_.size() == kMaxCommands) {
+    std::promise<absl::Status> refusal;
+    refusal.set_value(absl::ResourceExhaustedError("too many commands are waiting"));
+    return refusal.get_future();
+  }
+  wake_.notify_one();
+  return commands_.emplace_back(std::move(command)).get_future();
+}
+
+void Manager::Run() {
+  start_.set_value(reconciler_->Start());
+  if (!started_.get().ok()) return;
+  LowerThreadPriority();
+  const auto short_interval = std::min(options_.settle_time, options_.poll_interval);
+  for (bool soon = true; !stop_.stop_requested();
+       soon = reconciler_->Reconcile(/*immediately=*/false)) {
+    std::vector<Command> commands;
+    {
+      MutexLock lock(mutex_);
+      if (commands_.empty() && !stop_.stop_requested())
+        lock.WaitFor(wake_, soon ? short_interval : options_.poll_interval);
+      commands.swap(commands_);
+    }
+    for (Command& command : commands) command();
+  }
 }
 
 }  // namespace sparch::server

@@ -1,52 +1,71 @@
 #pragma once
 
-#include <chrono>
-#include <functional>
 #include <future>
-#include <memory>
-#include <string>
-#include <vector>
+#include <thread>
 
-#include "server/models/loader.h"
 #include "server/models/registry.h"
 
 namespace sparch::server {
 
-// Decides which versions are loaded, on a thread of its own, and keeps the registry up to date. The
-// rules are in docs/versions.md. Thread-safe.
+class Reconciler;
+
+// Loads and unloads versions on a thread of its own, as docs/versions.md describes, and applies
+// their updates on another. It is thread-safe.
 class Manager {
  public:
   struct Options {
-    // Each is version 1 of the model that has its name, and is not watched.
+    // Each folder is version 1 of the model with the folder's name, and is not watched.
     std::vector<std::string> folders;
-    // Watched, unless empty.
-    std::string repository;
+    std::string repository;  // If set, it is watched.
     size_t keep_versions = 2;
     std::chrono::milliseconds poll_interval = std::chrono::seconds(1);
-    // How long a version's files must stay as they are before it is read.
+    // A version is read only after its files have not changed for this long.
     std::chrono::milliseconds settle_time = std::chrono::milliseconds(200);
-    // To read with while requests are being served.
+    // The number of threads that read tables once the server is ready.
     int background_threads = 1;
-    Loader::Options loader;
-    // Called on the manager's thread when a model starts or stops being served, and with "" when
-    // the server turns ready or not.
+    struct {
+      EngineOptions engine;  // It must have an executor.
+      size_t memory_budget = SIZE_MAX;
+    } loader;
+    // Called on the manager's thread when a model starts or stops being served. An empty name
+    // stands for the server's readiness.
     std::function<void(const std::string& name, bool serving)> on_serving;
+    // The clock for settling and retries.
+    std::function<std::chrono::steady_clock::time_point()> now = std::chrono::steady_clock::now;
   };
 
   // Checks the options, and starts loading.
   static absl::StatusOr<std::unique_ptr<Manager>> Start(Options options, Registry& registry,
                                                         Metrics& metrics, OutputAllocator& outputs);
+  // Unloads everything, and waits until every handle has been released.
+  ~Manager();
 
-  // Unloads everything, and waits until every handle is gone.
-  virtual ~Manager() = default;
+  // Becomes ready once every model that was there at the start has been tried. An error means that
+  // one of Options::folders does not load.
+  std::shared_future<absl::Status> started() const { return started_; }
 
-  // Comes once all that was there at the start has been tried. An error means that one of `folders`
-  // does not load.
-  virtual std::shared_future<absl::Status> started() const = 0;
+  // These queue the admin calls of the same names. See admin.proto.
+  std::future<absl::Status> Load(const std::string& name, int64_t version);
+  std::future<absl::Status> Unload(const std::string& name, int64_t version);
 
-  // As in admin.proto.
-  virtual std::future<absl::Status> Load(const std::string& name, int64_t version) = 0;
-  virtual std::future<absl::Status> Unload(const std::string& name, int64_t version) = 0;
+ private:
+  using Command = std::packaged_task<absl::Status()>;
+
+  Manager(Options options, Registry& registry, Metrics& metrics, OutputAllocator& outputs);
+  std::future<absl::Status> Enqueue(Command command);
+  void Run();
+
+  const Options options_;
+  std::stop_source stop_;
+  const std::unique_ptr<Reconciler> reconciler_;
+  std::promise<absl::Status> start_;
+  const std::shared_future<absl::Status> started_ = start_.get_future();
+  Mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
+  // The threads are declared last, so that they are joined before the other members are destroyed.
+  std::jthread update_thread_;
+  std::jthread load_thread_;
 };
 
 }  // namespace sparch::server

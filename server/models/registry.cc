@@ -8,7 +8,7 @@
 namespace sparch::server {
 namespace {
 
-// A list in a message ends here.
+// A list in an error message stops growing at this length.
 constexpr size_t kMaxListBytes = 200;
 
 void AddToList(std::string& list, const std::string& item) {
@@ -49,10 +49,10 @@ absl::StatusOr<ModelHandle> Registry::Find(std::string_view name, int64_t versio
       if (entry.model != nullptr && (version == 0 || version == number)) return entry.model;
     }
   }
-  return Explain(name, version);
+  return ExplainMissing(name, version);
 }
 
-absl::Status Registry::Explain(std::string_view name, int64_t version) const {
+absl::Status Registry::ExplainMissing(std::string_view name, int64_t version) const {
   const auto found = models_.find(name);
   std::string others;
   if (found == models_.end()) {
@@ -88,14 +88,14 @@ std::vector<ModelHandle> Registry::List() const {
 v1::ServerStatus Registry::GetStatus() const {
   v1::ServerStatus status;
   status.set_ready(ready_);
-  // A copy, so that requests do not wait while thousands of tables are described.
+  // The entries are copied, so that requests do not wait while thousands of tables are described.
   decltype(models_) models;
   {
     const MutexLock lock(mutex_);
-    status.set_memory_bytes(memory_bytes_);
-    status.set_memory_budget_bytes(memory_budget_);
     models = models_;
   }
+  status.set_memory_bytes(memory_used_);
+  status.set_memory_budget_bytes(memory_budget_);
   for (const auto& [name, versions] : models) {
     bool newest = true;
     for (const auto& [number, entry] : versions) {
@@ -116,21 +116,10 @@ absl::Status Registry::StillStarting() {
   return absl::UnavailableError("the server is still loading its models");
 }
 
-void Registry::Set(const std::string& name, int64_t version, Entry entry) {
+void Registry::SetVersions(const std::string& name, Versions versions) {
   const MutexLock lock(mutex_);
-  std::swap(models_[name][version], entry);
-}
-
-void Registry::Erase(const std::string& name, int64_t version) {
-  const MutexLock lock(mutex_);
-  models_[name].erase(version);
+  models_[name].swap(versions);
   if (models_[name].empty()) models_.erase(name);
-}
-
-void Registry::SetMemory(size_t bytes, size_t budget) {
-  const MutexLock lock(mutex_);
-  memory_bytes_ = bytes;
-  memory_budget_ = budget;
 }
 
 }  // namespace sparch::server

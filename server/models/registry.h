@@ -1,61 +1,55 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
-#include <functional>
 #include <map>
-#include <string>
 #include <string_view>
-#include <vector>
 
-#include "absl/status/statusor.h"
-#include "base/mutex.h"
 #include "server/models/served_model.h"
 #include "sparch/v1/admin.pb.h"
 
 namespace sparch::server {
 
-// What is being served, and the state of the versions that are not. The Manager writes it, and
-// requests read it. Thread-safe.
+// Holds the versions that are being served, and the state of those that are not. The Manager writes
+// it, and requests read it. It is thread-safe.
 class Registry {
  public:
   struct Entry {
     v1::VersionStatus::State state = v1::VersionStatus::WAITING;
     std::string reason;
-    ModelHandle model;  // if READY
+    ModelHandle model;  // Set if the state is READY.
   };
+  using Versions = std::map<int64_t, Entry, std::greater<>>;
 
-  // Version 0 is the newest that is loaded. UNAVAILABLE if it may soon be there; otherwise
-  // NOT_FOUND says why not, or what there is instead.
+  // Version 0 means the newest that is loaded. Returns UNAVAILABLE if the version may soon be
+  // loaded. Otherwise a NOT_FOUND error says why it is not, or which versions are.
   absl::StatusOr<ModelHandle> Find(std::string_view name, int64_t version) const;
-  // The loaded versions, by name, newest first.
+  // Returns the loaded versions, ordered by model name and then newest first.
   std::vector<ModelHandle> List() const;
   v1::ServerStatus GetStatus() const;
 
-  // All that was there at the start has been tried.
+  // Returns true once every model that was there at the start has been tried.
   bool started() const { return started_; }
   static absl::Status StillStarting();
-  // Whether the server should get traffic, and whether it should be left running.
+  // A server that is ready should get traffic. One that is not live should be restarted.
   bool ready() const { return ready_; }
   bool live() const { return live_; }
 
-  void Set(const std::string& name, int64_t version, Entry entry);
-  void Erase(const std::string& name, int64_t version);
-  void SetMemory(size_t bytes, size_t budget);
+  // Replaces all versions of a model at once. With no versions, the model is removed.
+  void SetVersions(const std::string& name, Versions versions);
+  void SetMemoryUsed(size_t bytes) { memory_used_ = bytes; }
+  void SetMemoryBudget(size_t bytes) { memory_budget_ = bytes; }
   void SetStarted() { started_ = true; }
   void SetReady(bool ready) { ready_ = ready; }
   void SetLive(bool live) { live_ = live; }
 
  private:
-  using Versions = std::map<int64_t, Entry, std::greater<>>;
-
-  absl::Status Explain(std::string_view name, int64_t version) const
+  absl::Status ExplainMissing(std::string_view name, int64_t version) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable Mutex mutex_;
   std::map<std::string, Versions, std::less<>> models_ ABSL_GUARDED_BY(mutex_);
-  size_t memory_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t memory_budget_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<size_t> memory_used_ = 0;
+  std::atomic<size_t> memory_budget_ = 0;
   std::atomic<bool> started_ = false;
   std::atomic<bool> ready_ = false;
   std::atomic<bool> live_ = true;

@@ -5,7 +5,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/plan/plan.h"
@@ -24,7 +23,7 @@ absl::StatusOr<std::vector<fs::path>> Subfolders(const fs::path& folder) {
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
     if (IsHidden(*it)) continue;
-    // Only what is surely no folder is left out: an error must not look like a removal.
+    // An entry is skipped only if it is surely not a folder. An error must not look like a removal.
     std::error_code problem;
     const fs::file_type type = fs::status(it->path() / ".", problem).type();
     if (type != fs::file_type::not_found) found.push_back(*it);
@@ -55,7 +54,7 @@ void AddVersion(const fs::path& folder, const std::string& name, Listing& listin
     problem = Cat("another folder is also version ", version);
   }
   if (!problem.empty())
-    listing.problems.push_back(Cat(Quote(folder.native()), " is ignored: ", problem));
+    listing.problems.insert(Cat(Quote(folder.native()), " is ignored: ", problem));
 }
 
 }  // namespace
@@ -72,14 +71,14 @@ absl::StatusOr<Listing> ListRepository(const std::string& root) {
     const auto versions = Subfolders(model);
     if (absl::IsNotFound(versions.status())) continue;
     if (!versions.ok()) {
-      listing.problems.emplace_back(versions.status().message());
+      listing.problems.emplace(versions.status().message());
       listing.unreadable.insert(model.filename());
       continue;
     }
     if (IsModelFolder(model)) {
-      listing.problems.push_back(Cat(Quote(model.native()),
-                                     " has a model's files: they belong in a "
-                                     "folder named for their version, such as 1"));
+      listing.problems.insert(Cat(Quote(model.native()),
+                                  " has a model's files: they belong in a "
+                                  "folder named for their version, such as 1"));
     }
     for (const fs::path& folder : *versions) AddVersion(folder, model.filename(), listing);
   }

@@ -1,23 +1,22 @@
-// Finding model versions on disk.
+// Finds the versions in a model repository.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace sparch::server {
 
 struct Listing {
-  // Model folders, by name and version.
+  // The path of each version's folder, by model name and version.
   std::map<std::string, std::map<int64_t, std::string>> models;
-  // Models whose versions could not be listed, so that nothing is known of them.
+  // The models whose folders could not be listed. Nothing is known about their versions.
   std::set<std::string> unreadable;
-  // What looks like a model, but cannot be served as one, and why.
-  std::vector<std::string> problems;
+  // One message for each folder that looks like a model but cannot be served.
+  std::set<std::string> problems;
 };
 
 // Lists `root`/<name>/<version>/. Names that start with a dot are left out, so that a version can

@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "server/models/version_keeper.h"
+#include "server/models/reconciler.h"
 #include "sparch/devices.h"
 #include "sparch/memory.h"
 #include "sparse_arch/executors/executor.h"
@@ -23,6 +23,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using absl::StatusCode;
+using std::chrono::minutes;
+using std::chrono::seconds;
 
 constexpr size_t kTableBytes = size_t{1000} * 4 * sizeof(float);
 
@@ -32,6 +34,7 @@ class Versions : public testing::Test {
     options_.repository = root_.path();
     options_.poll_interval = options_.settle_time = std::chrono::milliseconds(1);
     options_.loader.engine.executor = MakeCpuExecutor(2);
+    options_.now = [this] { return now_; };
   }
 
   std::string Folder(int64_t version, const std::string& name = "m") const {
@@ -39,7 +42,8 @@ class Versions : public testing::Test {
   }
   std::string Tables(int64_t version) const { return Folder(version) + "/tables.safetensors"; }
 
-  // Two tables: one holds the version's number, and the other `second`, by default that and a half.
+  // Publishes a model with two tables. One is filled with the version's number. The other is filled
+  // with `second`, which by default is that number plus a half.
   void Publish(int64_t version, std::optional<float> second = {},
                const std::string& name = "m") const {
     const auto table = [](float value) {
@@ -74,22 +78,23 @@ class Versions : public testing::Test {
         });
   }
 
-  // Without a thread, so that each step is known to be over.
-  std::string Step(bool at_once = true) {
-    if (!keeper_) keeper_.emplace(options_, registry_, metrics_, outputs_);
-    keeper_->Reconcile(at_once, {});
-    keeper_->Reconcile(at_once, {});
+  // Reconciles on the test's own thread, so that nothing is still happening when it returns.
+  std::string Step(bool immediately = true) {
+    if (!reconciler_) reconciler_.emplace(options_, registry_, metrics_, outputs_);
+    reconciler_->Reconcile(immediately);
+    reconciler_->Reconcile(immediately);
     return States();
   }
 
   size_t Memory() const { return registry_.GetStatus().memory_bytes(); }
 
   TempDir root_;
+  server::Time now_;  // The clock stands still unless a test moves it.
   server::Manager::Options options_;
   server::Metrics metrics_;
   BufferPool outputs_{1 << 20};
   server::Registry registry_;
-  std::optional<server::VersionKeeper> keeper_;
+  std::optional<server::Reconciler> reconciler_;
 };
 
 TEST_F(Versions, TheNewestAreKeptAndRemovingOneRollsBack) {
@@ -130,10 +135,70 @@ TEST_F(Versions, FilesAreLeftToSettleAndAnUnreadableRepositoryChangesNothing) {
   Publish(1);
   Step();
   Publish(2);
-  EXPECT_EQ(Step(/*at_once=*/false), "m2 WAITING, m1 READY");
+  EXPECT_EQ(Step(/*immediately=*/false), "m2 WAITING, m1 READY");
   EXPECT_TRUE(Fails(registry_.Find("m", 2).status(), StatusCode::kUnavailable, {"loading"}));
   fs::remove_all(root_.path());
   EXPECT_EQ(Step(), "m2 FAILED, m1 READY");
+}
+
+TEST_F(Versions, EachChangeRestartsTheTimeToSettle) {
+  options_.settle_time = seconds(10);
+  Publish(1);
+  EXPECT_EQ(Step(/*immediately=*/false), "m1 WAITING");
+  now_ += seconds(9);
+  std::ofstream(Folder(1) + "/model.pbtxt", std::ios::app) << "# edited\n";
+  EXPECT_TRUE(reconciler_->Reconcile(/*immediately=*/false));
+  now_ += seconds(9);
+  EXPECT_EQ(Step(/*immediately=*/false), "m1 WAITING");
+  now_ += seconds(1);
+  EXPECT_EQ(Step(/*immediately=*/false), "m1 READY");
+  EXPECT_FALSE(reconciler_->Reconcile(/*immediately=*/false));
+}
+
+TEST_F(Versions, AFailedVersionIsRetriedAfterAMinuteAndThenAfterTwo) {
+  Publish(1);
+  // The files that a signature covers stay the same, so only time brings a retry.
+  fs::create_directory(Folder(1) + "/updates");
+  Overwrite(Folder(1) + "/updates/1.safetensors", "");
+  EXPECT_EQ(Step(), "m1 FAILED");
+  now_ += minutes(1);
+  EXPECT_EQ(Step(), "m1 FAILED");
+  fs::remove_all(Folder(1) + "/updates");
+  now_ += minutes(2) - seconds(1);
+  EXPECT_EQ(Step(), "m1 FAILED");
+  now_ += seconds(1);
+  EXPECT_EQ(Step(), "m1 READY");
+}
+
+TEST_F(Versions, ASpareComesBackIfItsSuccessorFailsAndIsNotEvictedByTheRetry) {
+  options_.loader.memory_budget = 4 * kTableBytes;
+  for (const int version : {1, 2}) Publish(version);
+  Step();
+  std::weak_ptr<const server::ServedModel> spare = registry_.Find("m", 1).value();
+  Publish(3);
+  // This fault is found only after the tables are loaded.
+  fs::create_directory(Folder(3) + "/updates");
+  Overwrite(Folder(3) + "/updates/1.safetensors", "");
+  EXPECT_EQ(Step(), "m3 FAILED, m2 READY, m1 READY");
+  EXPECT_TRUE(spare.expired());
+  spare = registry_.Find("m", 1).value();
+  now_ += minutes(1);
+  EXPECT_EQ(Step(), "m3 FAILED, m2 READY, m1 READY");
+  EXPECT_FALSE(spare.expired());
+}
+
+TEST_F(Versions, AVersionWhoseHeadDoesNotLoadEvictsNothing) {
+  options_.loader.memory_budget = 4 * kTableBytes + 100;
+  for (const int version : {1, 2}) Publish(version);
+  Step();
+  const std::weak_ptr<const server::ServedModel> spare = registry_.Find("m", 1).value();
+  Publish(3);
+  Overwrite(Folder(3) + "/head.onnx", "not a graph");
+  std::ofstream(Folder(3) + "/model.pbtxt", std::ios::app) << "head { file: 'head.onnx' }";
+  EXPECT_EQ(Step(), "m3 FAILED, m2 READY, m1 READY");
+  EXPECT_TRUE(
+      Fails(registry_.Find("m", 3).status(), StatusCode::kNotFound, {"head \"head.onnx\""}));
+  EXPECT_FALSE(spare.expired());
 }
 
 TEST_F(Versions, UnchangedTablesAreSharedWithOrWithoutChecksums) {
@@ -173,7 +238,7 @@ TEST_F(Versions, ARefusedVersionLoadsOnceTheOneInItsWayIsTakenAway) {
   EXPECT_EQ(Step(), "m2 READY");
   Publish(3);
   EXPECT_EQ(Step(), "m3 NO_ROOM, m2 READY");
-  EXPECT_TRUE(IsOk(keeper_->Withhold("m", 2)));
+  EXPECT_TRUE(IsOk(reconciler_->Unload("m", 2)));
   EXPECT_EQ(Step(), "m3 READY, m2 UNLOADED");
 }
 
@@ -197,16 +262,16 @@ TEST_F(Versions, TheOperatorCanRollBackPinAndRestore) {
   options_.keep_versions = 1;
   for (const int version : {1, 2, 3}) Publish(version);
   Step();
-  EXPECT_TRUE(IsOk(keeper_->Withhold("m", 3)));
+  EXPECT_TRUE(IsOk(reconciler_->Unload("m", 3)));
   EXPECT_EQ(Step(), "m3 UNLOADED, m2 READY");
-  EXPECT_TRUE(IsOk(keeper_->Request("m", 1)));
+  EXPECT_TRUE(IsOk(reconciler_->Load("m", 1)));
   EXPECT_EQ(Step(), "m3 UNLOADED, m2 READY, m1 READY");
-  EXPECT_TRUE(IsOk(keeper_->Withhold("m", 0)));
+  EXPECT_TRUE(IsOk(reconciler_->Unload("m", 0)));
   Publish(4);
   EXPECT_EQ(Step(), "m4 UNLOADED, m3 UNLOADED, m2 UNLOADED, m1 UNLOADED");
-  EXPECT_TRUE(IsOk(keeper_->Request("m", 0)));
+  EXPECT_TRUE(IsOk(reconciler_->Load("m", 0)));
   EXPECT_EQ(Step(), "m4 READY");
-  EXPECT_TRUE(Fails(keeper_->Request("m", 9), StatusCode::kNotFound, {"no version 9"}));
+  EXPECT_TRUE(Fails(reconciler_->Load("m", 9), StatusCode::kNotFound, {"no version 9"}));
 }
 
 TEST_F(Versions, OneGoodModelMakesTheServerReady) {
@@ -277,10 +342,8 @@ TEST_F(Versions, UnloadSaysSoIfNothingCanTakeOver) {
   for (const int version : {1, 2}) Publish(version);
   Corrupt(1);
   Step();
-  EXPECT_TRUE(IsOk(keeper_->Withhold("m", 2)));
-  Step();
   EXPECT_TRUE(
-      Fails(keeper_->FallbackOutcome("m"), StatusCode::kDataLoss, {"version 1 cannot take over"}));
+      Fails(reconciler_->Unload("m", 2), StatusCode::kDataLoss, {"version 1 cannot take over"}));
 }
 
 TEST_F(Versions, AVersionThatBecomesASpareMakesRoomForAnotherModel) {

@@ -2,50 +2,39 @@
 #include "base/resources.h"
 #include "base/status.h"
 #include "sparch/devices.h"
-#include "sparse_arch/golden/golden.h"
-#include "sparse_arch/stores/ssd_store.h"
-#include "sparse_arch/updates/update_log.h"
+#include "sparse_arch/loader/load_model.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/text_table.h"
 
 namespace sparch::cli {
 
 absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
-  const absl::StatusOr<ModelFolder> folder =
-      ModelFolder::Open(options.folder, ModelFolder::kServing);
+  absl::StatusOr<ModelFolder> folder = ParseModelFolder(options.folder);
   if (!folder.ok()) return folder.status();
-  const auto updates = ReplayUpdates(
-      *folder, [](const Update& /*update*/, int64_t /*sequence*/) { return absl::OkStatus(); });
-  if (!updates.ok()) return updates.status();
-  if (*updates > 0) out << *updates << " updates, all whole and made for this base\n";
-  const auto engine = Engine::Load(*folder, {.executor = MakeCpuExecutor(UsableCores())});
-  if (!engine.ok()) return engine.status();
-  for (const v1::TableConfig& table : folder->config.tables()) {
-    const std::string& database = table.store().folder();
-    if (database.empty()) continue;
-    if (auto status = VerifySsdStore(Cat(folder->path, "/", database)); !status.ok())
-      return At(status, "table ", Quote(table.name()));
-  }
-  const v1::GoldenRequests& golden = (*engine)->golden();
+  const absl::StatusOr<LoadedModel> model =
+      LoadAndVerify(*std::move(folder), {.engine = {.executor = MakeCpuExecutor(UsableCores())},
+                                         .verify_stores = true,
+                                         .allow_wrong_answers = true});
+  if (!model.ok()) return model.status();
+  if (model->log != nullptr)
+    out << model->log->sequence() << " updates, all whole and made for this base\n";
+  const v1::GoldenRequests& golden = model->engine->golden();
   if (golden.requests().empty()) {
     return absl::FailedPreconditionError(
         Cat(Escape(options.folder),
             " loads, and matches any checksums that it has, "
             "but has no golden requests; sparch.export writes them"));
   }
-  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
-  if (!errors.ok()) return At(errors.status(), Escape(options.folder));
-
   out << golden.requests_size() << " golden requests, answered by " << Escape(golden.source())
       << "\n\n";
   TextTable table({"KEY", "VALUES", "LARGEST ERROR", "LARGEST TOLERANCE", "RESULT"});
-  for (const KeyError& key : *errors) {
+  for (const KeyError& key : model->golden_errors) {
     table.Add({key.key, Cat(key.values), absl::StrFormat("%.1e", key.largest),
                absl::StrFormat("%.1e", key.largest_tolerance),
                key.ok() ? "ok" : Cat(key.wrong, " WRONG")});
   }
   table.Print(out);
-  const absl::Status status = CheckKeyErrors(*errors);
+  const absl::Status status = CheckKeyErrors(model->golden_errors);
   return status.ok() ? status : At(status, Escape(options.folder));
 }
 

@@ -4,11 +4,10 @@
 #include "base/resources.h"
 #include "base/status.h"
 #include "sparch/devices.h"
+#include "sparch/engine.h"
 #include "sparch/memory.h"
 #include "sparse_arch/files/model_folder.h"
-#include "sparse_arch/golden/golden.h"
 #include "sparse_arch/plan/describe.h"
-#include "sparse_arch/updates/update_log.h"
 
 namespace sparch::score {
 namespace {
@@ -109,15 +108,8 @@ class RemoteScorer final : public Scorer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Scorer>> OpenLocalScorer(const std::string& folder) {
-  const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder, ModelFolder::kServing);
-  if (!opened.ok()) return opened.status();
-  auto engine = Engine::Load(*opened, {.executor = MakeCpuExecutor(UsableCores())});
+  auto engine = LoadModel(folder, {.executor = MakeCpuExecutor(UsableCores())});
   if (!engine.ok()) return engine.status();
-  const absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(**engine);
-  if (auto status = errors.ok() ? CheckKeyErrors(*errors) : errors.status(); !status.ok())
-    return At(status, Escape(folder));
-  const auto sequence = ReplayUpdates(*opened, std::bind_front(&Engine::Apply, engine->get()));
-  if (!sequence.ok()) return sequence.status();
   return std::make_unique<LocalScorer>(*std::move(engine), folder);
 }
 
