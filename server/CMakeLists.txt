@@ -39,7 +39,7 @@ sparch_library(sparch_server
     rpc/health.cc
     rpc/inference_service.cc
     rpc/listener.cc
-    rpc/send_watch.cc
+    rpc/send_watchdog.cc
     server.cc
   PUBLIC sparch_protocols sparch_server_core sparch_admin_grpc sparch_inference_grpc sparch_oip_grpc
   PRIVATE gRPC::grpc++_reflection sparch_health_proto OpenSSL::SSL)

@@ -10,7 +10,7 @@ absl::StatusOr<Devices> OpenDevices(const std::string& choice, int cores,
                                     const std::function<void(const absl::Status&)>& on_broken) {
   Devices devices{.cpu = MakeCpuExecutor(cores)};
   std::string why_no_more;
-  // The first is always tried, because that says why there is none.
+  // The first GPU is always opened, because the error says why there is none.
   for (int device = 0; choice != "cpu" && (device == 0 || device < CountGpus()); ++device) {
     const absl::StatusOr<Gpu> gpu = OpenGpu({.device = device, .on_broken = on_broken});
     if (!gpu.ok() && device == 0 && choice == "cuda") return At(gpu.status(), "--device cuda");

@@ -10,13 +10,13 @@
 
 namespace sparch::server {
 
-// Where the server keeps tables and pools.
+// Holds the devices on which the server keeps tables and pools from them.
 struct Devices {
   std::string description;  // for the log
   std::shared_ptr<Executor> cpu;
   std::vector<std::shared_ptr<Executor>> gpus;
   BufferPool::Source output_memory = AllocatePages;
-  // Freeing pinned memory stalls the whole GPU, so there it is all kept.
+  // Freeing pinned memory stalls the whole GPU, so with a GPU all idle buffers are kept.
   size_t max_idle_output_bytes = BufferPool::kUsualIdleBytes;
 };
 

@@ -9,7 +9,7 @@
 namespace sparch::server {
 namespace {
 
-// A Protobuf message ends at 2 GiB, and a reply has names and shapes besides its tensors.
+// A Protobuf message holds at most 2 GiB, and a reply has names and shapes besides its tensors.
 constexpr size_t kMaxMessage = size_t{1536} << 20;
 
 template <typename Number>
@@ -30,7 +30,7 @@ void AddSeconds(CLI::App& app, const char* name, double& value, const char* help
   app.add_option(name, value, help)->check(Within(least, 1e6))->type_name("SECONDS");
 }
 
-// So that a small container is not killed for what the usual limits allow.
+// Lowers the default limits, so that a small container is not killed for what they allow.
 void FitToMemory(ServerOptions& options) {
   const size_t memory = UsableMemory();
   options.memory_budget = UsualMemoryBudget();
@@ -50,12 +50,12 @@ void AddModelFlags(CLI::App& app, ServerOptions& options) {
                  "Serves and watches DIR/<name>/<version>/")
       ->type_name("DIR");
   app.add_option("--keep-versions", options.keep_versions,
-                 "How many of a model's newest stay loaded")
+                 "How many of each model's newest versions stay loaded")
       ->check(Within(1, 1000));
-  AddSeconds(app, "--poll-interval", options.poll_seconds, "Between looks at the repository",
-             0.001);
+  AddSeconds(app, "--poll-interval", options.poll_seconds,
+             "How often the repository is checked for changes", 0.001);
   AddSize(app, "--memory-budget", options.memory_budget,
-          "For the tables, id maps and caches of all versions");
+          "RAM for the tables, id maps and caches of all versions");
   app.add_option("--device", options.device, "Where tables live")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
 }
@@ -67,7 +67,7 @@ void AddAccessFlags(CLI::App& app, ServerOptions& options) {
                  "Where to serve /metrics: HOST:PORT or off");
   app.add_option("--tls-cert", options.tls.certificate, "The server's certificate chain")
       ->type_name("PEM");
-  app.add_option("--tls-key", options.tls.key, "Its private key")->type_name("PEM");
+  app.add_option("--tls-key", options.tls.key, "The certificate's private key")->type_name("PEM");
   app.add_option("--tls-client-ca", options.tls.client_ca,
                  "Requires client certificates from this CA")
       ->type_name("PEM");
@@ -76,33 +76,39 @@ void AddAccessFlags(CLI::App& app, ServerOptions& options) {
                "Allows gradient steps, which write updates to model folders");
   app.add_flag("--enable-shared-memory", options.enable_shared_memory,
                "Allows Triton clients to register shared memory");
-  app.add_option("--admin-listen", options.admin_listen, "Takes those calls only here");
-  app.add_option("--admin-token-file", options.admin_token_file, "Requires this token for them")
+  app.add_option("--admin-listen", options.admin_listen,
+                 "Takes admin, learner and shared memory calls only at this address");
+  app.add_option("--admin-token-file", options.admin_token_file,
+                 "Requires the token in this file for those calls")
       ->type_name("FILE");
 }
 
 void AddLoadFlags(CLI::App& app, ServerOptions& options) {
   app.option_defaults()->group("Load");
-  app.add_option("--threads", options.threads, "Requests run at once; 0 means one per usable core")
+  app.add_option("--threads", options.threads,
+                 "How many requests run at once; 0 means one per usable core")
       ->check(Within(0, 4096));
-  app.add_option("--max-candidates", options.limits.max_candidates, "Limit per RPC")
+  app.add_option("--max-candidates", options.limits.max_candidates,
+                 "The most candidates in one RPC")
       ->check(Within(1, 1 << 30));
-  AddSize(app, "--max-request-bytes", options.max_request_bytes, "Limit per message, such as 64MiB",
+  AddSize(app, "--max-request-bytes", options.max_request_bytes,
+          "The largest request, such as 64MiB", kMaxMessage);
+  AddSize(app, "--max-output-bytes", options.limits.max_output_bytes, "The largest reply",
           kMaxMessage);
-  AddSize(app, "--max-output-bytes", options.limits.max_output_bytes, "Limit per reply",
-          kMaxMessage);
-  AddSize(app, "--max-reply-memory", options.max_reply_memory, "Limit for all replies in flight");
+  AddSize(app, "--max-reply-memory", options.max_reply_memory, "Memory for all replies in flight");
   app.add_option("--max-queued-requests", options.max_queued_requests,
-                 "Limit for requests that wait")
+                 "The most requests that may wait")
       ->check(Within(0, 1 << 20));
-  AddSize(app, "--max-queued-bytes", options.max_queued_bytes, "Limit for their size");
-  AddSeconds(app, "--send-timeout", options.send_timeout_seconds, "For a client to take its reply",
-             0.1);
+  AddSize(app, "--max-queued-bytes", options.max_queued_bytes,
+          "The total size of the requests that may wait");
+  AddSeconds(app, "--send-timeout", options.send_timeout_seconds,
+             "How long a client may take to read its reply", 0.1);
   AddSeconds(app, "--max-connection-age", options.max_connection_age_seconds,
-             "After which a client must reconnect; 0 means never", 0);
+             "How long until a client must reconnect; 0 means never", 0);
   AddSeconds(app, "--stop-delay", options.stop_delay_seconds,
-             "After SIGTERM, not ready but still taking calls", 0);
-  AddSeconds(app, "--drain-timeout", options.drain_seconds, "Then, for the calls in flight", 0);
+             "How long after SIGTERM the server still takes calls", 0);
+  AddSeconds(app, "--drain-timeout", options.drain_seconds,
+             "How long the calls in flight then have to finish", 0);
 }
 
 }  // namespace
@@ -121,8 +127,10 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
   const std::vector<std::string> levels = {"debug", "info", "warning", "error"};
   std::string level = "info";
   std::string format = "text";
-  app.add_option("--log-level", level, "The least that is logged")->check(CLI::IsMember(levels));
-  app.add_option("--log-format", format, "Of each line")->check(CLI::IsMember({"text", "json"}));
+  app.add_option("--log-level", level, "The lowest level that is logged")
+      ->check(CLI::IsMember(levels));
+  app.add_option("--log-format", format, "The format of each line")
+      ->check(CLI::IsMember({"text", "json"}));
   app.callback([&] {
     if (flags.server.model_folders.empty() && flags.server.model_repository.empty())
       throw CLI::RequiredError("--model or --model-repository");
@@ -131,7 +139,7 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
 
   flags.log_level = static_cast<Level>(std::ranges::find(levels, level) - levels.begin());
   flags.json_log = format == "json";
-  // Either of these alone moves the other as far as it must.
+  // If only one of these two flags is given, the other is adjusted so that one reply fits.
   size_t& one = flags.server.limits.max_output_bytes;
   size_t& all = flags.server.max_reply_memory;
   if (app.count("--max-output-bytes") == 0) one = std::min(one, all);

@@ -6,7 +6,7 @@
 
 namespace sparch::server {
 
-// Somewhere that this process may listen.
+// An address on which this process may listen.
 class ListenAddress {
  public:
   // Takes HOST:PORT, [IPV6]:PORT or unix:PATH, and checks that it is free. The listening libraries
@@ -14,11 +14,11 @@ class ListenAddress {
   static absl::StatusOr<ListenAddress> Probe(const std::string& text);
 
   bool is_unix() const { return numeric_.empty(); }
-  // As it was given.
+  // Returns the address as it was given.
   const std::string& text() const { return text_; }
-  // With the host as a number.
+  // Returns HOST:PORT with the host as an IP address.
   const std::string& numeric() const { return numeric_; }
-  // The text, with the port that the system chose for port 0.
+  // Returns the text with its port replaced, for when the system has chosen one.
   std::string WithPort(int port) const;
 
  private:

@@ -26,7 +26,7 @@ struct Output {
   std::shared_ptr<spdlog::logger> writer ABSL_GUARDED_BY(mutex);
 };
 
-// Never destroyed, because gRPC's threads may log while the process exits.
+// It is never destroyed, because gRPC's threads may log while the process exits.
 Output& TheOutput() {
   static auto* const kOutput = new Output;
   return *kOutput;
@@ -37,7 +37,7 @@ std::string JsonText(std::string_view text) {
       .dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
 }
 
-// Bare if it is one plain word, else as in JSON.
+// A value is written as it is if it is one plain word, and otherwise as a JSON string.
 std::string FieldText(std::string_view value) {
   const auto plain = [](char c) {
     return c > ' ' && c < 0x7F && c != '"' && c != '=' && c != '\\';

@@ -15,13 +15,14 @@ struct LogField {
   std::string value;
 };
 
-// One line. `message` and each value may be any bytes: they are escaped.
+// Writes one line. `message` and each value may be any bytes: they are escaped.
 void Log(Level level, std::string_view message, std::initializer_list<LogField> fields = {});
 
 bool IsLogged(Level level);
 
 // While one exists, lines are written by a thread of its own, which drops the oldest if standard
-// error stalls: a request never waits for the log. For main(), before other threads start.
+// error stalls: a request never waits for the log. Create it in main(), before other
+// threads start.
 class LogWriter {
  public:
   LogWriter(Level least, bool json);

@@ -14,7 +14,7 @@
 namespace sparch::server {
 namespace {
 
-// Posted by the first SIGINT or SIGTERM. A second ends the process at once.
+// The first SIGINT or SIGTERM posts this semaphore. A second one ends the process at once.
 sem_t& StopSignal() {
   static sem_t stop;
   return stop;

@@ -74,7 +74,8 @@ struct Metrics::Families {
                         .Add({});
 };
 
-// Made anew for each scrape, so that a version that is gone leaves no series behind.
+// These metrics are built again for each scrape, so that a version that is gone leaves no series
+// behind.
 class Metrics::Gauges final : public prometheus::Collectable {
  public:
   explicit Gauges(Sources sources) : sources_(std::move(sources)) {}
@@ -90,7 +91,7 @@ class Metrics::Gauges final : public prometheus::Collectable {
     set("sparch_ready", "1 if the server should get traffic.", {}, status.ready());
     set("sparch_model_memory_bytes", "Host memory of all tables, id maps, caches and heads.", {},
         status.memory_bytes());
-    set("sparch_memory_budget_bytes", "The most that those may take.", {},
+    set("sparch_memory_budget_bytes", "The most host memory that models may take.", {},
         status.memory_budget_bytes());
     for (const v1::VersionStatus& version : status.versions()) {
       const std::string state =
@@ -109,8 +110,8 @@ class Metrics::Gauges final : public prometheus::Collectable {
         const v1::UpdateStatus& updates = version.updates();
         set("sparch_update_sequence", "The last update that is applied.", labels,
             updates.sequence());
-        set("sparch_update_age_seconds", "Time since that was published.", labels,
-            updates.age_seconds());
+        set("sparch_update_age_seconds", "Time since the last applied update was published.",
+            labels, updates.age_seconds());
         labels["reason"] = updates.blocked();
         if (!updates.blocked().empty())
           set("sparch_update_blocked", "1 while the next update cannot be applied.", labels, 1);
@@ -132,7 +133,7 @@ class Metrics::Gauges final : public prometheus::Collectable {
   static void CollectShards(const v1::VersionStatus& version, prometheus::Registry& registry) {
     auto& planned = prometheus::BuildGauge()
                         .Name("sparch_planned_bytes")
-                        .Help("What the planner has given a table on a device.")
+                        .Help("Memory that the planner has given a table on a device.")
                         .Register(registry);
     auto& cache = prometheus::BuildCounter()
                       .Name("sparch_cache_lookups_total")
@@ -271,7 +272,7 @@ void Metrics::SetTableBytes(const std::string& name,
 }
 
 void Metrics::CountLoad(const std::string& name, bool succeeded) {
-  // Both, so that the first failure is an increase.
+  // Both series are created, so that Prometheus sees the first failure as an increase.
   families_->loads.Add({{"model", name}, {"outcome", "success"}}).Increment(succeeded ? 1 : 0);
   families_->loads.Add({{"model", name}, {"outcome", "failure"}}).Increment(succeeded ? 0 : 1);
 }

@@ -24,7 +24,7 @@ class ServerStatus;
 
 namespace sparch::server {
 
-// Where a request's time went. Stages that it did not reach are 0.
+// Holds the time that a request spent in each stage. Stages that it did not reach are 0.
 struct Timings {
   std::chrono::nanoseconds queue{};
   std::chrono::nanoseconds decode{};
@@ -34,11 +34,11 @@ struct Timings {
   std::chrono::nanoseconds total() const { return queue + decode + lookup + encode; }
 };
 
-// What one version has served since it was loaded.
+// Counts what one version has served since it was loaded.
 struct Usage {
   uint64_t successes = 0;
   uint64_t ranking_requests = 0;
-  Timings time;  // of the successes
+  Timings time;  // summed over the successes
   uint64_t failures = 0;
   std::chrono::nanoseconds failure_time{};
   std::chrono::system_clock::time_point last;
@@ -56,7 +56,7 @@ class ModelMetrics {
 // Thread-safe, and outlives its ModelMetrics.
 class Metrics {
  public:
-  // What is looked up at each scrape.
+  // These functions are called at each scrape.
   struct Sources {
     std::function<v1::ServerStatus()> status;
     std::function<Scheduler::Depth()> queue;
@@ -73,7 +73,7 @@ class Metrics {
   std::unique_ptr<ModelMetrics> AddModel(const std::string& name, const Schema& schema);
   void SetTableBytes(const std::string& name, const std::map<std::string, size_t>& by_device);
   void CountLoad(const std::string& name, bool succeeded);
-  // For an RPC that failed before it reached a model.
+  // Counts an RPC that failed before it reached a model.
   void RecordUnrouted(absl::StatusCode code);
   void CountUnreadReply();
 

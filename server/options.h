@@ -1,4 +1,4 @@
-// What sparch-server's flags set. docs/server.md explains them.
+// The options that sparch-server's flags set. docs/server.md explains them.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace sparch::server {
 
-// Paths of PEM files. All empty means no TLS.
+// These are paths of PEM files. If all are empty, TLS is off.
 struct TlsOptions {
   std::string certificate;
   std::string key;
@@ -24,25 +24,26 @@ struct ServerOptions {
   std::string metrics_listen = "127.0.0.1:8002";  // or "off"
   // "auto", "cpu" or "cuda".
   std::string device = "auto";
-  // Requests that run at once. 0 means one for each core that the process may use.
+  // The number of requests that run at once. 0 means one for each core that the process may use.
   int threads = 0;
 
   std::string model_repository;
   size_t keep_versions = 2;
   double poll_seconds = 1;
-  // For tables, id maps, caches and heads.
+  // Limits the RAM of tables, id maps, caches and heads.
   size_t memory_budget = SIZE_MAX;
 
   Limits limits;
   size_t max_request_bytes = size_t{256} << 20;
-  // For all replies that are being computed or sent.
+  // Limits the memory of all replies that are being computed or sent.
   size_t max_reply_memory = size_t{4} << 30;
   size_t max_queued_requests = 512;
   size_t max_queued_bytes = size_t{1} << 30;
 
   double send_timeout_seconds = 10;
-  double max_connection_age_seconds = 300;  // 0 is none
-  // On stopping: how long it is not ready but still takes calls, and then how long those have.
+  double max_connection_age_seconds = 300;  // 0 means no limit
+  // A stopping server reports that it is not ready, and takes calls for the first of these times.
+  // The calls in flight then have the second to finish.
   double stop_delay_seconds = 0;
   double drain_seconds = 10;
 

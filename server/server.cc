@@ -28,10 +28,10 @@ std::chrono::milliseconds Duration(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
-// Leaves half of a pool to others, except to a request that finds it empty.
-class HalfOf final : public OutputAllocator {
+// Lets batch requests use only half of the pool, unless nothing else is leased from it.
+class BatchAllocator final : public OutputAllocator {
  public:
-  HalfOf(BufferPool& pool, size_t pool_bytes) : pool_(pool), half_(pool_bytes / 2) {}
+  BatchAllocator(BufferPool& pool, size_t pool_bytes) : pool_(pool), half_(pool_bytes / 2) {}
 
   absl::StatusOr<Lease> Allocate(size_t bytes) override {
     const size_t leased = pool_.leased_bytes();
@@ -45,9 +45,9 @@ class HalfOf final : public OutputAllocator {
   const size_t half_;
 };
 
-// All that can be checked before anything starts.
-struct Setup {
-  static absl::StatusOr<Setup> Check(const ServerOptions& options);
+// Holds the addresses and credentials, which are checked before anything starts.
+struct Endpoints {
+  static absl::StatusOr<Endpoints> Check(const ServerOptions& options);
 
   // Probes an address, which must differ from the others.
   absl::Status Add(const char* flag, const std::string& text,
@@ -60,8 +60,8 @@ struct Setup {
   std::string token;
 };
 
-absl::Status Setup::Add(const char* flag, const std::string& text,
-                        std::optional<ListenAddress>& slot) const {
+absl::Status Endpoints::Add(const char* flag, const std::string& text,
+                            std::optional<ListenAddress>& slot) const {
   absl::StatusOr<ListenAddress> address = ListenAddress::Probe(text);
   if (!address.ok()) return At(address.status(), flag);
   const auto place = [](const ListenAddress& a) { return a.is_unix() ? a.text() : a.numeric(); };
@@ -74,29 +74,30 @@ absl::Status Setup::Add(const char* flag, const std::string& text,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Setup> Setup::Check(const ServerOptions& options) {
+absl::StatusOr<Endpoints> Endpoints::Check(const ServerOptions& options) {
   if (options.max_reply_memory < options.limits.max_output_bytes)
     return Invalid("--max-reply-memory is less than --max-output-bytes");
-  Setup setup;
-  absl::Status status = setup.Add("--listen", options.listen, setup.inference);
+  Endpoints endpoints;
+  absl::Status status = endpoints.Add("--listen", options.listen, endpoints.inference);
   if (status.ok() && options.metrics_listen != "off")
-    status = setup.Add("--metrics-listen", options.metrics_listen, setup.metrics);
+    status = endpoints.Add("--metrics-listen", options.metrics_listen, endpoints.metrics);
   if (status.ok() && !options.admin_listen.empty())
-    status = setup.Add("--admin-listen", options.admin_listen, setup.admin);
+    status = endpoints.Add("--admin-listen", options.admin_listen, endpoints.admin);
   if (!status.ok()) return status;
-  if (setup.metrics && (setup.metrics->is_unix() || setup.metrics->numeric().starts_with('[')))
+  if (endpoints.metrics &&
+      (endpoints.metrics->is_unix() || endpoints.metrics->numeric().starts_with('[')))
     return Invalid("--metrics-listen: metrics are served on IPv4 only, not ",
                    Escape(options.metrics_listen));
 
   const auto credentials = MakeCredentials(options.tls);
   if (!credentials.ok()) return credentials.status();
-  setup.credentials = *credentials;
+  endpoints.credentials = *credentials;
   if (!options.admin_token_file.empty()) {
     const absl::StatusOr<std::string> token = ReadToken(options.admin_token_file);
     if (!token.ok()) return At(token.status(), "--admin-token-file");
-    setup.token = *token;
+    endpoints.token = *token;
   }
-  return setup;
+  return endpoints;
 }
 
 class GrpcServer final : public Server {
@@ -113,7 +114,7 @@ class GrpcServer final : public Server {
         waker_([this] { scheduler_.RunWaiting(); }),
         scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes,
                     [this] { waker_.Wake(*queue_); }}),
-        send_watch_([this] { return SendPatience(); }, [this] { metrics_.CountUnreadReply(); }) {
+        send_watchdog_([this] { return SendTimeout(); }, [this] { metrics_.CountUnreadReply(); }) {
     *health_slot_ = &health_;
   }
 
@@ -140,11 +141,11 @@ class GrpcServer final : public Server {
   const std::string& metrics_address() const override { return metrics_address_; }
   const std::string& admin_address() const override { return admin_listener_.address; }
 
-  absl::Status Start(const Setup& setup) {
+  absl::Status Start(const Endpoints& endpoints) {
     absl::Status status = StartManager();
-    if (status.ok() && setup.metrics) status = ServeMetrics(*setup.metrics);
-    if (status.ok()) status = Serve(setup);
-    if (status.ok() && setup.admin) status = ServeAdmin(setup);
+    if (status.ok() && endpoints.metrics) status = ServeMetrics(*endpoints.metrics);
+    if (status.ok()) status = Serve(endpoints);
+    if (status.ok() && endpoints.admin) status = ServeAdmin(endpoints);
     return status;
   }
 
@@ -180,58 +181,61 @@ class GrpcServer final : public Server {
     return port.status();
   }
 
-  absl::Status Serve(const Setup& setup) {
+  absl::Status Serve(const Endpoints& endpoints) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    const Gate gate{!setup.admin, setup.token};
-    const Backend backend{registry_, scheduler_, metrics_, outputs_, batch_outputs_, send_watch_};
+    const AdminAccess access{!endpoints.admin, endpoints.token};
+    const Backend backend{registry_, scheduler_,     metrics_,
+                          outputs_,  batch_outputs_, send_watchdog_};
     inference_.push_back(MakeNativeService(backend, options_.limits));
     inference_.push_back(
-        MakeOipService(backend, options_.max_request_bytes, shared_memory(), gate));
+        MakeOipService(backend, options_.max_request_bytes, shared_memory(), access));
     grpc::ServerBuilder builder;
     for (const auto& service : inference_) builder.RegisterService(&service->service());
-    builder.RegisterService(AddAdminService(gate));
-    // One queue for all threads, so that the calls of a single connection reach every core.
+    builder.RegisterService(AddAdminService(access));
+    // All threads share one queue, so that the calls of a single connection reach every core.
     queue_ = builder.AddCompletionQueue();
-    auto listener = Listen(builder, *setup.inference, setup.credentials, options_);
+    auto listener = Listen(builder, *endpoints.inference, endpoints.credentials, options_);
     if (!listener.ok()) return listener.status();
     listener_ = *std::move(listener);
     health_.Attach(*listener_.server->GetHealthCheckService(),
                    {kNativeServiceName, kOipServiceName});
 
-    // One more than may compute: see Scheduler.
+    // One thread more than the scheduler has slots keeps reading the network.
     const int pollers = options_.threads + 1;
     for (const auto& service : inference_) service->Start(*queue_, 2 * pollers);
     for (int i = 0; i < pollers; ++i) pollers_.emplace_back([this] { Poll(); });
     return absl::OkStatus();
   }
 
-  absl::Status ServeAdmin(const Setup& setup) {
+  absl::Status ServeAdmin(const Endpoints& endpoints) {
     // A second health service would say SERVING whatever happened.
     grpc::EnableDefaultHealthCheckService(false);
-    const Gate gate{true, setup.token};
+    const AdminAccess access{true, endpoints.token};
     grpc::ServerBuilder builder;
-    builder.RegisterService(AddAdminService(gate));
+    builder.RegisterService(AddAdminService(access));
     builder.RegisterService(
-        others_.emplace_back(MakeOipControlService(registry_, shared_memory(), gate)).get());
-    auto listener = Listen(builder, *setup.admin, setup.credentials, options_);
+        other_services_.emplace_back(MakeOipControlService(registry_, shared_memory(), access))
+            .get());
+    auto listener = Listen(builder, *endpoints.admin, endpoints.credentials, options_);
     if (!listener.ok()) return listener.status();
     admin_listener_ = *std::move(listener);
     return absl::OkStatus();
   }
 
-  grpc::Service* AddAdminService(const Gate& gate) {
+  grpc::Service* AddAdminService(const AdminAccess& access) {
     Manager* manager = options_.enable_admin ? manager_.get() : nullptr;
     const auto learning = options_.learner ? std::optional(options_.limits) : std::nullopt;
-    return others_.emplace_back(MakeAdminService(registry_, manager, learning, gate)).get();
+    return other_services_.emplace_back(MakeAdminService(registry_, manager, learning, access))
+        .get();
   }
 
   SharedMemory* shared_memory() {
     return options_.enable_shared_memory ? &shared_memory_ : nullptr;
   }
 
-  // Short once unread replies could crowd out everyone else's.
-  SendWatch::Clock::duration SendPatience() const {
+  // The timeout is short once unread replies could crowd out everyone else's.
+  SendWatchdog::Clock::duration SendTimeout() const {
     const bool crowded = outputs_.leased_bytes() > options_.max_reply_memory / 2;
     return Duration(crowded ? std::min(options_.send_timeout_seconds, 2.0)
                             : options_.send_timeout_seconds);
@@ -250,16 +254,16 @@ class GrpcServer final : public Server {
   // Each of these outlives those after it.
   Metrics metrics_;
   BufferPool outputs_;
-  HalfOf batch_outputs_;
+  BatchAllocator batch_outputs_;
   Registry registry_;
   Health health_;
   Waker waker_;
   Scheduler scheduler_;
   SharedMemory shared_memory_;
-  SendWatch send_watch_;
+  SendWatchdog send_watchdog_;
   std::unique_ptr<Manager> manager_;
   std::vector<std::unique_ptr<InferenceService>> inference_;
-  std::vector<std::unique_ptr<grpc::Service>> others_;
+  std::vector<std::unique_ptr<grpc::Service>> other_services_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   Listener listener_;
   Listener admin_listener_;
@@ -270,24 +274,24 @@ class GrpcServer final : public Server {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   KeepGrpcRunning();
-  const absl::StatusOr<Setup> setup = Setup::Check(options);
-  if (!setup.ok()) return setup.status();
+  const absl::StatusOr<Endpoints> endpoints = Endpoints::Check(options);
+  if (!endpoints.ok()) return endpoints.status();
 
-  ServerOptions settled = options;
-  if (settled.threads == 0) settled.threads = UsableCores();
-  settled.limits.max_gathered_bytes = settled.max_reply_memory / 4;
+  ServerOptions resolved = options;
+  if (resolved.threads == 0) resolved.threads = UsableCores();
+  resolved.limits.max_gathered_bytes = resolved.max_reply_memory / 4;
   const auto health = std::make_shared<std::atomic<Health*>>();
   const auto device =
-      OpenDevices(options.device, settled.threads, [health](const absl::Status& failure) {
+      OpenDevices(options.device, resolved.threads, [health](const absl::Status& failure) {
         Log(Level::kError, std::string(failure.message()));
         if (Health* attached = *health) attached->SetBroken();
       });
   if (!device.ok()) return device.status();
   Log(Level::kInfo,
-      Cat("pooling on ", device->description, "; ", settled.threads, " request threads"));
+      Cat("pooling on ", device->description, "; ", resolved.threads, " request threads"));
 
-  auto server = std::make_unique<GrpcServer>(settled, *device, health);
-  if (auto status = server->Start(*setup); !status.ok()) return status;
+  auto server = std::make_unique<GrpcServer>(resolved, *device, health);
+  if (auto status = server->Start(*endpoints); !status.ok()) return status;
   return server;
 }
 

@@ -18,11 +18,11 @@ class Server {
   // Turns not ready, stops taking calls, and waits for those in flight.
   virtual ~Server() = default;
 
-  // Comes once every model has been tried. After an error, the server is of no use.
+  // Becomes ready once every model has been tried. After an error, the server should be destroyed.
   virtual std::shared_future<absl::Status> loaded() const = 0;
 
   virtual const std::string& address() const = 0;
-  // These two are empty if there is none.
+  // These two are empty if the server has no such listener.
   virtual const std::string& metrics_address() const = 0;
   virtual const std::string& admin_address() const = 0;
 };

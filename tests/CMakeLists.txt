@@ -75,6 +75,7 @@ sparch_test(sparse_arch_test THREADS
     sparse_arch/load_model_test.cc
     sparse_arch/memory_test.cc
     sparse_arch/model_folder_test.cc
+    sparse_arch/pipeline_test.cc
     sparse_arch/placement_test.cc
     sparse_arch/request_errors_test.cc
     sparse_arch/row_cache_test.cc

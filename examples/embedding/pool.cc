@@ -8,7 +8,7 @@
 
 int main(int argc, char** argv) {
   if (argc < 3) return std::cerr << "usage: pool FOLDER FEATURE ID...\n", 2;
-  const auto engine = sparch::Engine::Load(argv[1]);
+  const auto engine = sparch::LoadModel(argv[1]);
   if (!engine.ok()) return std::cerr << engine.status() << '\n', 1;
 
   // A request only points at the caller's memory, which is laid out as a KeyedJaggedTensor.

@@ -13,19 +13,19 @@ absl::Status Learn(const Registry& registry, const v1::LearnRequest& request,
   using Stream = google::protobuf::io::ArrayInputStream;
   const std::string& bytes = request.request();
   const std::unique_ptr<Protocol> protocol = MakeNativeProtocol(*context.limits);
-  Stream to_skim(bytes.data(), static_cast<int>(bytes.size()));
-  const absl::StatusOr<Envelope> envelope = protocol->Skim({to_skim, bytes.size()});
-  if (!envelope.ok()) return envelope.status();
-  const absl::StatusOr<ModelHandle> found = registry.Find(envelope->model, envelope->version);
+  Stream header_stream(bytes.data(), static_cast<int>(bytes.size()));
+  const absl::StatusOr<RequestHeader> header = protocol->ParseHeader({header_stream, bytes.size()});
+  if (!header.ok()) return header.status();
+  const absl::StatusOr<ModelHandle> found = registry.Find(header->model, header->version);
   if (!found.ok()) return found.status();
   const ServedModel& model = **found;
   if (model.follower == nullptr)
     return Invalid("model ", Quote(model.name), " has no mutable table");
 
   const std::unique_ptr<Codec> codec = protocol->NewCodec();
-  Stream to_decode(bytes.data(), static_cast<int>(bytes.size()));
+  Stream body_stream(bytes.data(), static_cast<int>(bytes.size()));
   const absl::StatusOr<const Request*> decoded =
-      codec->Decode({to_decode, bytes.size()}, model.engine->schema());
+      codec->Decode({body_stream, bytes.size()}, model.engine->schema());
   if (!decoded.ok()) return decoded.status();
   if (request.gradients().size() % sizeof(float) != 0)
     return Invalid("the gradients are not whole fp32 values");

@@ -4,7 +4,7 @@
 
 namespace sparch::server {
 
-// Admin.Learn, once the caller is allowed. `context` has limits.
+// Implements Admin.Learn for a caller whose access has been checked. `context.limits` must be set.
 absl::Status Learn(const Registry& registry, const v1::LearnRequest& request,
                    const Context& context, v1::LearnResponse& response);
 

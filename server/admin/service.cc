@@ -13,8 +13,8 @@ namespace {
 class AdminService final : public v1::Admin::Service {
  public:
   AdminService(const Registry& registry, Manager* manager, const std::optional<Limits>& learning,
-               Gate gate)
-      : registry_(registry), manager_(manager), learning_(learning), gate_(std::move(gate)) {}
+               AdminAccess access)
+      : registry_(registry), manager_(manager), learning_(learning), access_(std::move(access)) {}
 
   grpc::Status GetStatus(grpc::ServerContext* /*context*/, const v1::GetStatusRequest* /*request*/,
                          v1::ServerStatus* status) override {
@@ -36,7 +36,7 @@ class AdminService final : public v1::Admin::Service {
                      v1::LearnResponse* response) override {
     absl::Status status =
         learning_
-            ? gate_.Check(*context)
+            ? access_.Check(*context)
             : absl::PermissionDeniedError("gradient steps are off; the server needs --learner");
     if (status.ok())
       status = server::Learn(registry_, *request,
@@ -51,7 +51,7 @@ class AdminService final : public v1::Admin::Service {
     absl::Status allowed =
         manager_ == nullptr
             ? absl::PermissionDeniedError("changes are off; the server needs --enable-admin")
-            : gate_.Check(context);
+            : access_.Check(context);
     Log(allowed.ok() ? Level::kInfo : Level::kWarning,
         Cat(allowed.ok() ? "asked" : "refused", " to ", verb),
         {{"model", request.model()},
@@ -70,15 +70,15 @@ class AdminService final : public v1::Admin::Service {
   const Registry& registry_;
   Manager* manager_;
   const std::optional<Limits> learning_;
-  const Gate gate_;
+  const AdminAccess access_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeAdminService(const Registry& registry, Manager* manager,
                                                 const std::optional<Limits>& learning,
-                                                const Gate& gate) {
-  return std::make_unique<AdminService>(registry, manager, learning, gate);
+                                                const AdminAccess& access) {
+  return std::make_unique<AdminService>(registry, manager, learning, access);
 }
 
 }  // namespace sparch::server

@@ -11,10 +11,10 @@ class Service;
 
 namespace sparch::server {
 
-// sparch.v1.Admin. With no `manager` it neither loads nor unloads, and with no `learning` limits it
-// takes no gradient steps.
+// Implements sparch.v1.Admin. With no `manager` it neither loads nor unloads, and with no
+// `learning` limits it takes no gradient steps.
 std::unique_ptr<grpc::Service> MakeAdminService(const Registry& registry, Manager* manager,
                                                 const std::optional<Limits>& learning,
-                                                const Gate& gate);
+                                                const AdminAccess& access);
 
 }  // namespace sparch::server

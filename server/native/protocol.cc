@@ -53,21 +53,21 @@ class NativeProtocol final : public Protocol {
  public:
   explicit NativeProtocol(const Limits& limits) : limits_(limits) {}
 
-  absl::StatusOr<Envelope> Skim(const WireInput& input) const override {
+  absl::StatusOr<RequestHeader> ParseHeader(const WireInput& input) const override {
     using Message = v1::PredictRequest;
     WireReader in(input);
-    Envelope envelope;
+    RequestHeader header;
     int priority = v1::ONLINE;
     absl::Status status = in.ReadAll(kPredictRequest, [&](uint32_t tag) {
-      if (tag == Delimited(Message::kModelFieldNumber)) return in.ReadName(envelope.model);
-      if (tag == Varint(Message::kVersionFieldNumber)) return in.ReadVarint(envelope.version);
+      if (tag == Delimited(Message::kModelFieldNumber)) return in.ReadName(header.model);
+      if (tag == Varint(Message::kVersionFieldNumber)) return in.ReadVarint(header.version);
       if (tag == Varint(Message::kPriorityFieldNumber)) return in.ReadVarint(priority);
       return in.Skip(tag);
     });
     if (!status.ok()) return status;
     if (!v1::Priority_IsValid(priority)) return Invalid("unknown priority ", priority);
-    if (priority == v1::BATCH) envelope.priority = Priority::kBatch;
-    return envelope;
+    if (priority == v1::BATCH) header.priority = Priority::kBatch;
+    return header;
   }
 
   std::unique_ptr<Codec> NewCodec() const override {

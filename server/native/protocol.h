@@ -7,7 +7,7 @@
 
 namespace sparch::server {
 
-// The messages of sparch.v1.Inference/Predict.
+// Handles the messages of sparch.v1.Inference/Predict.
 std::unique_ptr<Protocol> MakeNativeProtocol(const Limits& limits);
 
 }  // namespace sparch::server

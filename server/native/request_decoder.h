@@ -21,7 +21,7 @@ class RequestDecoder {
   absl::Status Decode(const WireInput& input, const Limits& limits);
   void Clear();
 
-  // Lasts until Clear.
+  // The request is valid until Clear.
   const Request& request() const { return request_; }
 
  private:
@@ -46,7 +46,7 @@ class RequestDecoder {
   std::vector<std::string_view> outputs_;
   std::vector<GroupSpec> groups_;
   std::vector<DenseTensor> dense_;
-  std::vector<std::string_view> keys_;  // of the tensor or group being read
+  std::vector<std::string_view> keys_;  // the keys of the tensor or group that is being read
 };
 
 }  // namespace sparch::server

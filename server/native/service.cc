@@ -5,7 +5,6 @@
 #include "server/native/protocol.h"
 #include "server/rpc/status.h"
 #include "sparch/v1/inference.grpc.pb.h"
-#include "sparse_arch/plan/describe.h"
 
 namespace sparch::server {
 namespace {
@@ -23,7 +22,7 @@ class NativeService final : public InferenceService,
                                 v1::ModelMetadata* metadata) override {
     const auto model = registry_.Find(request->model(), request->version());
     if (!model.ok()) return ToGrpc(model.status());
-    *metadata = Describe((*model)->engine->schema());
+    *metadata = (*model)->engine->metadata();
     metadata->set_model((*model)->name);
     metadata->set_version((*model)->version);
     return grpc::Status::OK;
@@ -44,8 +43,8 @@ class NativeService final : public InferenceService,
   }
 
  private:
-  void Await(grpc::ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
-             grpc::ServerCompletionQueue& queue, void* tag) override {
+  void RequestCall(grpc::ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
+                   grpc::ServerCompletionQueue& queue, void* tag) override {
     RequestPredict(&context, &request, &responder, &queue, &queue, tag);
   }
 

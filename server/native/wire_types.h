@@ -5,7 +5,7 @@
 
 namespace sparch::server {
 
-// Both sides list the types in the same order. The type must be valid and specified.
+// Both enums list the types in the same order. The type must be valid and specified.
 constexpr DataType FromProto(v1::DataType type) { return static_cast<DataType>(type - 1); }
 constexpr v1::DataType ToProto(DataType type) {
   return static_cast<v1::DataType>(static_cast<int>(type) + 1);

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "server/oip/names.h"
-#include "sparse_arch/plan/describe.h"
+#include "sparch/v1/model_metadata.pb.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
@@ -31,7 +31,7 @@ void Copy(const TensorInfo& tensor, Entry& entry) {
 }  // namespace
 
 inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model) {
-  const v1::ModelMetadata native = Describe(model.engine->schema());
+  const v1::ModelMetadata native = model.engine->metadata();
   inference::ModelMetadataResponse out;
   out.set_name(model.name);
   out.set_platform(kPlatform);

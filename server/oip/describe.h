@@ -1,4 +1,4 @@
-// A model as the Open Inference Protocol and Triton's extensions show it.
+// Describes a model as the Open Inference Protocol and Triton's extensions show it.
 #pragma once
 
 #include "oip/open_inference.pb.h"
@@ -6,8 +6,8 @@
 
 namespace sparch::server {
 
-// All but the list of versions. The outputs are the default ones, since tools ask for all that they
-// find here.
+// The caller adds the list of versions. Only the default outputs are listed, because tools ask for
+// every output that they find here.
 inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model);
 inference::ModelConfigResponse DescribeConfig(const ServedModel& model);
 inference::ModelStatisticsResponse::Version DescribeUsage(const ServedModel& model);

@@ -12,7 +12,7 @@ namespace {
 using Message = inference::ModelInferRequest;
 constexpr std::string_view kMessage = "inference.ModelInferRequest";
 
-// An entry of a map of parameters. Clients differ in which integer field they fill.
+// This is one entry of a map of parameters. Clients differ in which integer field they fill.
 struct Parameter {
   bool Read(WireReader& in, Arena& arena) {
     const auto value = [&](uint32_t tag) {
@@ -93,7 +93,7 @@ class MessageReader {
         case Delimited(Field::kShapeFieldNumber):
           return in_.ReadPacked(dimension);
         case Delimited(Field::kParametersFieldNumber):
-          return ReadPlace(tensor);
+          return ReadTensorParameter(tensor);
         case Delimited(Field::kContentsFieldNumber):
           return in_.ReadMessage([&](uint32_t list) { return ReadContents(list, tensor); });
         default:
@@ -137,12 +137,12 @@ class MessageReader {
     return in_.ReadMessage([&](uint32_t tag) {
       if (tag == Delimited(Message::Output::kNameFieldNumber))
         return in_.ReadName(arena_, tensor.name);
-      return tag == Delimited(Message::Output::kParametersFieldNumber) ? ReadPlace(tensor)
+      return tag == Delimited(Message::Output::kParametersFieldNumber) ? ReadTensorParameter(tensor)
                                                                        : in_.Skip(tag);
     });
   }
 
-  bool ReadPlace(Tensor& tensor) {
+  bool ReadTensorParameter(Tensor& tensor) {
     Parameter parameter;
     if (!parameter.Read(in_, arena_)) return false;
     if (parameter.name == "shared_memory_region") tensor.region = parameter.text;
@@ -157,8 +157,8 @@ class MessageReader {
   WireReader in_;
   const size_t max_typed_bytes_;
   Arena& arena_;
-  std::vector<std::byte> typed_;  // of the input being read
-  size_t typed_bytes_ = 0;        // of all
+  std::vector<std::byte> typed_;  // the typed contents of the input that is being read
+  size_t typed_bytes_ = 0;        // the size of all typed contents so far
 };
 
 }  // namespace
@@ -172,17 +172,17 @@ absl::Status InferMessage::Read(const WireInput& input, size_t max_typed_bytes, 
   return MessageReader(input, max_typed_bytes, arena).Read(*this);
 }
 
-absl::StatusOr<Envelope> SkimInferMessage(const WireInput& input) {
-  // Longer than any deadline, and short enough to add to a clock.
+absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input) {
+  // This is longer than any deadline, and short enough to add to a clock.
   constexpr uint64_t kMaxMicroseconds = uint64_t{1} << 40;
   WireReader in(input);
   Arena arena;
-  Envelope envelope;
+  RequestHeader header;
   std::string version;
   uint64_t priority = 0;
   uint64_t timeout = 0;
   absl::Status status = in.ReadAll(kMessage, [&](uint32_t tag) {
-    if (tag == Delimited(Message::kModelNameFieldNumber)) return in.ReadName(envelope.model);
+    if (tag == Delimited(Message::kModelNameFieldNumber)) return in.ReadName(header.model);
     if (tag == Delimited(Message::kModelVersionFieldNumber)) return in.ReadName(version);
     if (tag != Delimited(Message::kParametersFieldNumber)) return in.Skip(tag);
     Parameter parameter;
@@ -193,11 +193,11 @@ absl::StatusOr<Envelope> SkimInferMessage(const WireInput& input) {
   if (!status.ok()) return status;
   const absl::StatusOr<int64_t> number = ParseVersion(version);
   if (!number.ok()) return number.status();
-  envelope.version = *number;
+  header.version = *number;
   // As in Triton, 1 is the highest, and 0 the default.
-  envelope.priority = priority > 1 ? Priority::kBatch : Priority::kOnline;
-  envelope.timeout = std::chrono::microseconds(std::min(timeout, kMaxMicroseconds));
-  return envelope;
+  header.priority = priority > 1 ? Priority::kBatch : Priority::kOnline;
+  header.timeout = std::chrono::microseconds(std::min(timeout, kMaxMicroseconds));
+  return header;
 }
 
 absl::StatusOr<int64_t> ParseVersion(const std::string& text) {

@@ -12,7 +12,7 @@
 
 namespace sparch::server {
 
-// Views are into the arena that it was read with.
+// Its views point into the arena that was passed to Read.
 struct InferMessage {
   struct Tensor {
     std::string_view name;
@@ -20,10 +20,10 @@ struct InferMessage {
     int64_t elements = 1;  // the product of its shape
     size_t rank = 0;
     int64_t last_dimension = 0;
-    // Its typed contents, as raw ones, and the datatype that their field is for.
+    // Typed contents are converted to raw bytes. `contents_type` names the field that held them.
     std::span<const std::byte> contents;
     std::string_view contents_type;
-    // In shared memory.
+    // These three are set if the tensor is in shared memory.
     std::optional<std::string_view> region;
     uint64_t offset = 0;
     std::optional<uint64_t> size;
@@ -41,9 +41,9 @@ struct InferMessage {
   std::vector<std::span<const std::byte>> raw_inputs;
 };
 
-absl::StatusOr<Envelope> SkimInferMessage(const WireInput& input);
+absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input);
 
-// Empty means the newest, which is 0.
+// Returns 0, which means the newest version, for an empty string.
 absl::StatusOr<int64_t> ParseVersion(const std::string& text);
 
 }  // namespace sparch::server

@@ -13,7 +13,7 @@ inline constexpr std::string_view kCandidatesInput = "candidates";
 inline constexpr std::string_view kValuesSuffix = ".values";
 inline constexpr std::string_view kWeightsSuffix = ".weights";
 
-// In DataType's order.
+// These are in the order of DataType.
 inline constexpr std::array<std::string_view, 5> kDatatypes = {"FP32", "FP16", "BF16", "INT32",
                                                                "INT64"};
 

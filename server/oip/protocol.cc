@@ -21,7 +21,7 @@ struct Buffer {
   DataType type;
 };
 
-// The inputs of one feature.
+// Holds the input tensors of one sparse feature.
 struct Parts {
   std::optional<Buffer> values;
   std::optional<Buffer> lengths;
@@ -86,7 +86,7 @@ class OipCodec final : public Codec {
     dense_.clear();
     dense_candidates_ = 0;
     unknown_.clear();
-    for (auto& side : sides_) side.clear();
+    for (auto& list : tensors_) list.clear();
     outputs_.clear();
     regions_.clear();
   }
@@ -136,7 +136,7 @@ class OipCodec final : public Codec {
     return absl::OkStatus();
   }
 
-  // Null if the model has no use for the input.
+  // Returns null if the model has no use for the input.
   std::optional<Buffer>* SlotOf(const Schema& schema, std::string_view name) {
     if (name == kCandidatesInput) return &counts_;
     for (const auto& [suffix, part] : {std::pair(kValuesSuffix, &Parts::values),
@@ -169,7 +169,7 @@ class OipCodec final : public Codec {
     if (size > max_input_bytes_ - shared_bytes_)
       return Invalid("the inputs are over the limit of ", FormatBytes(max_input_bytes_));
     shared_bytes_ += size;
-    // A copy, because the client can still write to its memory once the ids are checked.
+    // The bytes are copied, because the client could change them after the ids are checked.
     const std::span<std::byte> copy = arena_.Allocate<std::byte>(size);
     if (auto status = (*region)->Read(tensor.offset, copy); !status.ok()) return status;
     return Buffer{copy, *type};
@@ -197,13 +197,13 @@ class OipCodec final : public Codec {
       }
       if (weights && weights->type != DataType::kFp32)
         return Invalid("feature ", Quote(name), ": weights must be FP32");
-      sides_.at(schema.features[f].request_only ? 0 : 1)
+      tensors_.at(schema.features[f].request_only ? 0 : 1)
           .push_back({keys.subspan(f, 1), lengths->bytes, values->bytes,
                       weights ? weights->bytes : std::span<const std::byte>(), lengths->type,
                       values->type});
     }
-    request_.request_features = sides_[0];
-    request_.candidate_features = sides_[1];
+    request_.request_features = tensors_[0];
+    request_.candidate_features = tensors_[1];
     return absl::OkStatus();
   }
 
@@ -214,9 +214,9 @@ class OipCodec final : public Codec {
       return static_cast<int64_t>(bytes.size() / SizeOf(type));
     };
     // Without the input, there is one request, with as many candidates as a feature has bags.
-    const int64_t only = sides_[1].empty()
+    const int64_t only = tensors_[1].empty()
                              ? dense_candidates_
-                             : elements(sides_[1][0].lengths, sides_[1][0].lengths_type);
+                             : elements(tensors_[1][0].lengths, tensors_[1][0].lengths_type);
     const Bags sent =
         counts_ ? Bags{.ids = counts_->bytes.data(), .id_type = counts_->type} : Bags{&only};
     const std::span<int32_t> counts =
@@ -233,7 +233,8 @@ class OipCodec final : public Codec {
 
   absl::Status ChooseOutputs(const Schema& schema) {
     if (message_.id.size() > kMaxNameBytes || !IsPrintable(message_.id))
-      return Invalid("the id must be printable UTF-8, of at most ", kMaxNameBytes, " bytes");
+      return Invalid("the request's id must be printable UTF-8, of at most ", kMaxNameBytes,
+                     " bytes");
     const auto type = ParseDatatype(message_.output_type.empty() ? "FP32" : message_.output_type);
     if (!type)
       return Invalid("output_type ", Quote(message_.output_type), " is not FP32, FP16 or BF16");
@@ -261,7 +262,7 @@ class OipCodec final : public Codec {
     return absl::OkStatus();
   }
 
-  // Checks all before any is written to shared memory.
+  // Checks every output before any is written to shared memory.
   absl::Status MatchOutputs(const Result& result) {
     chosen_.clear();
     absl::flat_hash_map<absl::string_view, const Tensor*> by_name;
@@ -289,7 +290,7 @@ class OipCodec final : public Codec {
   std::optional<Buffer> counts_;
   std::vector<Parts> features_;  // in the order of the schema's
   absl::flat_hash_set<absl::string_view> unknown_;
-  std::array<std::vector<KeyedJagged>, 2> sides_;  // request-only, then per candidate
+  std::array<std::vector<KeyedJagged>, 2> tensors_;  // request-only, then per candidate
   std::vector<DenseTensor> dense_;
   int64_t dense_candidates_ = 0;
   std::vector<std::string_view> outputs_;
@@ -304,8 +305,8 @@ class OipProtocol final : public Protocol {
   OipProtocol(size_t max_input_bytes, const SharedMemory* shared)
       : max_input_bytes_(max_input_bytes), shared_(shared) {}
 
-  absl::StatusOr<Envelope> Skim(const WireInput& input) const override {
-    return SkimInferMessage(input);
+  absl::StatusOr<RequestHeader> ParseHeader(const WireInput& input) const override {
+    return ParseInferHeader(input);
   }
 
   std::unique_ptr<Codec> NewCodec() const override {

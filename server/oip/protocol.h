@@ -7,11 +7,11 @@
 
 namespace sparch::server {
 
-// The messages of inference.GRPCInferenceService/ModelInfer. `max_input_bytes` bounds the inputs
-// that are not raw bytes in the message. `shared` is null if shared memory is off.
+// Handles the messages of inference.GRPCInferenceService/ModelInfer. `max_input_bytes` bounds the
+// inputs that are not raw bytes in the message. `shared` is null if shared memory is off.
 std::unique_ptr<Protocol> MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared);
 
-// The error for any use of it then.
+// Returns the error for a use of shared memory while it is off.
 absl::Status SharedMemoryIsOff();
 
 }  // namespace sparch::server

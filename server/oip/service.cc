@@ -19,12 +19,12 @@ using inference::Empty;
 using inference::GRPCInferenceService;
 using inference::ModelRequest;
 
-// The blocking methods, on top of a generated service.
+// Implements every method except ModelInfer, on top of a generated service.
 template <typename Base>
 class Control : public Base {
  public:
-  Control(const Registry& registry, SharedMemory* shared, Gate gate)
-      : registry_(registry), shared_(shared), gate_(std::move(gate)) {}
+  Control(const Registry& registry, SharedMemory* shared, AdminAccess access)
+      : registry_(registry), shared_(shared), access_(std::move(access)) {}
 
   grpc::Status ServerLive(ServerContext* /*context*/, const Empty* /*request*/,
                           inference::ServerLiveResponse* response) override {
@@ -89,7 +89,7 @@ class Control : public Base {
 
   grpc::Status SystemSharedMemoryRegister(ServerContext* context, const inference::Region* request,
                                           Empty* /*response*/) override {
-    absl::Status status = shared_ == nullptr ? SharedMemoryIsOff() : gate_.Check(*context);
+    absl::Status status = shared_ == nullptr ? SharedMemoryIsOff() : access_.Check(*context);
     if (status.ok())
       status = shared_->Register(
           {request->name(), request->key(), request->offset(), request->byte_size()});
@@ -105,7 +105,7 @@ class Control : public Base {
                                             Empty* /*response*/) override {
     // Stock tools clear all regions when they start, whether or not they will use any.
     if (shared_ == nullptr) return grpc::Status::OK;
-    const absl::Status status = gate_.Check(*context);
+    const absl::Status status = access_.Check(*context);
     if (status.ok()) shared_->Unregister(request->name());
     return ToGrpc(status);
   }
@@ -113,8 +113,8 @@ class Control : public Base {
   grpc::Status SystemSharedMemoryStatus(ServerContext* context,
                                         const inference::RegionRequest* request,
                                         inference::RegionsResponse* response) override {
-    // The names are all that it takes to use the regions.
-    absl::Status status = shared_ == nullptr ? SharedMemoryIsOff() : gate_.Check(*context);
+    // Access is checked here too, because anyone who knows a region's name can use it.
+    absl::Status status = shared_ == nullptr ? SharedMemoryIsOff() : access_.Check(*context);
     if (status.ok() && !request->name().empty()) status = shared_->Find(request->name()).status();
     if (!status.ok()) return ToGrpc(status);
     for (const SharedMemory::Description& region : shared_->List()) {
@@ -142,7 +142,7 @@ class Control : public Base {
 
   const Registry& registry_;
   SharedMemory* shared_;
-  const Gate gate_;
+  const AdminAccess access_;
 };
 
 class OipService final
@@ -151,15 +151,15 @@ class OipService final
           GRPCInferenceService::WithRawMethod_ModelInfer<GRPCInferenceService::Service>> {
  public:
   OipService(const Backend& backend, size_t max_request_bytes, SharedMemory* shared,
-             const Gate& gate)
+             const AdminAccess& access)
       : InferenceService(backend, MakeOipProtocol(max_request_bytes, shared)),
-        Control(backend.registry, shared, gate) {}
+        Control(backend.registry, shared, access) {}
 
   grpc::Service& service() override { return *this; }
 
  private:
-  void Await(ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
-             grpc::ServerCompletionQueue& queue, void* tag) override {
+  void RequestCall(ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
+                   grpc::ServerCompletionQueue& queue, void* tag) override {
     RequestModelInfer(&context, &request, &responder, &queue, &queue, tag);
   }
 };
@@ -167,13 +167,13 @@ class OipService final
 }  // namespace
 
 std::unique_ptr<InferenceService> MakeOipService(const Backend& backend, size_t max_request_bytes,
-                                                 SharedMemory* shared, const Gate& gate) {
-  return std::make_unique<OipService>(backend, max_request_bytes, shared, gate);
+                                                 SharedMemory* shared, const AdminAccess& access) {
+  return std::make_unique<OipService>(backend, max_request_bytes, shared, access);
 }
 
 std::unique_ptr<grpc::Service> MakeOipControlService(const Registry& registry, SharedMemory* shared,
-                                                     const Gate& gate) {
-  return std::make_unique<Control<GRPCInferenceService::Service>>(registry, shared, gate);
+                                                     const AdminAccess& access) {
+  return std::make_unique<Control<GRPCInferenceService::Service>>(registry, shared, access);
 }
 
 }  // namespace sparch::server

@@ -1,4 +1,4 @@
-// inference.GRPCInferenceService. `shared` is null if shared memory is off.
+// Implements inference.GRPCInferenceService. `shared` is null if shared memory is off.
 #pragma once
 
 #include <memory>
@@ -12,10 +12,10 @@ namespace sparch::server {
 inline constexpr const char* kOipServiceName = "inference.GRPCInferenceService";
 
 std::unique_ptr<InferenceService> MakeOipService(const Backend& backend, size_t max_request_bytes,
-                                                 SharedMemory* shared, const Gate& gate);
+                                                 SharedMemory* shared, const AdminAccess& access);
 
-// All but ModelInfer, for the admin listener.
+// The admin listener serves this one, which has every method except ModelInfer.
 std::unique_ptr<grpc::Service> MakeOipControlService(const Registry& registry, SharedMemory* shared,
-                                                     const Gate& gate);
+                                                     const AdminAccess& access);
 
 }  // namespace sparch::server

@@ -14,14 +14,16 @@ namespace {
 
 std::string Label(std::string_view name) { return Cat("shared memory region ", Quote(name)); }
 
-absl::Status Shrunk() { return Invalid("its object has shrunk since it was registered"); }
+absl::Status ShrunkError() {
+  return Invalid("the shared memory object has shrunk since it was registered");
+}
 
 // `move` is pread or pwrite.
 template <typename Byte, typename Move>
-absl::Status MoveWhole(Move move, int fd, uint64_t offset, std::span<Byte> bytes) {
+absl::Status TransferAll(Move move, int fd, uint64_t offset, std::span<Byte> bytes) {
   const ssize_t count = MoveAll(move, fd, offset, bytes);
-  if (count < 0) return ErrnoError("its object");
-  return count == std::ssize(bytes) ? absl::OkStatus() : Shrunk();
+  if (count < 0) return ErrnoError("the shared memory object");
+  return count == std::ssize(bytes) ? absl::OkStatus() : ShrunkError();
 }
 
 }  // namespace
@@ -35,17 +37,17 @@ absl::Status SharedMemory::Region::CheckRange(uint64_t offset, uint64_t size) co
 }
 
 absl::Status SharedMemory::Region::Read(uint64_t offset, std::span<std::byte> out) const {
-  const absl::Status status = MoveWhole(pread, fd_, description_.offset + offset, out);
+  const absl::Status status = TransferAll(pread, fd_, description_.offset + offset, out);
   return status.ok() ? status : At(status, Label(description_.name));
 }
 
 absl::Status SharedMemory::Region::Write(uint64_t offset, std::span<const std::byte> bytes) const {
-  // A write past its end would make it grow again.
+  // A write past the end of an object that has shrunk would make it grow again.
   struct stat info{};
   const bool shrunk = fstat(fd_, &info) == 0 &&
                       std::cmp_less(info.st_size, description_.offset + offset + bytes.size());
   const absl::Status status =
-      shrunk ? Shrunk() : MoveWhole(pwrite, fd_, description_.offset + offset, bytes);
+      shrunk ? ShrunkError() : TransferAll(pwrite, fd_, description_.offset + offset, bytes);
   return status.ok() ? status : At(status, Label(description_.name));
 }
 

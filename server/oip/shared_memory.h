@@ -29,7 +29,7 @@ class SharedMemory {
     uint64_t size = 0;
   };
 
-  // Stays usable after it is unregistered.
+  // A region stays usable after it is unregistered.
   class Region {
    public:
     Region(Description description, int fd) : description_(std::move(description)), fd_(fd) {}
@@ -39,7 +39,7 @@ class SharedMemory {
 
     const Description& description() const { return description_; }
     absl::Status CheckRange(uint64_t offset, uint64_t size) const;
-    // The range has been checked.
+    // The range must have passed CheckRange.
     absl::Status Read(uint64_t offset, std::span<std::byte> out) const;
     absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) const;
 
@@ -49,7 +49,7 @@ class SharedMemory {
   };
 
   absl::Status Register(const Description& description);
-  // An empty name means all.
+  // An empty name unregisters every region.
   void Unregister(const std::string& name);
   absl::StatusOr<std::shared_ptr<const Region>> Find(std::string_view name) const;
   std::vector<Description> List() const;

@@ -13,7 +13,7 @@ namespace {
 
 constexpr unsigned kRereadSeconds = 5;
 
-// gRPC would start with files that are no good, and fail every handshake.
+// gRPC would start with files that are not valid, and fail every handshake.
 absl::Status CheckFiles(const TlsOptions& tls) {
   for (const auto& [flag, path] : {std::pair("--tls-cert", &tls.certificate),
                                    {"--tls-key", &tls.key},
@@ -56,8 +56,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(const T
   return grpc::experimental::TlsServerCredentials(options);
 }
 
-absl::Status Gate::Check(const grpc::ServerContext& context) const {
-  if (!open)
+absl::Status AdminAccess::Check(const grpc::ServerContext& context) const {
+  if (!allowed)
     return absl::PermissionDeniedError("this call is taken only on the server's --admin-listen");
   if (token.empty()) return absl::OkStatus();
   const std::string wanted = "Bearer " + token;

@@ -1,4 +1,4 @@
-// Who may connect, and who may change things.
+// Decides who may connect, and who may change the server's state.
 #pragma once
 
 #include <memory>
@@ -14,16 +14,17 @@ class ServerCredentials;
 
 namespace sparch::server {
 
-// Checks the files now, by name. gRPC then rereads them every few seconds, so they can be renewed.
+// Checks the files now, and names any that is wrong. gRPC then rereads them every few seconds, so
+// they can be renewed.
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(const TlsOptions& tls);
 
 // Guards the calls that change the server's state, on one listener.
-struct Gate {
+struct AdminAccess {
   absl::Status Check(const grpc::ServerContext& context) const;
 
-  // False if there is another listener for them.
-  bool open = true;
-  // If not empty, they need the header "authorization: Bearer <token>".
+  // This is false if such calls must go to the admin listener instead.
+  bool allowed = true;
+  // If this is not empty, such calls need the header "authorization: Bearer <token>".
   std::string token;
 };
 

@@ -39,14 +39,15 @@ void Health::SetBroken() {
 }
 
 void Health::Publish() {
-  const bool able = !stopping_ && !broken_;
-  registry_.SetReady(able && serving_[""]);
+  const bool healthy = !stopping_ && !broken_;
+  registry_.SetReady(healthy && serving_[""]);
   registry_.SetLive(!broken_);
   if (service_ == nullptr) return;
   for (const auto& [name, serving] : serving_) {
-    if (name != kLiveness) service_->SetServingStatus(name, able && serving);
+    if (name != kLiveness) service_->SetServingStatus(name, healthy && serving);
   }
-  for (const std::string& name : aliases_) service_->SetServingStatus(name, able && serving_[""]);
+  for (const std::string& name : aliases_)
+    service_->SetServingStatus(name, healthy && serving_[""]);
   service_->SetServingStatus(kLiveness, !broken_);
 }
 

@@ -12,7 +12,7 @@ class HealthCheckServiceInterface;
 
 namespace sparch::server {
 
-// Keeps gRPC's health service, and the registry's readiness, true to the server's state.
+// Keeps gRPC's health service, and the registry's readiness, in step with the server's state.
 // Thread-safe.
 class Health {
  public:
@@ -26,7 +26,7 @@ class Health {
 
   // `name` is a model's, or "" for the server's readiness.
   void Set(const std::string& name, bool serving);
-  // These two are for good. A stopping server is still live, so that it is left to drain.
+  // These two cannot be undone. A stopping server is still live, so that it is left to drain.
   void SetStopping();
   void SetBroken();
 

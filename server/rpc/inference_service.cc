@@ -38,7 +38,7 @@ Level LevelOfFailure() {
   return last_second.exchange(second) == second ? Level::kDebug : Level::kWarning;
 }
 
-// The memory that a request needs only while it runs.
+// Holds the memory that a request needs only while it runs.
 struct Workspace {
   explicit Workspace(const Protocol& protocol) : codec(protocol.NewCodec()) {}
 
@@ -56,7 +56,7 @@ struct InferenceService::State {
   ObjectPool<Call> calls;
 };
 
-// One RPC at a time: it waits for a call, runs it when the scheduler says, and replies.
+// Serves one RPC at a time. It waits for a call, runs it when the scheduler says, and replies.
 class InferenceService::Call final : public Scheduler::Job {
  public:
   explicit Call(InferenceService& service)
@@ -64,11 +64,11 @@ class InferenceService::Call final : public Scheduler::Job {
 
   void Listen() {
     rpc_.emplace().context.AsyncNotifyWhenDone(&ended_);
-    service_.Await(rpc_->context, rpc_->request, rpc_->responder, *state_.queue, &arrived_);
+    service_.RequestCall(rpc_->context, rpc_->request, rpc_->responder, *state_.queue, &arrived_);
   }
 
   void Run() override {
-    rpc_->time.queue = Lap();
+    rpc_->time.queue = TakeElapsed();
     rpc_->workspace = state_.workspaces.Take(*state_.protocol);
     absl::StatusOr<const Request*> request;
     {
@@ -77,7 +77,7 @@ class InferenceService::Call final : public Scheduler::Job {
                                                rpc_->model->engine->schema());
     }
     rpc_->request.Clear();
-    rpc_->time.decode = Lap();
+    rpc_->time.decode = TakeElapsed();
     if (!request.ok()) return Finish(request.status(), nullptr);
     const bool online = rpc_->ticket.priority == Priority::kOnline;
     rpc_->model->engine->Run(
@@ -86,7 +86,7 @@ class InferenceService::Call final : public Scheduler::Job {
   }
 
   void Drop(const absl::Status& why) override {
-    rpc_->time.queue = Lap();
+    rpc_->time.queue = TakeElapsed();
     Finish(why, nullptr);
   }
 
@@ -103,8 +103,8 @@ class InferenceService::Call final : public Scheduler::Job {
     Scheduler::Ticket ticket;
     std::string model_name;
     ModelHandle model;
-    Workspace* workspace = nullptr;  // once it runs
-    Clock::time_point lap;
+    Workspace* workspace = nullptr;  // set once the request runs
+    Clock::time_point stage_start;
     Timings time;
   };
 
@@ -112,7 +112,7 @@ class InferenceService::Call final : public Scheduler::Job {
     // The server is shutting down, and no other event will come for a call that never started.
     if (!ok) return Recycle();
     state_.calls.Take(service_)->Listen();
-    rpc_->lap = Clock::now();
+    rpc_->stage_start = Clock::now();
     if (auto status = Route(); !status.ok()) return Finish(status, nullptr);
     backend_.scheduler.Submit(*this, rpc_->ticket);
   }
@@ -120,32 +120,33 @@ class InferenceService::Call final : public Scheduler::Job {
   absl::Status Route() {
     const size_t size = rpc_->request.Length();
     grpc::ProtoBufferReader reader(&rpc_->request);
-    absl::StatusOr<Envelope> envelope = state_.protocol->Skim({reader, size});
-    if (!envelope.ok()) return envelope.status();
-    rpc_->model_name = std::move(envelope->model);
-    absl::StatusOr<ModelHandle> model = backend_.registry.Find(rpc_->model_name, envelope->version);
+    absl::StatusOr<RequestHeader> header = state_.protocol->ParseHeader({reader, size});
+    if (!header.ok()) return header.status();
+    rpc_->model_name = std::move(header->model);
+    absl::StatusOr<ModelHandle> model = backend_.registry.Find(rpc_->model_name, header->version);
     if (!model.ok()) return model.status();
     rpc_->model = *std::move(model);
     Clock::time_point deadline = DeadlineOf(rpc_->context);
-    if (envelope->timeout.count() > 0) deadline = std::min(deadline, rpc_->lap + envelope->timeout);
+    if (header->timeout.count() > 0)
+      deadline = std::min(deadline, rpc_->stage_start + header->timeout);
     const auto resume = [this](std::function<void()> task) {
       backend_.scheduler.Resume(rpc_->ticket, std::move(task));
     };
-    rpc_->ticket = {envelope->priority,
+    rpc_->ticket = {header->priority,
                     size,
-                    rpc_->lap,
+                    rpc_->stage_start,
                     {.deadline = deadline, .cancelled = &rpc_->cancelled, .resume = resume},
                     rpc_->model->engine->has_stores()};
     return absl::OkStatus();
   }
 
   void OnRan(absl::Status status) {
-    rpc_->time.lookup = Lap();
+    rpc_->time.lookup = TakeElapsed();
     auto& [codec, result] = *rpc_->workspace;
     Reply reply;
     if (status.ok()) status = codec->Encode(*rpc_->model, result, reply);
     if (status.ok()) rpc_->reply = ToSlices(reply, result.lease);
-    rpc_->time.encode = Lap();
+    rpc_->time.encode = TakeElapsed();
     Finish(status, &result.stats);
   }
 
@@ -163,7 +164,7 @@ class InferenceService::Call final : public Scheduler::Job {
       state_.workspaces.Return(workspace);
       backend_.scheduler.Finished(rpc_->ticket);
     }
-    backend_.send_watch.Add(rpc_->context);
+    backend_.send_watchdog.Add(rpc_->context);
     if (status.ok()) {
       // The call may be over, and reused, before Finish returns.
       grpc::ByteBuffer reply;
@@ -187,7 +188,7 @@ class InferenceService::Call final : public Scheduler::Job {
 
   void CountEvent() {
     if (--rpc_->events_left > 0) return;
-    backend_.send_watch.Remove(rpc_->context);
+    backend_.send_watchdog.Remove(rpc_->context);
     Recycle();
   }
 
@@ -196,10 +197,10 @@ class InferenceService::Call final : public Scheduler::Job {
     state_.calls.Return(this);
   }
 
-  // The time since the last call.
-  Clock::duration Lap() {
+  // Returns the time that the stage which has just ended took.
+  Clock::duration TakeElapsed() {
     const Clock::time_point now = Clock::now();
-    return now - std::exchange(rpc_->lap, now);
+    return now - std::exchange(rpc_->stage_start, now);
   }
 
   InferenceService& service_;

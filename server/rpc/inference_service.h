@@ -36,9 +36,9 @@ class InferenceService {
 
   InferenceService(const Backend& backend, std::unique_ptr<Protocol> protocol);
 
-  // The generated request for the method's next call.
-  virtual void Await(grpc::ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
-                     grpc::ServerCompletionQueue& queue, void* tag) = 0;
+  // Asks gRPC, through the generated code, for the method's next call.
+  virtual void RequestCall(grpc::ServerContext& context, grpc::ByteBuffer& request,
+                           Responder& responder, grpc::ServerCompletionQueue& queue, void* tag) = 0;
 
  private:
   class Call;

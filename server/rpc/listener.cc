@@ -10,7 +10,7 @@
 namespace sparch::server {
 namespace {
 
-// For the blocking methods, which are all but inference.
+// These threads run the blocking methods, which are all methods except inference.
 constexpr int kMaxBlockingThreads = 256;
 
 int Milliseconds(double seconds) { return static_cast<int>(seconds * 1000); }

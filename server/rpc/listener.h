@@ -21,7 +21,7 @@ absl::StatusOr<Listener> Listen(grpc::ServerBuilder& builder, const ListenAddres
                                 const std::shared_ptr<grpc::ServerCredentials>& credentials,
                                 const ServerOptions& options);
 
-// Sends gRPC's and Protobuf's own messages to the server's log. For main().
+// Sends gRPC's and Protobuf's own messages to the server's log. Only main() calls this.
 void CaptureLibraryLogs();
 
 }  // namespace sparch::server

@@ -1,4 +1,4 @@
-// What a protocol adapter gives the server. None of it needs gRPC.
+// The interface that each protocol implements for the server. None of it needs gRPC.
 #pragma once
 
 #include <chrono>
@@ -13,12 +13,12 @@
 
 namespace sparch::server {
 
-// What routing and scheduling need to know of a request.
-struct Envelope {
+// Holds the fields of a request that routing and scheduling need.
+struct RequestHeader {
   std::string model;
   int64_t version = 0;
   Priority priority = Priority::kOnline;
-  std::chrono::microseconds timeout{};  // besides gRPC's deadline; 0 is none
+  std::chrono::microseconds timeout{};  // applies as well as gRPC's deadline, unless it is 0
 };
 
 // Turns one request at a time into the engine's, and its result into a reply. It reuses its memory.
@@ -28,7 +28,7 @@ class Codec {
 
   // Copies each tensor once. The request lasts until Clear.
   virtual absl::StatusOr<const Request*> Decode(const WireInput& input, const Schema& schema) = 0;
-  // After a run of that request. It may add to the result's statistics.
+  // Call this once the engine has run the request. It may add to the result's statistics.
   virtual absl::Status Encode(const ServedModel& model, Result& result, Reply& reply) = 0;
   virtual void Clear() = 0;
 };
@@ -39,7 +39,7 @@ class Protocol {
   virtual ~Protocol() = default;
 
   // Steps over the tensors, so that a request which is refused costs little.
-  virtual absl::StatusOr<Envelope> Skim(const WireInput& input) const = 0;
+  virtual absl::StatusOr<RequestHeader> ParseHeader(const WireInput& input) const = 0;
   virtual std::unique_ptr<Codec> NewCodec() const = 0;
 };
 

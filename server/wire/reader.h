@@ -1,4 +1,4 @@
-// Reading Protobuf's wire format by hand. The generated parser cannot be bounded: two bytes on the
+// Reads Protobuf's wire format by hand. The generated parser cannot be bounded: two bytes on the
 // wire make it allocate a whole submessage.
 #pragma once
 
@@ -18,7 +18,6 @@ namespace sparch::server {
 // The most names, buffers and submessages, together, in one message.
 inline constexpr size_t kMaxRequestParts = 200'000;
 
-// A message's bytes.
 struct WireInput {
   google::protobuf::io::ZeroCopyInputStream& stream;
   size_t size;
@@ -43,7 +42,7 @@ class WireReader {
                                                                       : Failure(type);
   }
 
-  // The same for a submessage.
+  // Does what ReadAll does, for a submessage.
   template <typename Field>
   bool ReadMessage(const Field& field) {
     return ReadPacked([&] { return field(in_.ReadTag()); });
@@ -68,7 +67,7 @@ class WireReader {
   // These copy into `arena`, where the bytes are aligned.
   bool ReadBytes(Arena& arena, std::span<const std::byte>& bytes);
   bool ReadName(Arena& arena, std::string_view& name);
-  // Refuses what is longer than any name.
+  // Fails if the text is longer than any name may be.
   bool ReadName(std::string& name);
 
   bool Skip(uint32_t tag);
@@ -90,7 +89,7 @@ class WireReader {
     return true;
   }
 
-  // Of a delimited field, which must fit in what is left of its message.
+  // Reads the size of a delimited field, which must fit in what is left of its message.
   bool ReadSize(int& size);
   absl::Status Failure(std::string_view type) const;
 

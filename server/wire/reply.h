@@ -14,10 +14,10 @@ class Reply {
  public:
   struct Piece {
     std::string head;
-    std::span<const std::byte> data;  // follows it
+    std::span<const std::byte> data;  // sent after `head`
   };
 
-  // Bytes that are copied.
+  // Small fields are appended to this string, and so are copied.
   std::string& head() { return pieces_.back().head; }
 
   void AppendData(std::span<const std::byte> data) {
@@ -32,7 +32,7 @@ class Reply {
   std::vector<Piece> pieces_{1};
 };
 
-// The tag and the size that stand before a delimited field's bytes.
+// Appends the tag and the size that come before a delimited field's bytes.
 inline void AppendFieldStart(int field, size_t size, std::string& out) {
   for (size_t value : {static_cast<size_t>(field) << 3 | 2, size}) {
     for (; value > 127; value >>= 7) out += static_cast<char>(value | 128);

@@ -5,7 +5,7 @@
 
 namespace sparch {
 
-// The model's tables, features and outputs. The caller adds its name and version.
+// Lists the model's tables, features and outputs. The caller adds its name and version.
 v1::ModelMetadata Describe(const Schema& schema);
 
 }  // namespace sparch

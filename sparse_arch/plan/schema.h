@@ -17,11 +17,11 @@ enum class Pooling : uint8_t { kSum, kMean, kNone };
 struct Feature {
   std::string name;
   bool request_only = false;
-  bool weighted = false;           // by any lookup
-  bool position_weighted = false;  // by any lookup, which replaces the weights that are sent
+  bool weighted = false;           // at least one lookup uses its weights
+  bool position_weighted = false;  // a lookup replaces the weights that are sent
 };
 
-// One way to pool a feature. Collections that pool it in the same way share one Lookup.
+// Describes one way to pool a feature. Collections that pool it in the same way share one Lookup.
 struct Lookup {
   auto operator<=>(const Lookup&) const = default;
 
@@ -31,7 +31,7 @@ struct Lookup {
   bool weighted = false;
   std::optional<int64_t> padding_id;
   std::optional<int64_t> default_id;
-  uint32_t max_length = 0;  // 0 is none
+  uint32_t max_length = 0;  // 0 means no limit
   bool keep_last = false;
   uint32_t padded_length = 0;    // max_length for a padded sequence, else 0
   std::string position_weights;  // a TensorId, or empty
@@ -39,7 +39,7 @@ struct Lookup {
 
 struct Key {
   std::string name;
-  std::vector<uint32_t> lookups;  // side by side; those that the duplicate-key rule leaves
+  std::vector<uint32_t> lookups;  // those that the duplicate-key rule keeps, side by side
 };
 
 struct Group {
@@ -52,7 +52,7 @@ struct DenseFeature {
   bool request_only = false;
   uint32_t dim = 1;
   std::vector<float> defaults;  // one for each column
-  bool used = false;            // by the head
+  bool used = false;            // the head takes it
 };
 
 struct HeadOutput {
@@ -82,14 +82,14 @@ struct Schema {
   std::vector<TableInfo> tables;
   std::vector<Feature> features;
   std::vector<Lookup> lookups;
-  std::vector<float> mean_lengths;  // of each lookup's bags, for the planner
+  std::vector<float> mean_lengths;  // the expected bag length of each lookup, for the planner
   std::vector<Key> keys;
   std::vector<Group> groups;
-  // Names of groups and keys. The head's outputs, if there are any, take their place.
+  // These name groups and keys. If the model has a head, its outputs are the default ones instead.
   std::vector<std::string> default_outputs;
   std::vector<DenseFeature> dense;
   std::vector<HeadOutput> head_outputs;
-  std::vector<uint32_t> head_features;  // that its inputs are pooled from
+  std::vector<uint32_t> head_features;  // the features that the head's inputs are pooled from
 
   std::string fingerprint;
 

@@ -84,6 +84,11 @@ class TestServed:
         with pytest.raises(sparch.InvalidRequest, match="limit of 65536"):
             served[1].predict("m", None, {"item": np.zeros(65537, int)})
 
+    def test_dense_features_are_checked_before_any_id_is_looked_up(self, served):
+        items = {"item": [1, 7, 3, 5, 10**6], "price": Dense([1])}
+        with pytest.raises(sparch.InvalidRequest, match='"price" has 4 bytes'):
+            served[1].predict("m", USERS, items, counts=COUNTS)
+
     def test_the_json_form_has_defaults(self, served):
         request = {
             "request": {"user": 10, "context": [1, None]},

@@ -7,8 +7,11 @@ import time
 import grpc
 import numpy as np
 import pytest
+import redis_cluster
 from loopback import wait_until
-from programs import channel, health, serve, write_stamped_model
+from programs import BIN, LOCAL, Server, channel, health, serve, write_stamped_model
+from programs import sparch as run_sparch
+from stored_models import weights_of, write_model
 
 import sparch
 from sparch._requests import predict_request
@@ -99,21 +102,46 @@ def test_a_client_that_stops_reading_loses_its_reply(folder):
                 client.kill()
 
 
-def test_sigterm_turns_not_ready_and_then_drains(folder):
-    with (
-        serve(
-            "--model", folder, "--stop-delay", 2, "--drain-timeout", 60, metrics="127.0.0.1:0"
-        ) as server,
-        channel(server.target, ("grpc.max_receive_message_length", -1)) as opened,
-    ):
-        server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: health(server.target, "", "liveness") == ["NOT_SERVING", "SERVING"])
-        predict, slow, served = opened.unary_unary(METHOD), request(1000, copies=200), 0
-        while (call := predict.future(slow)).code() == grpc.StatusCode.OK:
-            served += 1
-        assert served > 0
-        assert call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-        assert server.process.wait(60) == 0
+def test_during_the_stop_delay_it_is_not_ready_but_still_serves(folder):
+    command = [BIN / "sparch-server", *LOCAL, "--model", folder, "--stop-delay", "600"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(process)
+            process.terminate()
+            wait_until(lambda: health(server.target, "", "liveness") == ["NOT_SERVING", "SERVING"])
+            reply = server.predict("m", {"candidates": [{"f": 0}]})
+            assert reply["outputs"]["out"] == [[1] * 64]
+            process.terminate()
+            assert process.wait(60) == 128 + signal.SIGTERM
+        finally:
+            process.kill()
+
+
+def test_a_call_in_flight_finishes_while_the_server_drains(tmp_path):
+    """The call waits for a Redis server, which stays paused until new calls are refused."""
+    with redis_cluster.cluster(masters=0) as redis:
+        source = write_model(tmp_path / "source", "placement: REDIS")
+        run_sparch("import", source, tmp_path / "m", "--redis", redis.addresses)
+        config = tmp_path / "m/model.pbtxt"
+        config.write_text(config.read_text().replace("store {", "store { redis_timeout_ms: 60000"))
+        with (
+            serve("--model", tmp_path / "m", "--drain-timeout", 60, metrics="127.0.0.1:0") as server,
+            channel(server.target) as opened,
+        ):
+            misses = 'sparch_cache_lookups_total{model="m",outcome="miss",table="t",version="1"}'
+            before = server.metrics()[misses]
+            redis.nodes[0].process.send_signal(signal.SIGSTOP)
+            message = predict_request("m", None, {"f": [7]}, None, ["f"], None, "fp32", None)
+            call = opened.unary_unary(METHOD).future(message.SerializeToString())
+            wait_until(lambda: server.metrics()[misses] > before)
+
+            server.process.terminate()
+            list_models = opened.unary_unary("/sparch.v1.Inference/ListModels")
+            wait_until(lambda: list_models.future(b"").code() != grpc.StatusCode.OK)
+            assert not call.done()
+            redis.nodes[0].process.send_signal(signal.SIGCONT)
+            assert call.result().endswith(weights_of([7]).tobytes())
+            assert server.process.wait(60) == 0
 
 
 def test_old_connections_are_closed_without_a_failed_call(folder):

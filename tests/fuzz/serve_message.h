@@ -31,7 +31,7 @@ void ServeMessage(const server::Protocol& protocol, const uint8_t* data, size_t 
     // In odd slices, as gRPC may deliver it.
     google::protobuf::io::ArrayInputStream first(data, static_cast<int>(size), 13);
     google::protobuf::io::ArrayInputStream second(data, static_cast<int>(size), 13);
-    if (auto status = protocol.Skim({first, size}).status(); !status.ok()) return status;
+    if (auto status = protocol.ParseHeader({first, size}).status(); !status.ok()) return status;
     const absl::StatusOr<const Request*> request =
         kCodec->Decode({second, size}, kModel.engine->schema());
     if (!request.ok()) return request.status();

@@ -20,20 +20,20 @@ absl::Status Decode(const std::string& bytes, server::RequestDecoder& decoder, i
   return decoder.Decode({stream, bytes.size()}, {.max_candidates = 1000});
 }
 
-absl::StatusOr<server::Envelope> Skim(const std::string& bytes) {
+absl::StatusOr<server::RequestHeader> ParseHeader(const std::string& bytes) {
   google::protobuf::io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
-  return server::MakeNativeProtocol({})->Skim({stream, bytes.size()});
+  return server::MakeNativeProtocol({})->ParseHeader({stream, bytes.size()});
 }
 
-TEST(Envelope, HasTheModelTheVersionAndThePriority) {
+TEST(RequestHeader, HasTheModelTheVersionAndThePriority) {
   v1::PredictRequest request = ToWire(EncodedRequest(SmallRequest()).get());
   request.set_version(3);
   request.set_priority(v1::BATCH);
-  const server::Envelope envelope = Skim(request.SerializeAsString()).value();
-  EXPECT_EQ(envelope.model, "model");
-  EXPECT_EQ(envelope.version, 3);
-  EXPECT_EQ(envelope.priority, server::Priority::kBatch);
-  EXPECT_TRUE(IsInvalid(Skim("\x48\x07").status(), {"unknown priority 7"}));
+  const server::RequestHeader header = ParseHeader(request.SerializeAsString()).value();
+  EXPECT_EQ(header.model, "model");
+  EXPECT_EQ(header.version, 3);
+  EXPECT_EQ(header.priority, server::Priority::kBatch);
+  EXPECT_TRUE(IsInvalid(ParseHeader("\x48\x07").status(), {"unknown priority 7"}));
 }
 
 TEST(RequestDecoder, ReadsWhatProtobufWrites) {

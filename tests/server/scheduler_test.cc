@@ -122,6 +122,43 @@ TEST_F(Scheduling, JobsThatWaitOnADeviceCountAgainstTheQueue) {
   EXPECT_EQ(ran_, "~~a");
 }
 
+TEST_F(Scheduling, AResumedJobWakesAThreadInsteadOfRunningOnTheCaller) {
+  int wakes = 0;
+  scheduler_.emplace(Scheduler::Options{.wake_thread = [&] { ++wakes; }});
+  const Ticket ticket = Online();
+  Submit('~', ticket);
+  scheduler_->Resume(ticket, [&] { ran_ += 'r'; });
+  EXPECT_EQ(ran_, "~");
+  EXPECT_EQ(wakes, 1);
+  EXPECT_EQ(scheduler_->depth().online, 1U);
+  scheduler_->RunWaiting();
+  EXPECT_EQ(ran_, "~r");
+}
+
+TEST_F(Scheduling, ResumedJobsKeepTheirPriorityAndGoBeforeNewOnes) {
+  scheduler_.emplace(Scheduler::Options{.wake_thread = [] { ADD_FAILURE() << "no slot is free"; }});
+  const Ticket online = Online();
+  const Ticket batch = Batch();
+  Submit('a', Online(), [&] {
+    Submit('2', Batch());
+    scheduler_->Resume(batch, [&] { ran_ += '1'; });
+    Submit('c', Online());
+    scheduler_->Resume(online, [&] { ran_ += 'b'; });
+  });
+  EXPECT_EQ(ran_, "abc12");
+}
+
+TEST_F(Scheduling, ACancelledResumedJobDoesNotWaitForASlot) {
+  scheduler_.emplace(Scheduler::Options{});
+  const std::atomic<bool> cancelled = true;
+  const Ticket batch{.priority = Priority::kBatch, .context = {.cancelled = &cancelled}};
+  Submit('a', Online(), [&] {
+    scheduler_->Resume(batch, [&] { ran_ += '1'; });
+    Submit('b', Online());
+  });
+  EXPECT_EQ(ran_, "1ab");
+}
+
 TEST(Scheduler, AnswersEveryJobAndNeverRunsMoreThanItsSlots) {
   struct Job final : Scheduler::Job {
     void Run() override {

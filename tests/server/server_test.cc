@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <future>
 #include <thread>
 
 #include "base/text.h"
@@ -46,9 +47,11 @@ class Served : public testing::TestWithParam<std::string> {
 };
 
 class ServedOnce : public Served {};
+class ServedOnGpu : public Served {};
 
 INSTANTIATE_TEST_SUITE_P(On, Served, testing::Values("cpu", "cuda"),
                          [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(On, ServedOnGpu, testing::Values("cuda"));
 INSTANTIATE_TEST_SUITE_P(On, ServedOnce, testing::Values("cpu"));
 
 TEST_P(Served, BuilderRequestGetsItsTensors) {
@@ -171,6 +174,24 @@ TEST_P(Served, StopsCleanlyUnderLoad) {
   }
   while (served < 100) std::this_thread::yield();
   server_ = nullptr;
+}
+
+TEST_P(ServedOnGpu, ACallInFlightFinishesWhileTheServerDrains) {
+  options_.drain_seconds = 600;
+  const TestModel model = SmallRanker();
+  Serve(model);
+  std::optional<simulator::Stall> stall(std::in_place);
+  std::future<absl::Status> call =
+      std::async(std::launch::async, [&] { return Predict(SmallRequest()); });
+  simulator::Stall::AwaitStreams(1);
+
+  const client::Client late(server_->address(), {.retries = 0});
+  const std::jthread stopper([&] { server_ = nullptr; });
+  while (late.ListModels().ok()) std::this_thread::yield();
+  EXPECT_EQ(call.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  stall.reset();
+  ASSERT_TRUE(IsOk(call.get()));
+  EXPECT_TRUE(MatchesOracle(FromWire(reply_), model, SmallRequest()));
 }
 
 TEST_P(ServedOnce, AddressInUseIsRefusedByName) {

@@ -16,22 +16,23 @@ namespace sparch::server {
 
 // Cancels calls whose clients do not take their replies, which frees the replies' memory.
 // Thread-safe.
-class SendWatch {
+class SendWatchdog {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // `patience` says how long a reply may take as things now stand. `on_cancel` follows each call.
-  SendWatch(std::function<Clock::duration()> patience, std::function<void()> on_cancel);
-  ~SendWatch();
+  // `timeout` returns how long sending a reply may currently take. `on_cancel` is called for each
+  // call that is cancelled.
+  SendWatchdog(std::function<Clock::duration()> timeout, std::function<void()> on_cancel);
+  ~SendWatchdog();
 
   void Add(grpc::ServerContext& context);
-  // Before the context goes.
+  // Call this before the context is destroyed.
   void Remove(grpc::ServerContext& context);
 
  private:
   void Watch();
 
-  const std::function<Clock::duration()> patience_;
+  const std::function<Clock::duration()> timeout_;
   const std::function<void()> on_cancel_;
   Mutex mutex_;
   std::condition_variable stop_;
