@@ -43,7 +43,8 @@ endif()
 if(SPARCH_TESTS AND NOT SPARCH_SANITIZE)
   add_subdirectory(benchmarks)
   # Its own project is built by scripts/check-install. This target gets it compiled and linted.
-  add_library(sparch_examples OBJECT
-    examples/embedding/call.cc examples/embedding/gpus.cc examples/embedding/pool.cc)
+  set(examples examples/embedding/call.cc examples/embedding/gpus.cc examples/embedding/pool.cc)
+  set_property(SOURCE ${examples} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+  add_library(sparch_examples OBJECT ${examples})
   target_link_libraries(sparch_examples PRIVATE sparch::client sparch::engine)
 endif()

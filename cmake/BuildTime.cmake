@@ -9,6 +9,7 @@ string(JOIN "|" SPARCH_COLD_SOURCES
   "^proto/(health/|oip/.*grpc|sparch/v1/(admin|golden|model_))"
   "^server/(admin/|models/|flags|main)"
   "^sparse_arch/(golden|loader|placement)/"
+  "^tests/(fuzz|support)/[^/]*$"
   "^tools/(cli|model)/")
 set(SPARCH_HOT_SOURCES "^server/models/registry")
 
@@ -18,9 +19,10 @@ set(SPARCH_PCH_OPTIONS -fPIC -pthread -D_FILE_OFFSET_BITS=64)
 define_property(TARGET PROPERTY SPARCH_PCH INITIALIZE_FROM_VARIABLE SPARCH_PCH
   BRIEF_DOCS "The target whose precompiled header this one uses, or OFF")
 
-# Precompiles the headers that most sources use, and any that are given, for the targets that are
-# defined after it in this folder and below.
+# sparch_precompile(NAME [HEADERS ... LIBRARIES ...]): precompiles the headers that most sources use, and
+# any that are given, for the targets that are defined after it in this folder and below.
 function(sparch_precompile name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HEADERS;LIBRARIES")
   if(NOT SPARCH_PRECOMPILE)
     return()
   endif()
@@ -28,14 +30,14 @@ function(sparch_precompile name)
   add_library(${name} OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/${name}.cc")
   set_property(TARGET ${name} PROPERTY SPARCH_PCH OFF)
   target_compile_options(${name} PRIVATE ${SPARCH_PCH_OPTIONS})
-  target_link_libraries(${name} PRIVATE absl::statusor protobuf::libprotobuf)
+  target_link_libraries(${name} PRIVATE absl::statusor protobuf::libprotobuf ${arg_LIBRARIES})
   target_precompile_headers(${name} PRIVATE
     <algorithm> <chrono> <cmath> <condition_variable> <filesystem> <functional> <future> <map> <memory>
     <numeric> <optional> <random> <set> <span> <sstream> <string> <thread> <vector>
     <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_cat.h>
     <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/strings/str_split.h>
     <google/protobuf/extension_set.h> <google/protobuf/generated_message_reflection.h>
-    <google/protobuf/map_field_inl.h> <google/protobuf/message.h> ${ARGN})
+    <google/protobuf/map_field_inl.h> <google/protobuf/message.h> ${arg_HEADERS})
   set(SPARCH_PCH ${name} PARENT_SCOPE)
 endfunction()
 
@@ -46,7 +48,6 @@ function(sparch_group_sources target)
   get_target_property(sources ${target} SOURCES)
   get_target_property(source_dir ${target} SOURCE_DIR)
   get_target_property(binary_dir ${target} BINARY_DIR)
-  get_target_property(separate ${target} SPARCH_SEPARATE_SOURCES)
   list(FILTER sources INCLUDE REGEX "\\.cc$")
   set(groups "")
   foreach(source IN LISTS sources)
@@ -58,6 +59,7 @@ function(sparch_group_sources target)
       file(RELATIVE_PATH path "${PROJECT_SOURCE_DIR}" "${source}")
     endif()
     cmake_path(GET path PARENT_PATH group)
+    get_source_file_property(separate "${source}" TARGET_DIRECTORY ${target} SKIP_UNITY_BUILD_INCLUSION)
     if(separate OR generated)
       set(group "${path}")
     endif()

@@ -10,10 +10,36 @@ endif()
 install(TARGETS ${libraries} EXPORT sparch
   ARCHIVE DESTINATION lib/sparch OBJECTS DESTINATION lib/sparch INCLUDES DESTINATION include/sparch)
 install(EXPORT sparch NAMESPACE sparch:: FILE sparch-targets.cmake DESTINATION lib/cmake/sparch)
-install(DIRECTORY base client kernels sparse_arch "${PROJECT_BINARY_DIR}/proto/sparch"
-  DESTINATION include/sparch FILES_MATCHING PATTERN "*.h"
-  REGEX "/(client/(cli|python|score)|kernels/(cpu|cuda))$" EXCLUDE
-  REGEX "/cuda/(launch_queue|packer|row_writer|runtime|slot|uploader).h$" EXCLUDE)
+
+# Release 0.1 offered these headers, which are still in their old places. compat/ has its other ones.
+set(released_headers
+  base/file.h
+  base/text.h
+  kernels/pool_task.h
+  kernels/row_format.h
+  sparse_arch/executors/executor.h
+  sparse_arch/files/checksum.h
+  sparse_arch/files/model_folder.h
+  sparse_arch/files/table_file.h
+  sparse_arch/golden/golden.h
+  sparse_arch/plan/name_index.h
+  sparse_arch/plan/schema.h
+  sparse_arch/tables/id_map.h
+  sparse_arch/tables/info.h
+  sparse_arch/tables/row_part.h
+  sparse_arch/tables/row_store.h
+  sparse_arch/tables/table.h
+  sparse_arch/updates/update.h
+  sparse_arch/updates/update_file.h
+  sparse_arch/updates/update_log.h)
+foreach(header IN LISTS released_headers)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION include/sparch/${folder})
+endforeach()
+# PREFIX/include/sparch is on the include path, so the public headers go one folder deeper. There,
+# limits.h and memory.h do not hide the C library's.
+install(DIRECTORY include/sparch compat/ "${PROJECT_BINARY_DIR}/proto/sparch"
+  DESTINATION include/sparch FILES_MATCHING PATTERN "*.h")
 install(DIRECTORY proto/sparch DESTINATION share/sparch/proto)
 install(DIRECTORY docs DESTINATION share/doc/sparch)
 

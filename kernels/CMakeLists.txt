@@ -13,7 +13,8 @@ target_compile_definitions(sparch_kernels PRIVATE "HWY_DISABLED_TARGETS=(${disab
 # A bag's bits must not depend on which instance of a loop the compiler chose to fuse.
 target_compile_options(sparch_kernels PRIVATE -ffp-contract=off)
 # Highway includes each source again for every instruction set.
-set_target_properties(sparch_kernels PROPERTIES SPARCH_SEPARATE_SOURCES ON SPARCH_PCH OFF)
+set_property(SOURCE cpu/pool.cc cpu/scan.cc cpu/targets.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+set_property(TARGET sparch_kernels PROPERTY SPARCH_PCH OFF)
 
 sparch_library(sparch_reference SOURCES reference.cc)
 

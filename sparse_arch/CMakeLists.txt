@@ -55,6 +55,8 @@ sparch_library(sparse_arch
   PUBLIC sparch_base sparch_kernels sparch_model_proto absl::flat_hash_map
   PRIVATE PkgConfig::hiredis PkgConfig::rocksdb PkgConfig::xxhash simdjson::simdjson sparch_reference)
 sparch_optional_source(sparse_arch onnxruntime head/graph_onnx.cc head/graph_absent.cc)
+# The benchmarks link graph_absent.cc in its place, so it needs an object of its own.
+set_property(SOURCE head/graph_onnx.cc PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 # Where xxHash has a dispatcher, it picks the widest instructions at run time.
 include(CheckCXXSymbolExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::xxhash)

@@ -1,10 +1,22 @@
 find_package(GTest REQUIRED)
 
+add_subdirectory(fuzz)
 add_subdirectory(support/cuda_simulator)
+
+# The conformance tests spend most of their time in the oracle, so these two are optimised.
+sparch_library(sparch_test_tables SOURCES support/tables.cc PUBLIC sparch_reference)
+sparch_library(sparch_test_support
+  SOURCES
+    support/backend.cc
+    support/oracle.cc
+    support/random_case.cc
+    support/test_model.cc
+    support/test_request.cc
+  PUBLIC sparch_test_tables sparse_arch GTest::gtest)
 
 # Tests compile several times faster unoptimised, and spend their time in the libraries.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
-sparch_precompile(sparch_test_pch <gtest/gtest.h>)
+sparch_precompile(sparch_test_pch HEADERS <gtest/gtest.h> LIBRARIES GTest::gtest)
 
 # The programs that run under ThreadSanitizer. It reports false races in the distributions' gRPC, so
 # none of them may use that.
@@ -24,18 +36,6 @@ function(sparch_test name)
     add_dependencies(thread_tests ${name})
   endif()
 endfunction()
-
-add_subdirectory(fuzz)
-
-sparch_library(sparch_test_tables SOURCES support/tables.cc PUBLIC sparch_reference)
-sparch_library(sparch_test_support
-  SOURCES
-    support/backend.cc
-    support/oracle.cc
-    support/random_case.cc
-    support/test_model.cc
-    support/test_request.cc
-  PUBLIC sparch_test_tables sparse_arch GTest::gtest)
 
 # The whole contract. A program that links it defines Backends().
 add_library(sparch_conformance OBJECT

@@ -1,5 +1,39 @@
+import os
+
 import pytest
 from programs import serve, write_documented_model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matching", default="", help="run only tests with this text in their id")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "may_skip: needs data or a privilege that CI may not have")
+
+
+def pytest_collection_modifyitems(config, items):
+    pattern = config.getoption("matching").lower()
+    items[:] = [item for item in items if pattern in item.nodeid.lower()]
+
+
+def fail_if_skipped(node, report):
+    """CI has every library, so a skip there would hide tests that are meant to run."""
+    strict = os.environ.get("SPARCH_STRICT_SKIPS") and not node.get_closest_marker("may_skip")
+    if strict and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}; $SPARCH_STRICT_SKIPS makes this a failure"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped(item, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped(collector, (yield))
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${SPARCH_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/sparch}
 venv=$cache/venv
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
-# ccache needs these two to cache what uses a precompiled header. In its depend mode, a miss does not
-# cost an extra run of the preprocessor.
-export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1
+# ccache needs this sloppiness to cache what uses a precompiled header. The other two settings save it
+# from running the preprocessor on a miss, and from hashing that header for every file.
+export CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 CCACHE_INODECACHE=1
 export PYTHONPYCACHEPREFIX=$cache/pycache PYTHONPATH=$root/client/python
 
 # shellcheck source=scripts/lib/packages.sh
@@ -58,14 +58,20 @@ need_packages() {
 # need_python SET [PIP_FLAG...]: installs scripts/requirements/SET.txt into $venv, once.
 need_python() {
   local list=$root/scripts/requirements/$1.txt stamp=$venv/installed-$1.txt
-  if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
-    need_packages python3 python3-venv ca-certificates
-    PATH=/usr/bin:$PATH python3 -m venv --clear "$venv"
-  fi
-  [[ -f $stamp && $(<"$stamp") == "$(<"$list")" ]] && return
-  say "Installing Python packages: $1"
-  quietly "$venv/bin/python" -m pip install "${@:2}" -r "$list" || return
-  cp "$list" "$stamp"
+  if [[ -x $venv/bin/python ]] && cmp --quiet "$list" "$stamp"; then return; fi
+  mkdir -p "$cache"
+  (
+    flock 9
+    if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+      need_packages python3 python3-venv ca-certificates
+      PATH=/usr/bin:$PATH python3 -m venv --clear "$venv"
+    fi
+    # Another script may have installed them while this one waited for the lock.
+    if cmp --quiet "$list" "$stamp"; then exit; fi
+    say "Installing Python packages: $1"
+    # Python compiles a module when it is first imported, and most of PyTorch's never are.
+    quietly "$venv/bin/python" -m pip install --no-compile "${@:2}" -r "$list" && cp "$list" "$stamp"
+  ) 9>"$cache/venv.lock"
 }
 
 need_torch() {

@@ -214,6 +214,7 @@ def test_a_write_that_fails_part_way_harms_nothing(tmp_path):
     assert publish(folder, filling([0], 3)) == 2
 
 
+@pytest.mark.may_skip
 def test_a_full_disk_fails_the_publish_and_harms_nothing(tmp_path):
     folder = write_model(tmp_path / "m", rows=10_000)
     (folder / "updates").mkdir()

@@ -30,6 +30,7 @@ def run_example(folder, steps):
     return {model: (int(users), float(difference)) for model, users, difference in lines}
 
 
+@pytest.mark.may_skip
 @pytest.mark.skipif(not REAL_DATA.exists(), reason="set SPARCH_MOVIELENS to MovieLens 100K")
 def test_every_user_gets_torchrecs_reply():
     report = run_example(REAL_DATA, steps=100)

@@ -76,7 +76,7 @@ def made_up_criteo():
     ]
 
 
-@pytest.mark.parametrize("real", [True, False])
+@pytest.mark.parametrize("real", [pytest.param(True, marks=pytest.mark.may_skip), False])
 def test_criteo_equals_torchrecs_loader_feeding_its_dlrm(folder, tmp_path, real):
     rows = (
         list(csv.reader(sample("criteo_sample.csv").read_text().splitlines()))[1:]
@@ -129,6 +129,7 @@ def export_and_predict(folder, rows, features, dense, request_only, separator):
     return model(*inputs).detach()
 
 
+@pytest.mark.may_skip
 @pytest.mark.parametrize("name", ["taobao_sample.csv", "taobao_sample.parquet"])
 def test_taobao(folder, name):
     features = ["userid", "adgroup_id", "brand", "pvalue_level"]
@@ -143,6 +144,7 @@ def test_taobao(folder, name):
     torch.testing.assert_close(score(folder, sample(name), *flags), expected)
 
 
+@pytest.mark.may_skip
 def test_movielens_ratings(folder):
     path = sample("ml-100k/ml-100k.inter")
     rows = list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))

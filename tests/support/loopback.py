@@ -4,13 +4,24 @@ import contextlib
 import socket
 import time
 
+# Linux gives out higher ports to whoever asks for any, so nothing takes one of these by chance.
+PORTS = range(20000, 32768)
+reservations = []
+
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
+    """Returns ports that no other test process is given for as long as this one lives."""
+    ports = []
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as reservation:
+            reservation.bind(f"\0sparch-test-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+            reservations.append(reservation.dup())
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise OSError("no free ports")
 
 
 def wait_until(condition):

@@ -6,6 +6,10 @@ sparch_library(sparch_cuda_simulator
   PRIVATE Boost::context absl::config)
 target_include_directories(sparch_cuda_simulator PUBLIC include)
 target_compile_options(sparch_cuda_simulator PRIVATE -O2 -Wno-unknown-pragmas)
+if(SPARCH_SANITIZE STREQUAL thread)
+  # ThreadSanitizer cannot follow its fibers. It still sees the simulator's lock and its copies to and from the host.
+  target_compile_options(sparch_cuda_simulator PRIVATE -fno-sanitize=thread)
+endif()
 set_property(TARGET sparch_cuda_simulator PROPERTY SPARCH_PCH OFF)
 
 # In place of sparch_gpu.
