@@ -30,7 +30,7 @@ class Report:
     path: Path
     # The server reports this fingerprint, and RemoteSparseArch can pin it.
     fingerprint: str
-    formats: dict[str, str]  # by table
+    formats: dict[str, str]  # The row format of each table.
     table_bytes: int
     # The largest change that quantising makes to each key on the golden requests.
     quantization_error: dict[str, float]

@@ -17,12 +17,12 @@ from sparch.errors import ExportError
 @dataclass
 class Table:
     name: str
-    key: str  # in the model's state_dict
-    identity: tuple[int, int]  # equal for tied tables
+    key: str  # The weight's key in the model's state_dict.
+    identity: tuple[int, int]  # Tied tables have the same identity.
     rows: int
     dim: int
-    format: str | None = None  # of a quantised module
-    id_map: str | None = None  # the path of its managed-collision module
+    format: str | None = None  # Only a quantised module has a format.
+    id_map: str | None = None  # The path of its managed-collision module.
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Lookup:
     pooling: str
     weighted: bool = False
     padding_id: int | None = None
-    position_weights: str | None = None  # in the model's state_dict
+    position_weights: str | None = None  # Their key in the model's state_dict.
 
 
 @dataclass

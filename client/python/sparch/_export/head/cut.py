@@ -116,7 +116,7 @@ class HeadModel:
         self.dense_args: dict[str, torch.Tensor] = {}
 
     def run(self, feed: Feed, unexpanded: bool) -> dict[str, torch.Tensor]:
-        """With `unexpanded`, `feed` has a row per request for what is request-only."""
+        """Runs the head. With `unexpanded`, request-only inputs have one row per request."""
         # The inputs are copied, because the model may change them in place.
         self.feed = lambda input_: feed(input_).clone()
         self.unexpanded, self.given = unexpanded, {}
