@@ -7,11 +7,19 @@ set(SPARCH_COLD_OPTIONS "" CACHE STRING "Compiler options for code that no reque
 # template and inline function, and requests would run through their unoptimised copies.
 string(JOIN "|" SPARCH_COLD_SOURCES
   "^proto/(health/|oip/.*grpc|sparch/v1/(admin|golden|model_))"
-  "^server/(admin/|models/|flags|main)"
+  "^server/(models/|flags|main)"
   "^sparse_arch/(golden|loader|placement)/"
   "^tests/(fuzz|support)/[^/]*$"
   "^tools/(cli|model)/")
-set(SPARCH_HOT_SOURCES "^server/models/registry")
+
+# Each unit costs about three seconds before its own code, so small folders share one. Within a target,
+# the sources that match the same pattern compile together.
+set(SPARCH_SHARED_UNITS
+  "^server/"
+  "^sparse_arch/(executors|head|memory|plan|tables)/"
+  "^sparse_arch/(model|pipeline)/"
+  "^sparse_arch/(learn|updates)/"
+  "^sparse_arch/(golden|loader|placement)/")
 
 # A precompiled header and its users must agree on these, which otherwise differ between targets.
 set(SPARCH_PCH_OPTIONS -fPIC -pthread -D_FILE_OFFSET_BITS=64)
@@ -41,8 +49,8 @@ function(sparch_precompile name)
   set(SPARCH_PCH ${name} PARENT_SCOPE)
 endfunction()
 
-# Compiles the sources of `target` that share a folder as one unit, so file-local names must differ
-# within a folder. CMake's own unity files have absolute paths, which would keep checkouts from
+# Compiles the sources of `target` that share a folder or a pattern as one unit, so their file-local
+# names must differ. CMake's own unity files have absolute paths, which would keep checkouts from
 # sharing a compiler cache.
 function(sparch_group_sources target)
   get_target_property(sources ${target} SOURCES)
@@ -60,10 +68,15 @@ function(sparch_group_sources target)
     endif()
     cmake_path(GET path PARENT_PATH group)
     get_source_file_property(separate "${source}" TARGET_DIRECTORY ${target} SKIP_UNITY_BUILD_INCLUSION)
+    foreach(pattern IN LISTS SPARCH_SHARED_UNITS)
+      if(path MATCHES "${pattern}")
+        string(REGEX REPLACE "[()^]|/$" "" group "${pattern}")
+      endif()
+    endforeach()
     if(separate OR generated)
       set(group "${path}")
     endif()
-    if(path MATCHES "${SPARCH_COLD_SOURCES}" AND NOT path MATCHES "${SPARCH_HOT_SOURCES}")
+    if(path MATCHES "${SPARCH_COLD_SOURCES}")
       string(APPEND group "/cold")
     endif()
     string(MAKE_C_IDENTIFIER "${group}" group)
