@@ -5,10 +5,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
-# Designated initialisers leave fields out on purpose. GCC takes a source in a unity file for a header,
-# and would warn of members whose types are file-local.
-set(SPARCH_WARNINGS -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers
-  -Wno-subobject-linkage)
+# Designated initialisers leave fields out on purpose.
+set(SPARCH_WARNINGS -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC takes a source in a unity file for a header, and would warn of members whose types are file-local.
+  list(APPEND SPARCH_WARNINGS -Wno-subobject-linkage)
+endif()
 if(SPARCH_WERROR)
   list(APPEND SPARCH_WARNINGS -Werror)
 endif()
