@@ -76,12 +76,12 @@ double PoolBytesPerSecond(const Stream& stream, RowFormat format, std::byte* tab
                       &destination,
                       1};
   const Work work{{&task, 1}, pooled};
-  const LaunchSize size = Packer::Measure(work);
-  const Memory packed = AllocatePinned(0, size.input_bytes()).value();
-  const Memory inputs = AllocateOnDevice(0, size.input_bytes(), "inputs").value();
-  const Memory outputs = AllocateOnDevice(0, size.output_bytes, "outputs").value();
+  const LaunchSize launch = Packer::Measure(work);
+  const Memory packed = AllocatePinned(0, launch.input_bytes()).value();
+  const Memory inputs = AllocateOnDevice(0, launch.input_bytes(), "inputs").value();
+  const Memory outputs = AllocateOnDevice(0, launch.output_bytes, "outputs").value();
   Packer packer;
-  packer.Begin(size, packed.get(), inputs.get(), outputs.get());
+  packer.Begin(launch, packed.get(), inputs.get(), outputs.get());
   packer.Add(work);
   Must(stream.Copy(inputs.get(), packed.get(), packer.packed_bytes(), cudaMemcpyHostToDevice));
   const double seconds =
