@@ -1,3 +1,4 @@
 sparch_library(sparch_base
-  SOURCES context.cc errors.cc file.cc resources.cc status.cc text.cc tune_malloc.cc
-  PUBLIC absl::status absl::statusor absl::strings Threads::Threads)
+  SOURCES context.cc encoding.cc errors.cc file.cc json.cc resources.cc status.cc text.cc tune_malloc.cc
+  PUBLIC absl::status absl::statusor absl::strings Threads::Threads
+  PRIVATE simdjson::simdjson $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

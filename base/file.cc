@@ -11,22 +11,11 @@
 #include <memory>
 
 #include "absl/strings/ascii.h"
-#include "base/move_all.h"
+#include "base/encoding.h"
 #include "base/status.h"
+#include "base/transfer_all.h"
 
 namespace sparch {
-namespace {
-
-absl::Status CheckIsText(std::string_view text) {
-  if (text.starts_with("\x1F\x8B")) return Invalid("it is gzip-compressed; decompress it");
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") ||
-      text.substr(0, 2).find('\0') != std::string_view::npos) {
-    return Invalid("it is UTF-16, UTF-32 or binary; save it as UTF-8 text");
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::StatusOr<File> File::Open(const std::string& path) {
   const std::string name = Escape(path);
@@ -57,7 +46,7 @@ File::~File() {
 }
 
 absl::Status File::ReadAt(uint64_t offset, std::span<std::byte> out) const {
-  const ssize_t count = MoveAll(pread, fd_, offset, out);
+  const ssize_t count = TransferAll(pread, fd_, offset, out);
   if (count < 0) return ErrnoError(path_);
   if (count == std::ssize(out)) return absl::OkStatus();
   return absl::DataLossError(
@@ -82,7 +71,7 @@ bool File::TryLock() const { return flock(fd_, LOCK_EX | LOCK_NB) == 0 || errno 
 std::string FileSignature(const std::string& path) {
   struct stat info{};
   if (stat(path.c_str(), &info) != 0 && lstat(path.c_str(), &info) != 0) return "";
-  // Not the time of the last change of status, which a new hard link to the file moves.
+  // This leaves out st_ctime, because a new hard link to the file changes it.
   return Cat(info.st_size, " ", info.st_mode, " ", info.st_uid, " ", info.st_mtim.tv_sec, ".",
              info.st_mtim.tv_nsec, " ", info.st_ino);
 }
@@ -110,8 +99,10 @@ absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes) 
     }
     text.append(block.data(), count);
   }
-  if (auto status = CheckIsText(text); !status.ok()) return At(status, name);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (Utf16Encoding(text) != nullptr)
+    return Invalid(name, ": it is UTF-16 or UTF-32; save it as UTF-8");
+  if (auto status = CheckNotBinary(text); !status.ok()) return At(status, name);
+  text.erase(0, text.size() - SkipByteOrderMark(text).size());
   return text;
 }
 
@@ -120,7 +111,7 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
   if (!token.ok()) return token;
   absl::StripAsciiWhitespace(&*token);
   if (!token->empty() && std::ranges::all_of(*token, absl::ascii_isgraph)) return token;
-  return Invalid(Escape(path), ": a token is one word of printable ASCII");
+  return Invalid(Escape(path), ": a token must be one word of printable ASCII");
 }
 
 absl::Status WriteText(const std::string& path, std::string_view text) {

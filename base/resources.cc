@@ -16,8 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The positive numbers that a file starts with. "max" and -1 mean no limit.
-std::vector<uint64_t> Numbers(const fs::path& path) {
+// Returns the positive numbers that a file starts with. "max" and -1 mean no limit.
+std::vector<uint64_t> ReadNumbers(const fs::path& path) {
   std::ifstream file(path);
   std::vector<uint64_t> numbers;
   for (int64_t number = 0; file >> number && number > 0;) numbers.push_back(number);
@@ -25,19 +25,19 @@ std::vector<uint64_t> Numbers(const fs::path& path) {
 }
 
 template <typename T>
-void Tighten(std::optional<T>& limit, T value) {
+void LowerLimit(std::optional<T>& limit, T value) {
   limit = std::min(limit.value_or(value), value);
 }
 
 void ReadGroup(const fs::path& group, CgroupLimits& limits) {
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-    for (const uint64_t bytes : Numbers(group / name)) Tighten(limits.memory_bytes, bytes);
+    for (const uint64_t bytes : ReadNumbers(group / name)) LowerLimit(limits.memory_bytes, bytes);
   }
-  std::vector<uint64_t> quota = Numbers(group / "cpu.max");
+  std::vector<uint64_t> quota = ReadNumbers(group / "cpu.max");
   for (const char* name : {"cpu.cfs_quota_us", "cpu.cfs_period_us"})
-    std::ranges::copy(Numbers(group / name), std::back_inserter(quota));
+    std::ranges::copy(ReadNumbers(group / name), std::back_inserter(quota));
   if (quota.size() == 2)
-    Tighten(limits.cores, static_cast<double>(quota[0]) / static_cast<double>(quota[1]));
+    LowerLimit(limits.cores, static_cast<double>(quota[0]) / static_cast<double>(quota[1]));
 }
 
 }  // namespace
@@ -46,7 +46,7 @@ CgroupLimits CgroupLimits::Read(const std::string& root) {
   CgroupLimits limits;
   std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
-    // A number, the controllers (none in version 2), and the group's path.
+    // A line has a number, the controllers (none in cgroup v2), and the group's path.
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
     if (fields.size() != 3) continue;
     // In a container the mount may be the group itself, and the rest of the path absent.

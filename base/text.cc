@@ -1,33 +1,29 @@
 #include "base/text.h"
 
+#include <simdjson.h>
+
 #include <array>
 #include <cstdio>
+
+#include "absl/strings/ascii.h"
 
 namespace sparch {
 namespace {
 
 constexpr size_t kMaxQuotedBytes = 300;
 
-// The length of the printable character that starts `text`, or 0.
+// Returns the length of the printable character at the start of `text`, or 0 if there is none.
 size_t PrintableLength(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const size_t length = 2 + static_cast<size_t>(lead >= 0xE0) + static_cast<size_t>(lead >= 0xF0);
-  if (text.size() < length) return 0;
-  uint32_t code = lead & (0x7FU >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if ((byte & 0xC0) != 0x80) return 0;
-    code = code << 6 | (byte & 0x3F);
+  if (absl::ascii_isascii(text[0])) return absl::ascii_isprint(text[0]) ? 1 : 0;
+  // The shortest valid prefix is one character. Those below U+00A0 are control characters.
+  for (size_t length = 2; length <= 4; ++length) {
+    if (IsUtf8(text.substr(0, length))) return text < "\u00A0" ? 0 : length;
   }
-  // The smallest for two bytes also rules out the C1 controls.
-  constexpr std::array<uint32_t, 3> kSmallest = {0xA0, 0x800, 0x10000};
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code >= kSmallest[length - 2] && code <= 0x10FFFF && !surrogate ? length : 0;
+  return 0;
 }
 
 // Appends until `out` reaches `limit` bytes, and returns what is left of `text`.
-std::string_view AppendEscaped(std::string_view text, std::string_view also, size_t limit,
+std::string_view AppendEscaped(std::string_view text, std::string_view backslashed, size_t limit,
                                std::string& out) {
   while (!text.empty() && out.size() < limit) {
     const size_t length = PrintableLength(text);
@@ -36,7 +32,7 @@ std::string_view AppendEscaped(std::string_view text, std::string_view also, siz
       text.remove_prefix(1);
       continue;
     }
-    if (also.find(text[0]) != std::string_view::npos) out += '\\';
+    if (backslashed.find(text[0]) != std::string_view::npos) out += '\\';
     out += text.substr(0, length);
     text.remove_prefix(length);
   }
@@ -45,15 +41,7 @@ std::string_view AppendEscaped(std::string_view text, std::string_view also, siz
 
 }  // namespace
 
-bool IsUtf8(std::string_view text) {
-  while (!text.empty()) {
-    size_t length = (text[0] & 0x80) == 0 ? 1 : PrintableLength(text);
-    if (text[0] == '\xC2' && text.size() > 1 && (text[1] & 0xC0) == 0x80) length = 2;
-    if (length == 0) return false;
-    text.remove_prefix(length);
-  }
-  return true;
-}
+bool IsUtf8(std::string_view text) { return simdjson::validate_utf8(text.data(), text.size()); }
 
 bool IsPrintable(std::string_view text) {
   while (!text.empty()) {

@@ -14,7 +14,7 @@ namespace sparch {
 namespace {
 
 struct Bench {
-  Bench(cli::Workload workload, const BufferPool::Source& memory)
+  Bench(tools::Workload workload, const BufferPool::Source& memory)
       : traffic(std::move(workload)), outputs(size_t{4} << 30, memory) {}
 
   Traffic traffic;
@@ -42,7 +42,7 @@ extern "C" {
 
 // `folder` holds `workload` at `scale`. Returns null on failure.
 void* BenchOpen(const char* workload, double scale, const char* folder, bool on_gpu) {
-  auto shape = cli::MakeWorkload(workload, scale);
+  auto shape = tools::MakeWorkload(workload, scale);
   const absl::StatusOr<Gpu> gpu = on_gpu ? OpenGpu() : Gpu{"", MakeCpuExecutor(), AllocatePages};
   if (!Succeeded(shape.status()) || !Succeeded(gpu.status())) return nullptr;
   auto bench = std::make_unique<Bench>(*std::move(shape), gpu->output_memory);

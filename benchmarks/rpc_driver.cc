@@ -60,10 +60,10 @@ void RequireSameOutputs(const v1::PredictResponse& ours, const v1::PredictRespon
   }
 }
 
-cli::LoadRunner Runner(const RawClient& client, const std::vector<std::string>& requests,
-                       double seconds) {
+tools::LoadRunner Runner(const RawClient& client, const std::vector<std::string>& requests,
+                         double seconds) {
   return [&client, &requests, seconds](double rate) {
-    return cli::RunLoad(
+    return tools::RunLoad(
         {seconds, kConcurrency, rate},
         [&](size_t, uint64_t number) { return client.Call(requests[number % requests.size()]); },
         [](double, uint64_t) {});
@@ -72,7 +72,8 @@ cli::LoadRunner Runner(const RawClient& client, const std::vector<std::string>& 
 
 void Main(const std::vector<std::string>& arguments) {
   KeepFreedMemory();
-  const cli::Workload workload = cli::MakeWorkload("ranking", std::stod(arguments.at(1))).value();
+  const tools::Workload workload =
+      tools::MakeWorkload("ranking", std::stod(arguments.at(1))).value();
   const size_t count = std::stoul(arguments.at(2));
   Traffic traffic(workload);
   std::vector<v1::PredictRequest> messages;
@@ -108,7 +109,7 @@ void Main(const std::vector<std::string>& arguments) {
        [&](size_t i) { Require(python.Call(bytes[i])); }},
       count, /*passes=*/2);
   const double seconds = std::stod(arguments.at(3));
-  const std::vector<double> rates = cli::SearchRates(
+  const std::vector<double> rates = tools::SearchRates(
       kP99Milliseconds, {Runner(ours, bytes, seconds), Runner(python, bytes, seconds)});
   std::cout << R"({"microseconds": {"engine": )" << p50[0] << R"(, "bare_call": )" << p50[1]
             << R"(, "sparch": )" << p50[2] << R"(, "sparch_with_its_client": )" << p50[3]

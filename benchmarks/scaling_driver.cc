@@ -23,7 +23,7 @@ using Contender = std::function<void(size_t)>;
 constexpr std::array kFactors = {1, 2, 5, 10};
 constexpr size_t kRequests = 200;
 
-Contender Runs(const std::shared_ptr<Engine>& engine, const cli::Workload& workload) {
+Contender Runs(const std::shared_ptr<Engine>& engine, const tools::Workload& workload) {
   struct State {
     Traffic traffic;
     BufferPool outputs{size_t{1} << 30};
@@ -45,10 +45,10 @@ std::string Growth(const std::function<Contender(int)>& grow) {
 
 // Makes `factor` copies of every feature and table, and keeps the total size of the tables.
 Contender WithMoreFeatures(double scale, int factor) {
-  const cli::Workload part = cli::MakeWorkload("ranking", scale / factor).value();
-  cli::Workload workload{.candidates = part.candidates};
+  const tools::Workload part = tools::MakeWorkload("ranking", scale / factor).value();
+  tools::Workload workload{.candidates = part.candidates};
   for (int copy = 0; copy < factor; ++copy) {
-    for (cli::Workload::Feature feature : part.features) {
+    for (tools::Workload::Feature feature : part.features) {
       feature.name += Cat("_", copy);
       workload.tables.push_back(part.tables[feature.table]);
       workload.tables.back().name = feature.name;
@@ -57,7 +57,7 @@ Contender WithMoreFeatures(double scale, int factor) {
     }
   }
   const test::TempDir folder;
-  Require(cli::WriteModel(workload, folder.path(), 1));
+  Require(tools::WriteModel(workload, folder.path(), 1));
   return Runs(Engine::Load(folder.path()).value(), workload);
 }
 
@@ -79,16 +79,16 @@ std::vector<double> LoadTimes(const std::string& folder) {
 void Main(const std::vector<std::string>& arguments) {
   const std::string& folder = arguments.at(0);
   const double scale = std::stod(arguments.at(1));
-  const cli::Workload usual = cli::MakeWorkload("ranking", scale).value();
+  const tools::Workload usual = tools::MakeWorkload("ranking", scale).value();
   const std::shared_ptr<Engine> engine = Engine::Load(folder).value();
   const auto more_candidates = [&](int factor) {
-    cli::Workload workload = usual;
+    tools::Workload workload = usual;
     workload.candidates *= factor;
     return workload;
   };
   const auto more_ids = [&](int factor) {
-    cli::Workload workload = usual;
-    for (cli::Workload::Feature& feature : workload.features) feature.mean_length *= factor;
+    tools::Workload workload = usual;
+    for (tools::Workload::Feature& feature : workload.features) feature.mean_length *= factor;
     return Runs(engine, workload);
   };
   std::cout << R"({"factors": [)" << absl::StrJoin(kFactors, ", ") << R"(], "growth": {)"

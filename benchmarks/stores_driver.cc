@@ -36,7 +36,7 @@ v1::PredictRequest Message(const Request& request) {
 }
 
 void Main(const std::vector<std::string>& arguments) {
-  cli::Workload workload = cli::MakeWorkload("large", std::stod(arguments.at(2))).value();
+  tools::Workload workload = tools::MakeWorkload("large", std::stod(arguments.at(2))).value();
   workload.exponent = std::stod(arguments.at(3));
   const std::unique_ptr<Engine> ram = Engine::Load(arguments.at(0)).value();
   const std::unique_ptr<Engine> ssd = Engine::Load(arguments.at(1)).value();

@@ -33,8 +33,8 @@ std::string LastRows(const Result& result) {
 
 void Main(const std::vector<std::string>& arguments) {
   KeepFreedMemory();
-  const cli::Workload workload =
-      cli::MakeWorkload(arguments.at(4), std::stod(arguments.at(3))).value();
+  const tools::Workload workload =
+      tools::MakeWorkload(arguments.at(4), std::stod(arguments.at(3))).value();
   Traffic traffic(workload);
   std::vector<v1::PredictRequest> messages;
   messages.reserve(kRequests);
@@ -52,7 +52,7 @@ void Main(const std::vector<std::string>& arguments) {
   }
 
   const client::Client client(arguments.at(0), {.timeout = kDeadline, .retries = 0});
-  for (cli::LoadShape shape; std::cin >> shape.seconds >> shape.concurrency >> shape.rate;) {
+  for (tools::LoadShape shape; std::cin >> shape.seconds >> shape.concurrency >> shape.rate;) {
     const auto send = [&](size_t /*caller*/, uint64_t number) {
       const auto reply = client.Predict(messages[number % kRequests]);
       if (!reply.ok()) return reply.status();
@@ -60,7 +60,7 @@ void Main(const std::vector<std::string>& arguments) {
           LastRows(test::FromWire(*reply)) == expected.at(reply->version() % 2)[number % kRequests];
       return right ? absl::OkStatus() : absl::DataLossError("not the rows of its version");
     };
-    const cli::LoadReport report = cli::RunLoad(shape, send, [](double, uint64_t) {});
+    const tools::LoadReport report = tools::RunLoad(shape, send, [](double, uint64_t) {});
     const auto error = [](std::string* out, const auto& entry) {
       *out += Cat("\"", entry.first, "\": ", entry.second);
     };

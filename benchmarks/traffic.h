@@ -12,7 +12,7 @@ namespace sparch {
 // Random requests for a workload, and the memory that they point at.
 class Traffic {
  public:
-  explicit Traffic(cli::Workload workload) : workload_(std::move(workload)) {}
+  explicit Traffic(tools::Workload workload) : workload_(std::move(workload)) {}
 
   const Request& Add(int32_t candidates, bool uniform_ids = false) {
     return requests_.emplace_back(
@@ -25,7 +25,7 @@ class Traffic {
 
  private:
   struct Side {
-    cli::SideSample sample;
+    tools::SideSample sample;
     std::vector<std::string_view> keys{sample.keys.begin(), sample.keys.end()};
     KeyedJagged tensor{keys, std::as_bytes(std::span(sample.lengths)),
                        std::as_bytes(std::span(sample.ids))};
@@ -36,7 +36,7 @@ class Traffic {
     return {&sides_.back()->tensor, 1};
   }
 
-  cli::Workload workload_;
+  tools::Workload workload_;
   std::mt19937_64 random_{1};
   std::deque<int32_t> counts_;
   std::vector<std::unique_ptr<Side>> sides_;

@@ -14,7 +14,7 @@ sparch_library(sparch_server_core
     models/version_policy.cc
     scheduler.cc
   PUBLIC sparse_arch sparch_admin_proto
-  PRIVATE absl::time nlohmann_json::nlohmann_json prometheus-cpp::core prometheus-cpp::pull spdlog::spdlog)
+  PRIVATE absl::time prometheus-cpp::core prometheus-cpp::pull spdlog::spdlog)
 
 sparch_library(sparch_protocols
   SOURCES

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <nlohmann/json.hpp>
 
 #include "absl/time/clock.h"
+#include "base/json.h"
 #include "base/mutex.h"
 #include "base/text.h"
 
@@ -33,8 +33,7 @@ Output& TheOutput() {
 }
 
 std::string JsonText(std::string_view text) {
-  return nlohmann::json(text.substr(0, kMaxValueBytes))
-      .dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
+  return JsonString(text.substr(0, kMaxValueBytes), /*ascii_only=*/true);
 }
 
 // A value is written as it is if it is one plain word, and otherwise as a JSON string.

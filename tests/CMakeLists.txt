@@ -83,7 +83,7 @@ sparch_test(sparse_arch_test THREADS
   LIBRARIES sparch_test_support)
 sparch_test(tools_test
   SOURCES tools/json_test.cc tools/load_run_test.cc tools/workload_test.cc
-  LIBRARIES sparch_commands)
+  LIBRARIES sparch_client_tools sparch_model_tools)
 sparch_test(server_core_test THREADS
   SOURCES server/manager_test.cc server/scheduler_test.cc server/version_policy_test.cc
   LIBRARIES sparch_server_core sparch_test_support)

@@ -1,8 +1,7 @@
+# cli/ uses bench/, model/ and score/. Those use only common/, and never each other.
 add_subdirectory(score)
 
-sparch_library(sparch_workload SOURCES model/workload.cc PUBLIC sparse_arch)
-
-# Free of gRPC, so that tests under ThreadSanitizer can use it.
+# This library must link without gRPC, because ThreadSanitizer cannot check programs that use it.
 sparch_library(sparch_model_tools
   SOURCES
     model/import.cc
@@ -16,23 +15,20 @@ sparch_library(sparch_model_tools
     model/synth.cc
     model/update.cc
     model/verify.cc
-  PUBLIC sparch_workload
-  PRIVATE absl::str_format nlohmann_json::nlohmann_json simdjson::simdjson sparch_reference)
+    model/workload.cc
+  PUBLIC sparse_arch
+  PRIVATE absl::str_format nlohmann_json::nlohmann_json sparch_reference)
 
-sparch_library(sparch_commands
+sparch_library(sparch_client_tools
   SOURCES
-    cli/admin.cc
     bench/bench.cc
     bench/bench_requests.cc
-    cli/inspect.cc
-    cli/json_request.cc
-    cli/json_syntax.cc
     bench/load_run.cc
-    cli/predict.cc
-    cli/reply_text.cc
-    cli/score.cc
-  PUBLIC sparch_client sparch_model_tools sparch_score
-  PRIVATE absl::str_format nlohmann_json::nlohmann_json simdjson::simdjson sparch_reference)
+    common/json_request.cc
+    common/reply_text.cc
+  PUBLIC sparch_client
+  PRIVATE absl::str_format nlohmann_json::nlohmann_json)
 
-add_executable(sparch cli/main.cc)
-target_link_libraries(sparch PRIVATE sparch_commands CLI11::CLI11)
+add_executable(sparch cli/admin.cc cli/inspect.cc cli/main.cc cli/predict.cc cli/score.cc)
+target_link_libraries(sparch
+  PRIVATE sparch_client_tools sparch_model_tools sparch_score absl::str_format CLI11::CLI11)

@@ -2,7 +2,7 @@
 # The same names serve Debian 12 and Ubuntu 24.04.
 build_packages=(
   ca-certificates ccache cmake g++ mold ninja-build pkg-config
-  libabsl-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhiredis-dev libhwy-dev
+  libabsl-dev libcli11-dev libcsv-dev libcurl4-openssl-dev libgrpc++-dev libhiredis-dev libhwy-dev
   libprotobuf-dev libsimdjson-dev libspdlog-dev libssl-dev nlohmann-json3-dev prometheus-cpp-dev
   librocksdb-dev libxxhash-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )

@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/move_all.h"
 #include "base/status.h"
+#include "base/transfer_all.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
@@ -21,7 +21,7 @@ absl::Status ShrunkError() {
 // `move` is pread or pwrite.
 template <typename Byte, typename Move>
 absl::Status TransferAll(Move move, int fd, uint64_t offset, std::span<Byte> bytes) {
-  const ssize_t count = MoveAll(move, fd, offset, bytes);
+  const ssize_t count = sparch::TransferAll(move, fd, offset, bytes);
   if (count < 0) return ErrnoError("the shared memory object");
   return count == std::ssize(bytes) ? absl::OkStatus() : ShrunkError();
 }

@@ -30,15 +30,6 @@ std::optional<uint64_t> ElementBytes(std::string_view dtype) {
   return std::nullopt;
 }
 
-// What people pass by mistake.
-std::string_view GuessKind(std::string_view start) {
-  if (start.starts_with("PK\x03\x04")) return "a zip archive, as torch.save writes";
-  if (start.starts_with("version ")) return "a Git LFS pointer; run git lfs pull";
-  if (start.starts_with("\x1F\x8B\x08")) return "gzip-compressed";
-  if (start.starts_with("\x93NUMPY")) return "a NumPy file";
-  return {};
-}
-
 absl::StatusOr<std::vector<uint64_t>> Numbers(simdjson::dom::element entry, const char* field) {
   simdjson::dom::array array;
   if (entry[field].get(array) != simdjson::SUCCESS)
@@ -140,10 +131,10 @@ absl::StatusOr<uint64_t> ReadHeaderSize(const File& file) {
   }
   const auto size = std::bit_cast<uint64_t>(start);
   if (size > kMaxHeaderBytes) {
-    const std::string_view kind = GuessKind({start.data(), start.size()});
     return Invalid(
-        file.path(), ": not a safetensors file: ",
-        kind.empty() ? Cat("its header would be ", FormatBytes(size)) : Cat("it is ", kind));
+        file.path(), ": not a safetensors file: it starts with ",
+        Quote({start.data(), start.size()}),
+        "; a Git LFS pointer needs `git lfs pull`, and a checkpoint needs sparch.export");
   }
   if (size > file.size() - start.size())
     return Invalid(file.path(), ": truncated inside its header");

@@ -8,7 +8,7 @@
 
 #include <system_error>
 
-#include "base/move_all.h"
+#include "base/transfer_all.h"
 
 namespace sparch {
 namespace {
@@ -35,7 +35,7 @@ class SstFile final : public rocksdb::FSRandomAccessFile {
       const iovec part{to, count};
       return preadv2(descriptor, &part, 1, at, may_block ? 0 : RWF_NOWAIT);
     };
-    const ssize_t count = MoveAll(read, descriptor_, offset, std::span(scratch, size));
+    const ssize_t count = TransferAll(read, descriptor_, offset, std::span(scratch, size));
     if (count < 0) return Failure(path_);
     *result = {scratch, static_cast<size_t>(count)};
     return IOStatus::OK();

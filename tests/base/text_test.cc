@@ -15,7 +15,19 @@ TEST(Quote, KeepsTextAndDefusesTheRest) {
   EXPECT_EQ(Quote(std::string(1 << 20, 'x')), '"' + std::string(299, 'x') + "\"...");
 }
 
-TEST(JsonString, EscapesWhatJsonRequires) { EXPECT_EQ(JsonString("é\"\\\n"), R"("é\"\\\u000a")"); }
+TEST(IsUtf8, AllowsControlCharactersButNoMalformedOnes) {
+  for (const char* text : {"", "a\n", "\xC2\x9B", "\u00A0\U0010FFFF"}) EXPECT_TRUE(IsUtf8(text));
+  for (const char* text : {"\xE9", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "a\xE5\xA4"})
+    EXPECT_FALSE(IsUtf8(text)) << Escape(text);
+  EXPECT_TRUE(IsPrintable("\u00A0\U0010FFFF"));
+  EXPECT_FALSE(IsPrintable("\xC2\x9F"));
+}
+
+TEST(JsonString, EscapesWhatJsonRequires) {
+  EXPECT_EQ(JsonString("plain"), R"("plain")");
+  EXPECT_EQ(JsonString("é\"\\\n\x01"), R"("é\"\\\n\u0001")");
+  EXPECT_EQ(JsonString("é\xFF", /*ascii_only=*/true), R"("\u00e9\ufffd")");
+}
 
 TEST(FormatBytes, PicksTheUnit) {
   EXPECT_EQ(FormatBytes(1023), "1023 B");

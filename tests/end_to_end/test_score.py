@@ -1,12 +1,16 @@
 """`sparch score` on files as people save them."""
 
+import bz2
 import csv
 import gzip
+import io
 import json
+import lzma
 import os
 import pty
 import re
 import subprocess
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -116,6 +120,13 @@ def expected_of_many(count):
     return [{"id": str(n), "out": [n // 700 % 1000, 0, n % 1000]} for n in range(count)]
 
 
+def zipped(text):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("rows.csv"), text)
+    return content.getvalue()
+
+
 SAVED = {
     "clean": CLEAN,
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
@@ -135,6 +146,8 @@ SAVED = {
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "lists as python prints them": CLEAN.replace("1|2", '"[1, 2]"').replace("3|4", "[3 4]"),
     "joined files": CLEAN.replace("\nb", "\n\ufeff" + CLEAN.splitlines()[0] + "\nb"),
+    "joined utf-16 files, quoted": CLEAN.replace("\nb,", '\n\ufeff"b",').encode("utf-16"),
+    "padded quotes": CLEAN.replace("\na,1|2,", '\n "a" ,"1|2"\u00a0\t,'),
     "json lines": "".join(
         json.dumps({k: v for k, v in row.items() if v is not None}) + "\r\n\r\n" for row in ROWS
     ),
@@ -152,7 +165,7 @@ def test_saved_forms_give_the_clean_result(folder, form):
         (CLEAN.replace(",5,", ",5.5,"), 'rows: line 4, column "user": "5.5" is not an id'),
         (
             CLEAN.replace(",5,", ",1000,"),
-            'line 4, column "user": feature "user": id 1000 is outside',
+            'line 4, column "user": feature "user": id 1000 in bag 0 is outside',
         ),
         (CLEAN.replace(",7\n", ",1.23457E+18\n"), "has been through a float"),
         (CLEAN.replace(",7\n", ",9007199254740993.0\n"), "has been through a float"),
@@ -169,7 +182,10 @@ def test_saved_forms_give_the_clean_result(folder, form):
         (CLEAN.replace("id,", "user,"), '2 columns named "user"'),
         (CLEAN.split("\n", 1)[1], "--columns names those of a file with no header"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
-        (b"PK\x03\x04", "workbook"),
+        (zipped(CLEAN), "workbook"),
+        (CLEAN.encode("utf-16")[:-1], "ends inside a character"),
+        ((CLEAN + "\udc00").encode("utf-16", "surrogatepass"), "starts as UTF-16, but is not"),
+        (CLEAN.replace("\na", '\n"a').replace("\nb", '\n"b'), "line 2: a quote opens a cell"),
         ("", "it is empty"),
         ('{"user": 1, "tags": [], "tags.weights": []}', 'no row has the column "item"'),
         ('{"user": 1, "tags": [], "tags.weights": [], "item": 1e17}', "has been through a float"),
@@ -181,6 +197,67 @@ def test_what_cannot_be_read_is_named_and_leaves_nothing(folder, content, cause)
     assert result.returncode == 1
     assert cause in result.stderr
     assert os.listdir() == ["rows"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("rows.csv", ()),
+        ("rows.jsonl", ()),
+        ("rows", ("--columns", "id,user,tags,tags.weights,item")),
+    ],
+)
+@pytest.mark.parametrize(
+    "pack",
+    [
+        bz2.compress,
+        lzma.compress,
+        lambda data: gzip.compress(gzip.compress(data, mtime=0)),
+        lambda data: data.decode().encode("utf-32"),
+    ],
+    ids=["bzip2", "xz", "gzip twice", "utf-32"],
+)
+def test_a_binary_file_is_not_taken_for_bad_rows(folder, pack, name, flags):
+    save(name, pack(many_rows(3000).encode()))
+    result = attempt(folder, name, *flags, "--bad-rows", "bad.csv")
+    assert result.returncode == 1
+    assert "it is not UTF-8 text, but binary data that starts with" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("  padded\t", "  padded\t"),
+        ('12" single', '12" single'),
+        ('"Heroes" (live)', '"Heroes" (live)'),
+        ('"a" "b"', '"a" "b"'),
+        ('\t"a"', '\t"a"'),
+        ('  " a, ""b"" "  ', ' a, "b" '),
+        ('"a\r\n\r\nb"', "a\r\n\r\nb"),
+        ('""', ""),
+        ("a\0b", "a\0b"),
+    ],
+)
+def test_a_cell_is_unquoted_only_if_quotes_enclose_it(folder, written, meant):
+    rows = save("rows.csv", f'first,item,last\n{written},"7",{written}\n')
+    assert score(folder, rows, "--outputs", "item", "--keep", "first,last") == [
+        {"first": meant, "last": meant, "item": [7]}
+    ]
+
+
+def test_utf16_characters_may_span_the_blocks_that_are_read(folder):
+    note = "\U0001f600\u5927" * 200_000
+    rows = save("rows.csv", f"note,item\n{note},7\n".encode("utf-16"))
+    assert score(folder, rows, "--outputs", "item", "--keep", "note")[0]["note"] == note
+
+
+def test_bytes_that_are_not_utf8_are_copied_to_csv(folder):
+    rows = save("rows.csv", b"note,item\ncaf\xe9,7\n")
+    flags = "--outputs", "item", "--keep", "note"
+    assert 'line 2, column "note": its text is not UTF-8' in attempt(folder, rows, *flags).stderr
+    score(folder, rows, *flags, output="out.csv")
+    with open("out.csv", "rb") as file:
+        assert file.read() == b"note,item\ncaf\xe9,7.0\n"
 
 
 def test_a_row_of_empty_cells_counts_whatever_the_outputs(folder):

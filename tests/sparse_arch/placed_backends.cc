@@ -8,7 +8,7 @@
 #include "sparse_arch/files/config.h"
 #include "tests/support/backend.h"
 #include "tests/support/cuda_simulator/control.h"
-#include "tools/cli/commands.h"
+#include "tools/model/commands.h"
 
 namespace sparch::test {
 namespace {
@@ -43,7 +43,7 @@ void Import(const std::string& source, const std::string& folder, bool in_redis)
   if (redis == nullptr) throw std::runtime_error("run this through tests/support/redis_cluster.py");
   std::ostringstream quiet;
   std::streambuf* errors = std::cerr.rdbuf(quiet.rdbuf());
-  const absl::Status status = cli::Import({source, folder, {}, in_redis ? redis : ""}, quiet);
+  const absl::Status status = tools::Import({source, folder, {}, in_redis ? redis : ""}, quiet);
   std::cerr.rdbuf(errors);
   if (!status.ok()) throw std::runtime_error(status.ToString());
 }

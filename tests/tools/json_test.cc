@@ -8,8 +8,8 @@
 #include "sparch/request_builder.h"
 #include "sparch/tensors.h"
 #include "tests/support/status.h"
-#include "tools/cli/json_request.h"
-#include "tools/cli/reply_text.h"
+#include "tools/common/json_request.h"
+#include "tools/common/reply_text.h"
 
 namespace sparch::test {
 namespace {
@@ -25,16 +25,17 @@ v1::ModelMetadata Model() {
 }
 
 absl::Status Parse(const std::string& text) {
-  return cli::ParseJsonRequest(text, Model()).status();
+  return tools::ParseJsonRequest(text, Model()).status();
 }
 
 TEST(JsonRequest, DenseFeaturesGetTheirDefaults) {
-  const auto request =
-      cli::ParseJsonRequest(R"({"candidates": [{}, {"d": [1, null]}, {"d": null}, {}]})", Model());
+  const auto request = tools::ParseJsonRequest(
+      R"({"candidates": [{}, {"d": [1, null]}, {"d": null}, {}]})", Model());
   EXPECT_EQ(request.value().dense_features(0).values(),
             client::MakeDense("d", std::vector<float>{7, 8, 1, 8, 7, 8, 7, 8}).values());
   EXPECT_TRUE(IsInvalid(Parse(R"({"candidates": [{"d": 1}]})"), {"\"d\"", "2 numbers"}));
-  EXPECT_TRUE(IsInvalid(Parse(R"({"request": {"d": [1, 2]}})"), {"wrong side"}));
+  EXPECT_TRUE(
+      IsInvalid(Parse(R"({"request": {"d": [1, 2]}})"), {"per-candidate", "for the request"}));
 }
 
 std::string Tensor(const std::vector<std::string>& keys, const std::vector<int32_t>& lengths,
@@ -54,12 +55,12 @@ TEST(RequestBuilder, EveryRowNeedsItsDenseFeatures) {
 }
 
 TEST(JsonRequest, BecomesKeyMajorTensors) {
-  const auto request = cli::ParseJsonRequest(R"([
+  const auto request = tools::ParseJsonRequest(R"([
       {"request": {"w": {"ids": [4, 9], "weights": [0.5, 2]}},
        "candidates": [{"b": 7.0, "a": [1, 2]}, {"b": null}]},
       {"request": {"w": []}},
       {"candidates": [{"a": [9007199254740993, 18446744073709551615], "b": {"ids": []}}]}])",
-                                             Model());
+                                               Model());
   ASSERT_TRUE(IsOk(request.status()));
   EXPECT_EQ(std::vector(request->candidates().begin(), request->candidates().end()),
             (std::vector{2, 0, 1}));
@@ -77,7 +78,7 @@ TEST(JsonRequest, ErrorsNameThePlace) {
   for (const char* id : {"1.5", "\"7\"", "true", "[[1]]", "[null]", "1e18"}) {
     EXPECT_TRUE(IsInvalid(bag(id), {"candidate 1", "\"f\"", "integer id"})) << id;
   }
-  EXPECT_TRUE(IsInvalid(bag("99999999999999999999"), {"99999999999999999999", "64 bits"}));
+  EXPECT_TRUE(IsInvalid(bag("99999999999999999999"), {"candidate 1", "\"f\"", "64 bits"}));
   EXPECT_TRUE(IsInvalid(bag(R"({"ids": [1], "weights": []})"), {"\"f\"", "1 ids have 0 weights"}));
   EXPECT_TRUE(IsInvalid(bag(R"({"ids": [1], "weights": [1e39]})"), {"\"f\"", "fp32"}));
   EXPECT_TRUE(
@@ -88,6 +89,9 @@ TEST(JsonRequest, ErrorsNameThePlace) {
   EXPECT_TRUE(IsInvalid(Parse(R"([{}, {"candidate": []}])"), {"request 1", "\"candidate\""}));
   EXPECT_TRUE(IsInvalid(Parse("{\"request\": {\n\"f\": [1,]}}"), {"line 2, column 9"}));
   EXPECT_TRUE(IsInvalid(Parse("{}\n{}"), {"line 2", "one list"}));
+  EXPECT_TRUE(IsInvalid(Parse(R"({"request": null, "request": {}})"), {"twice"}));
+  EXPECT_TRUE(
+      IsInvalid(bag(std::string(100'000, '[') + std::string(100'000, ']')), {"a list of 1"}));
   EXPECT_TRUE(IsInvalid(Parse(" \n"), {"empty"}));
   EXPECT_TRUE(IsInvalid(Parse("[]"), {"no requests"}));
 }
@@ -110,7 +114,7 @@ TEST(JsonReply, FloatsRoundTripThroughADouble) {
   tensor.set_data(values.data(), values.size() * sizeof(float));
   ASSERT_TRUE(IsOk(client::CheckTensor(tensor)));
   std::ostringstream out;
-  cli::PrintJsonReply(reply, out);
+  tools::PrintJsonReply(reply, out);
   EXPECT_EQ(out.str(), R"({"model": "m\"", "version": 0, "outputs": {"x": [[0.1, -0.0, 3.0], )"
                        R"([7.038530691851209e-26, "-Infinity", "NaN"]]}})"
                        "\n");

@@ -6,8 +6,31 @@
 #include <numeric>
 #include <thread>
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
+
+// Only the callers move this clock. The thread that reports progress waits for nothing: it sees the
+// time jump to wherever it sleeps until.
+class FakeClock final : public LoadClock {
+ public:
+  double Now() const override {
+    return std::this_thread::get_id() == owner_ ? owner_time_ : time_.load();
+  }
+
+  void SleepUntil(double time) const override {
+    if (std::this_thread::get_id() == owner_) {
+      owner_time_ = time;
+      return;
+    }
+    for (double now = time_; now < time && !time_.compare_exchange_weak(now, time);) {
+    }
+  }
+
+ private:
+  const std::thread::id owner_ = std::this_thread::get_id();
+  mutable double owner_time_ = 0;
+  mutable std::atomic<double> time_ = 0;
+};
 
 void Silent(double /*seconds*/, uint64_t /*calls*/) {}
 
@@ -32,7 +55,7 @@ TEST(RunLoad, CountsEveryCallByItsCode) {
     return number == 0 ? absl::UnavailableError("down") : absl::OkStatus();
   };
   const LoadReport report =
-      RunLoad({.seconds = 0.1, .concurrency = 3, .rate = 10'000}, send, Silent);
+      RunLoad({.seconds = 0.1, .concurrency = 3, .rate = 10'000}, send, Silent, FakeClock());
   EXPECT_EQ(report.errors.at("UNAVAILABLE"), 1U);
   EXPECT_EQ(report.milliseconds.size(), calls - 1);
   EXPECT_NEAR(static_cast<double>(Accounted(report)), 1000, 130);  // four standard deviations
@@ -40,21 +63,23 @@ TEST(RunLoad, CountsEveryCallByItsCode) {
 
 // The server stalls on the first call alone, but that holds up all that were due meanwhile.
 TEST(RunLoad, OpenLoopCountsLatencyFromWhenACallWasDue) {
-  const auto send = [](size_t /*caller*/, uint64_t number) {
-    if (number == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  const FakeClock clock;
+  const auto send = [&](size_t /*caller*/, uint64_t number) {
+    if (number == 0) clock.SleepUntil(clock.Now() + 0.2);
     return absl::OkStatus();
   };
-  EXPECT_GE(RunLoad({.seconds = 0.1, .rate = 1000}, send, Silent).Percentile(50), 100);
+  EXPECT_GE(RunLoad({.seconds = 0.1, .rate = 1000}, send, Silent, clock).Percentile(50), 100);
 }
 
 TEST(RunLoad, CallsThatNeverWentOutAreErrors) {
-  const auto send = [](size_t /*caller*/, uint64_t /*number*/) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+  const FakeClock clock;
+  const auto send = [&](size_t /*caller*/, uint64_t /*number*/) {
+    clock.SleepUntil(clock.Now() + 1.2);
     return absl::OkStatus();
   };
-  const LoadReport report = RunLoad({.seconds = 0.1, .rate = 1000}, send, Silent);
+  const LoadReport report = RunLoad({.seconds = 0.1, .rate = 1000}, send, Silent, clock);
   EXPECT_EQ(report.errors.at("NOT_SENT"), Accounted(report) - 1);
 }
 
 }  // namespace
-}  // namespace sparch::cli
+}  // namespace sparch::tools

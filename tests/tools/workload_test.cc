@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 TEST(Workload, RankingHasItsPublishedSize) {
@@ -35,4 +35,4 @@ TEST(Workload, IdsFollowThePowerLaw) {
 }
 
 }  // namespace
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -7,16 +7,14 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "sparch/tune_malloc.h"
-#include "tools/bench/bench_requests.h"
+#include "tools/bench/bench.h"
 #include "tools/bench/load_run.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/connect.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/text_table.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
-// An open loop needs callers to spare, or it is held back by its own.
+// An open loop needs spare callers, or it cannot send while calls are slow.
 constexpr int kOpenLoopConcurrency = 32;
 
 void ShowProgress(double seconds, uint64_t calls) {
@@ -63,14 +61,14 @@ void PrintText(const std::vector<LoadReport>& runs, std::optional<double> best, 
 absl::Status Bench(const BenchOptions& options, std::ostream& out) {
   KeepFreedMemory();
   const auto model =
-      Connect(options.remote).GetModelMetadata(options.remote.model, options.remote.version);
+      options.remote.Connect().GetModelMetadata(options.remote.model, options.remote.version);
   if (!model.ok()) return model.status();
   const auto requests = MakeBenchRequests(options, *model);
   if (!requests.ok()) return requests.status();
-  // Without retries, which would hide the server's refusals.
-  const client::Client client = Connect(options.remote, /*retries=*/0);
+  // Retries are off, because they would hide the server's rejections.
+  const client::Client client = options.remote.Connect(/*retries=*/0);
   if (auto status = client.Predict(requests->front()).status(); !status.ok())
-    return At(status, "the first request fails");
+    return At(status, "the first request failed");
 
   const bool open = options.rate > 0 || options.p99_milliseconds > 0;
   const int concurrency =
@@ -93,8 +91,9 @@ absl::Status Bench(const BenchOptions& options, std::ostream& out) {
   } else {
     run(options.rate);
   }
-  (options.json ? PrintJson : PrintText)(runs, best, out);
+  const auto print = options.json ? PrintJson : PrintText;
+  print(runs, best, out);
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

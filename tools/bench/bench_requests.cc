@@ -1,5 +1,3 @@
-#include "tools/bench/bench_requests.h"
-
 #include <algorithm>
 #include <map>
 #include <random>
@@ -9,16 +7,17 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "sparch/request_builder.h"
-#include "tools/cli/json_request.h"
+#include "tools/bench/bench.h"
+#include "tools/common/json_request.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 using Requests = std::vector<v1::PredictRequest>;
 
-// Made-up requests: enough that their rows do not all stay in cache, within a bounded size.
-constexpr size_t kMostRequests = 1000;
-constexpr size_t kMostIds = size_t{16} << 20;
+// There are enough random requests that their rows do not all stay in cache.
+constexpr size_t kMaxRequests = 1000;
+constexpr size_t kMaxIds = size_t{16} << 20;
 
 absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMetadata& model) {
   const absl::StatusOr<std::string> text = ReadText(path, kMaxJsonBytes);
@@ -32,7 +31,7 @@ absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMe
     ++number;
     if (absl::StripAsciiWhitespace(line).empty()) continue;
     absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(std::string(line), model);
-    // If even the first line is no request, the file was meant as a single one.
+    // If even the first line is not a request, the file was meant as a single request.
     if (!request.ok() && requests.empty()) break;
     if (!request.ok()) return At(request.status(), Escape(path), ": line ", number);
     requests.push_back(*std::move(request));
@@ -41,7 +40,7 @@ absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMe
   return requests;
 }
 
-absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
+absl::StatusOr<Requests> RandomRequests(const BenchOptions& options,
                                         const v1::ModelMetadata& model) {
   std::map<std::string, int64_t> table_rows;
   for (const v1::TableMetadata& table : model.tables()) table_rows[table.name()] = table.rows();
@@ -56,7 +55,7 @@ absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
   }
   for (const v1::DenseFeatureMetadata& dense : model.dense_features())
     total += dense.default_value_size() * (dense.request_only() ? 1 : options.candidates);
-  if (total > kMostIds) return Invalid("a request would have over ", kMostIds, " ids and bags");
+  if (total > kMaxIds) return Invalid("a request would have over ", kMaxIds, " ids and bags");
 
   std::mt19937_64 random(1);
   std::vector<int64_t> ids;
@@ -73,7 +72,7 @@ absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
         row.SetDense(dense.name(), std::vector(dense.default_value_size(), 0.5F));
     }
   };
-  Requests requests(std::min(kMostRequests, kMostIds / total));
+  Requests requests(std::min(kMaxRequests, kMaxIds / total));
   for (v1::PredictRequest& request : requests) {
     client::RequestBuilder builder;
     fill_row(builder.AddRequest(), true);
@@ -90,7 +89,7 @@ absl::StatusOr<Requests> InventRequests(const BenchOptions& options,
 absl::StatusOr<Requests> MakeBenchRequests(const BenchOptions& options,
                                            const v1::ModelMetadata& model) {
   absl::StatusOr<Requests> requests =
-      options.file.empty() ? InventRequests(options, model) : ReadRequests(options.file, model);
+      options.file.empty() ? RandomRequests(options, model) : ReadRequests(options.file, model);
   if (!requests.ok()) return requests;
   for (v1::PredictRequest& request : *requests) {
     request.set_version(options.remote.version);
@@ -99,4 +98,4 @@ absl::StatusOr<Requests> MakeBenchRequests(const BenchOptions& options,
   return requests;
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -9,7 +9,7 @@
 
 #include "base/mutex.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 constexpr double kGraceSeconds = 1;
@@ -23,15 +23,11 @@ class Schedule {
     double due;
   };
 
-  explicit Schedule(const LoadShape& shape) : shape_(shape), report_{shape} {}
+  Schedule(const LoadShape& shape, const LoadClock& clock)
+      : shape_(shape), clock_(clock), report_{shape} {}
 
-  double Now() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
-  void SleepUntil(double time) const {
-    std::this_thread::sleep_for(std::chrono::duration<double>(time - Now()));
-  }
+  double Now() const { return clock_.Now() - start_; }
+  void SleepUntil(double time) const { clock_.SleepUntil(start_ + time); }
 
   std::optional<Call> Next() {
     const MutexLock lock(mutex_);
@@ -66,7 +62,8 @@ class Schedule {
 
  private:
   const LoadShape shape_;
-  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  const LoadClock& clock_;
+  const double start_ = clock_.Now();
   Mutex mutex_;
   std::mt19937_64 random_ ABSL_GUARDED_BY(mutex_){1};
   double due_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -75,6 +72,14 @@ class Schedule {
 };
 
 }  // namespace
+
+double LoadClock::Now() const {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void LoadClock::SleepUntil(double time) const {
+  std::this_thread::sleep_for(std::chrono::duration<double>(time - Now()));
+}
 
 double LoadReport::Percentile(double percent) const {
   if (milliseconds.empty()) return 0;
@@ -85,8 +90,8 @@ double LoadReport::Percentile(double percent) const {
 
 LoadReport RunLoad(const LoadShape& shape,
                    const std::function<absl::Status(size_t, uint64_t)>& send,
-                   const std::function<void(double, uint64_t)>& progress) {
-  Schedule schedule(shape);
+                   const std::function<void(double, uint64_t)>& progress, const LoadClock& clock) {
+  Schedule schedule(shape, clock);
   std::vector<std::jthread> callers(static_cast<size_t>(shape.concurrency));
   for (size_t caller = 0; caller < callers.size(); ++caller) {
     callers[caller] = std::jthread([&, caller] {
@@ -119,9 +124,10 @@ std::vector<double> SearchRates(double p99_milliseconds, const std::vector<LoadR
     // One stall of the machine would otherwise halve the answer.
     bool passed = rate == 0 || passes();
     if (!passed) passed = passes();
-    (passed ? low : high)[r] = rate;
+    std::vector<double>& bound = passed ? low : high;
+    bound[r] = rate;
   }
   return low;
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -1,4 +1,4 @@
-// One timed run of a load generator.
+// Runs a load generator for a fixed time.
 #pragma once
 
 #include <cstdint>
@@ -9,41 +9,49 @@
 
 #include "absl/status/status.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
 struct LoadShape {
   double seconds = 10;
-  // The most calls in flight.
-  int concurrency = 1;
-  // Poisson arrivals a second. 0 is a closed loop: each caller sends again when it has its reply.
+  int concurrency = 1;  // At most this many calls are in flight.
+  // Calls arrive as a Poisson process with this many a second. Zero runs a closed loop, in which
+  // each caller sends again as soon as it has its reply.
   double rate = 0;
 };
 
 struct LoadReport {
-  // Of the successful calls, in milliseconds; 0 if there were none.
+  // Returns a latency percentile of the successful calls, or 0 if there were none.
   double Percentile(double percent) const;
   double PerSecond() const { return static_cast<double>(milliseconds.size()) / seconds; }
 
   LoadShape shape;
   double seconds = 0;
-  // Ascending. In an open loop they count from when a call was due, not from when it could be sent.
+  // The latencies are sorted. In an open loop they count from when a call was due to be sent.
   std::vector<double> milliseconds;
-  // By status code. NOT_SENT is for calls that were due, but still waiting a second after the end.
+  // Errors are counted by status code. Calls still unsent a second after the end are NOT_SENT.
   std::map<std::string, uint64_t> errors;
   std::string first_error;
 };
 
-// Calls `send(caller, number)` from `shape.concurrency` threads, and about once a second
-// `progress(seconds, calls)` from this one.
+// Tells the time in seconds. Tests replace it. Thread-safe.
+class LoadClock {
+ public:
+  virtual ~LoadClock() = default;
+  virtual double Now() const;
+  virtual void SleepUntil(double time) const;
+};
+
+// Calls `send(caller, number)` from `shape.concurrency` threads. About once a second it calls
+// `progress(seconds, calls)` from this thread.
 LoadReport RunLoad(const LoadShape& shape,
                    const std::function<absl::Status(size_t, uint64_t)>& send,
-                   const std::function<void(double, uint64_t)>& progress);
+                   const std::function<void(double, uint64_t)>& progress,
+                   const LoadClock& clock = LoadClock());
 
 using LoadRunner = std::function<LoadReport(double rate)>;
 
-// For each runner, the highest rate that it keeps with no error and that p99, or 0. They take turns
-// at halving the interval from 0 to what their closed loop, rate 0, gives. A rate that fails gets a
-// second try.
+// Returns the highest rate at which each runner has no errors and meets the p99, or 0. The runners
+// take turns at bisecting between 0 and their closed-loop rate. A rate that fails is tried twice.
 std::vector<double> SearchRates(double p99_milliseconds, const std::vector<LoadRunner>& runners);
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

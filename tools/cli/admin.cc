@@ -5,16 +5,15 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/connect.h"
-#include "tools/cli/print_json.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/reply_text.h"
+#include "tools/common/text_table.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
-using Call = std::function<absl::StatusOr<v1::ServerStatus>(const client::Client&)>;
+using AdminCall = std::function<absl::StatusOr<v1::ServerStatus>(const client::Client&)>;
 
-void PrintText(const std::string& target, const v1::ServerStatus& status, std::ostream& out) {
+void PrintStatus(const std::string& target, const v1::ServerStatus& status, std::ostream& out) {
   out << Escape(target) << (status.ready() ? " is ready" : " is not ready") << "; its models take "
       << FormatBytes(status.memory_bytes()) << " of " << FormatBytes(status.memory_budget_bytes())
       << "\n\n";
@@ -39,24 +38,24 @@ void KeepOnly(const std::string& model, int64_t version, v1::ServerStatus& statu
   versions.erase(std::remove_if(versions.begin(), versions.end(), other), versions.end());
 }
 
-absl::Status CheckShown(const AdminOptions& options, const std::string& target,
-                        const v1::ServerStatus& shown) {
-  if (options.ready && !shown.ready())
+absl::Status CheckServing(const AdminOptions& options, const std::string& target,
+                          const v1::ServerStatus& shown) {
+  if (options.require_ready && !shown.ready())
     return absl::UnavailableError(Cat(Escape(target), " is not ready"));
   const Remote& remote = options.remote;
-  const auto will_do = [&](const v1::VersionStatus& version) {
-    return !options.ready || version.state() == v1::VersionStatus::READY;
+  const auto acceptable = [&](const v1::VersionStatus& version) {
+    return !options.require_ready || version.state() == v1::VersionStatus::READY;
   };
-  if (remote.model.empty() || std::ranges::any_of(shown.versions(), will_do))
+  if (remote.model.empty() || std::ranges::any_of(shown.versions(), acceptable))
     return absl::OkStatus();
   return absl::UnavailableError(Cat(Escape(target), " is not serving model ", Quote(remote.model),
                                     remote.version != 0 ? Cat(" version ", remote.version) : ""));
 }
 
-// A server that fails does not keep the call from the others.
-absl::Status CallEach(const AdminOptions& options, const Call& call, bool showing,
+// Calls every target, even if some of them fail.
+absl::Status CallEach(const AdminOptions& options, const AdminCall& call, bool is_status,
                       std::ostream& out) {
-  client::ClientOptions connection = OptionsFor(options.remote);
+  client::ClientOptions connection = options.remote.options();
   connection.retries = 0;
   if (!options.token_file.empty()) {
     const absl::StatusOr<std::string> token = ReadToken(options.token_file);
@@ -75,12 +74,12 @@ absl::Status CallEach(const AdminOptions& options, const Call& call, bool showin
                     : absl::Status(outcome.code(), Cat(outcome.message(), "; ", failure.message()));
       continue;
     }
-    KeepOnly(options.remote.model, showing ? options.remote.version : 0, *status);
-    if (showing) outcome.Update(CheckShown(options, target, *status));
+    KeepOnly(options.remote.model, is_status ? options.remote.version : 0, *status);
+    if (is_status) outcome.Update(CheckServing(options, target, *status));
     if (options.json) {
-      outcome.Update(PrintJson(*status, out));
+      outcome.Update(PrintJsonMessage(*status, out));
     } else {
-      PrintText(target, *status, &target == targets.data() ? out : out << '\n');
+      PrintStatus(target, *status, &target == targets.data() ? out : out << '\n');
     }
   }
   return outcome;
@@ -89,21 +88,21 @@ absl::Status CallEach(const AdminOptions& options, const Call& call, bool showin
 }  // namespace
 
 absl::Status ShowStatus(const AdminOptions& options, std::ostream& out) {
-  return CallEach(options, &client::Client::GetStatus, /*showing=*/true, out);
+  return CallEach(options, &client::Client::GetStatus, /*is_status=*/true, out);
 }
 
 absl::Status Load(const AdminOptions& options, std::ostream& out) {
   const Remote& remote = options.remote;
   return CallEach(
       options, [&](const auto& client) { return client.Load(remote.model, remote.version); },
-      /*showing=*/false, out);
+      /*is_status=*/false, out);
 }
 
 absl::Status Unload(const AdminOptions& options, std::ostream& out) {
   const Remote& remote = options.remote;
   return CallEach(
       options, [&](const auto& client) { return client.Unload(remote.model, remote.version); },
-      /*showing=*/false, out);
+      /*is_status=*/false, out);
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -1,15 +1,12 @@
-
-
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/plan/describe.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/connect.h"
-#include "tools/cli/print_json.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/reply_text.h"
+#include "tools/common/text_table.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 using Models = std::vector<v1::ModelMetadata>;
@@ -23,7 +20,7 @@ absl::StatusOr<Models> FromFolder(const std::string& path) {
 }
 
 absl::StatusOr<Models> FromServer(const Remote& remote) {
-  const client::Client client = Connect(remote);
+  const client::Client client = remote.Connect();
   std::vector<std::string> names = {remote.model};
   if (remote.model.empty()) {
     const absl::StatusOr<v1::ListModelsResponse> list = client.ListModels();
@@ -83,7 +80,7 @@ TextTable Outputs(const v1::ModelMetadata& model) {
   return text;
 }
 
-void PrintText(const v1::ModelMetadata& model, std::ostream& out) {
+void PrintModel(const v1::ModelMetadata& model, std::ostream& out) {
   out << "model " << Escape(model.model());
   if (model.version() != 0) out << ", version " << model.version();
   out << '\n';
@@ -100,12 +97,12 @@ absl::Status Inspect(const InspectOptions& options, std::ostream& out) {
   if (!models.ok()) return models.status();
   for (const v1::ModelMetadata& model : *models) {
     if (options.json) {
-      if (auto status = PrintJson(model, out); !status.ok()) return status;
+      if (auto status = PrintJsonMessage(model, out); !status.ok()) return status;
     } else {
-      PrintText(model, &model == models->data() ? out : out << '\n');
+      PrintModel(model, &model == models->data() ? out : out << '\n');
     }
   }
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -3,11 +3,10 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/connect.h"
-#include "tools/cli/json_request.h"
-#include "tools/cli/reply_text.h"
+#include "tools/common/json_request.h"
+#include "tools/common/reply_text.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& request) {
@@ -38,14 +37,13 @@ absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& re
 absl::Status Predict(const PredictOptions& options, std::ostream& out) {
   const absl::StatusOr<std::string> text = ReadText(options.file, kMaxJsonBytes);
   if (!text.ok()) return text.status();
-  if (const auto mistake = FindJsonSyntaxError(*text))
-    return Invalid(Escape(options.file), ": ", *mistake);
+  if (auto status = CheckJsonSyntax(*text); !status.ok()) return At(status, Escape(options.file));
   const auto failure = [](const absl::Status& status) {
     return At(status, absl::StatusCodeToString(status.code()));
   };
-  const client::Client client = Connect(options.remote);
+  const client::Client client = options.remote.Connect();
   auto model = client.GetModelMetadata(options.remote.model, options.remote.version);
-  // The request itself then fails, where the server's metrics and log show it.
+  // A request for an unknown model is still sent, so that the server's metrics and log show it.
   if (absl::IsNotFound(model.status())) model.emplace().set_model(options.remote.model);
   if (!model.ok()) return failure(model.status());
   absl::StatusOr<v1::PredictRequest> request = ParseJsonRequest(*text, *model);
@@ -55,8 +53,9 @@ absl::Status Predict(const PredictOptions& options, std::ostream& out) {
 
   const absl::StatusOr<v1::PredictResponse> reply = client.Predict(*request);
   if (!reply.ok()) return failure(reply.status());
-  (options.summary ? PrintReplySummary : PrintJsonReply)(*reply, out);
+  const auto print = options.summary ? PrintReplySummary : PrintJsonReply;
+  print(*reply, out);
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -9,17 +9,16 @@
 #include "base/status.h"
 #include "sparch/tune_malloc.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/connect.h"
 #include "tools/score/job.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 constexpr int kBarWidth = 30;
-// Enough to keep a server busy, and fewer than it queues for batch requests.
+// This keeps a server busy without filling its queue of batch requests.
 constexpr int kCallsInFlight = 8;
 
-absl::StatusOr<score::Options> Settle(const ScoreOptions& flags) {
+absl::StatusOr<score::Options> ParseScoreFlags(const ScoreOptions& flags) {
   score::Options options = flags.job;
   if (flags.folder.empty() == flags.remote.model.empty())
     return Invalid("give --model, with --target, or --model-dir");
@@ -31,7 +30,7 @@ absl::StatusOr<score::Options> Settle(const ScoreOptions& flags) {
   const std::string delimiter =
       flags.delimiter == "tab" || flags.delimiter == "\\t" ? "\t" : flags.delimiter;
   if (delimiter.size() > 1 || delimiter == "\"")
-    return Invalid("--delimiter is one character, other than a quote, or \"tab\"");
+    return Invalid("--delimiter must be one character, other than a quote, or \"tab\"");
   options.delimiter = delimiter.empty() ? '\0' : delimiter[0];
   options.syntax.hex_ids = flags.ids == "hex";
   if (options.syntax.decimal_comma && options.syntax.list_separator == ",")
@@ -52,7 +51,7 @@ void DrawBar(uint64_t rows, std::optional<double> fraction) {
 
 absl::Status Score(const ScoreOptions& flags, std::ostream& /*out*/) {
   KeepFreedMemory();
-  const absl::StatusOr<score::Options> options = Settle(flags);
+  const absl::StatusOr<score::Options> options = ParseScoreFlags(flags);
   if (!options.ok()) return options.status();
   const Remote& remote = flags.remote;
   const bool terminal = isatty(STDERR_FILENO) != 0;
@@ -60,8 +59,8 @@ absl::Status Score(const ScoreOptions& flags, std::ostream& /*out*/) {
   const absl::StatusOr<score::Summary> summary = score::RunJob(
       *options, {[&](int64_t earlier_version) {
                    return flags.folder.empty() ? score::OpenRemoteScorer(
-                                                     remote.target, OptionsFor(remote),
-                                                     remote.model, remote.version, earlier_version)
+                                                     remote.target, remote.options(), remote.model,
+                                                     remote.version, earlier_version)
                                                : score::OpenLocalScorer(flags.folder);
                  },
                  [&](uint64_t rows, std::optional<double> fraction) {
@@ -83,4 +82,4 @@ absl::Status Score(const ScoreOptions& flags, std::ostream& /*out*/) {
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

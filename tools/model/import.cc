@@ -11,17 +11,17 @@
 #include "sparse_arch/stores/redis_store.h"
 #include "sparse_arch/stores/ssd_store.h"
 #include "sparse_arch/stores/store_import.h"
-#include "tools/cli/commands.h"
+#include "tools/model/commands.h"
 #include "tools/model/model_copy.h"
 #include "tools/model/publish_folder.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 namespace fs = std::filesystem;
 
-struct Job {
-  v1::TableConfig* table;  // in the new config
+struct TableImport {
+  v1::TableConfig* table;  // This points into the new config.
   StoreImport import;
 };
 
@@ -34,8 +34,8 @@ bool IsInStore(const v1::TableConfig& table) {
   return IsPlaced(table, Home::kSsd) || IsPlaced(table, Home::kRedis);
 }
 
-// Gives the tables that the user has named their placement.
-absl::Status PlaceNamed(const ImportOptions& options, v1::ModelConfig& config) {
+// Sets the placement of the tables that --table names.
+absl::Status PlaceNamedTables(const ImportOptions& options, v1::ModelConfig& config) {
   for (const std::string& name : options.tables) {
     auto& tables = *config.mutable_tables();
     const auto table = std::find_if(tables.begin(), tables.end(),
@@ -52,7 +52,8 @@ absl::Status PlaceNamed(const ImportOptions& options, v1::ModelConfig& config) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Job> PrepareJob(const ImportOptions& options, size_t index, ModelCopy& copy) {
+absl::StatusOr<TableImport> PrepareImport(const ImportOptions& options, size_t index,
+                                          ModelCopy& copy) {
   v1::TableConfig& table = *copy.config.mutable_tables(static_cast<int>(index));
   if (IsPlaced(table, Home::kRedis) && options.redis.empty())
     return Invalid("it is placed in Redis, so --redis must name the cluster");
@@ -72,11 +73,12 @@ absl::StatusOr<Job> PrepareJob(const ImportOptions& options, size_t index, Model
     table.mutable_id_map()->clear_ids();
     table.mutable_id_map()->clear_rows();
   }
-  return Job{&table, *std::move(import)};
+  return TableImport{&table, *std::move(import)};
 }
 
-absl::Status Fill(const Job& job, const absl::StatusOr<std::unique_ptr<StoreWriter>>& writer,
-                  const char* where) {
+absl::Status FillStore(const TableImport& job,
+                       const absl::StatusOr<std::unique_ptr<StoreWriter>>& writer,
+                       const char* where) {
   using Clock = std::chrono::steady_clock;
   const bool terminal = isatty(STDERR_FILENO) == 1;
   const size_t total = job.import.size();
@@ -92,29 +94,30 @@ absl::Status Fill(const Job& job, const absl::StatusOr<std::unique_ptr<StoreWrit
   return status.ok() ? status : At(status, "table ", Quote(job.table->name()));
 }
 
-absl::Status FillRedis(const std::vector<Job>& jobs) {
+absl::Status FillRedis(const std::vector<TableImport>& jobs) {
   absl::Status status;
-  for (const Job& job : jobs) {
+  for (const TableImport& job : jobs) {
     if (status.ok() && !job.table->store().redis().empty())
-      status = Fill(job, MakeRedisWriter(job.table->store()), "in Redis");
+      status = FillStore(job, MakeRedisWriter(job.table->store()), "in Redis");
   }
   return status;
 }
 
-absl::Status FillSsd(const std::vector<Job>& jobs, const fs::path& folder) {
-  // Of an earlier try, only the databases that are still wanted stay.
+absl::Status FillSsd(const std::vector<TableImport>& jobs, const fs::path& folder) {
+  // Remove whatever an earlier attempt left, except for databases that are still needed.
   std::error_code error;
   for (const fs::path& left : std::vector<fs::path>(fs::directory_iterator(folder, error), {})) {
-    const auto wants = [&](const Job& job) {
+    const auto wants = [&](const TableImport& job) {
       return job.table->store().folder() == left.filename();
     };
     if (std::ranges::none_of(jobs, wants)) fs::remove_all(left, error);
   }
-  for (const Job& job : jobs) {
+  for (const TableImport& job : jobs) {
     v1::StoreConfig& store = *job.table->mutable_store();
     if (store.folder().empty()) continue;
     const std::string path = folder / store.folder();
-    if (auto status = Fill(job, MakeSsdWriter(path, store), "on SSD"); !status.ok()) return status;
+    if (auto status = FillStore(job, MakeSsdWriter(path, store), "on SSD"); !status.ok())
+      return status;
     const absl::StatusOr<uint64_t> index = MeasureSsdIndex(path);
     if (!index.ok()) return index.status();
     store.set_index_bytes(*index);
@@ -122,11 +125,12 @@ absl::Status FillSsd(const std::vector<Job>& jobs, const fs::path& folder) {
   return absl::OkStatus();
 }
 
-// Puts back what Redis lacks of the tables that an earlier import made `path` for.
-absl::Status Refill(const std::string& path, const std::vector<Job>& jobs, std::ostream& out) {
+// Restores the rows that Redis has lost since an earlier import wrote the folder `path`.
+absl::Status Refill(const std::string& path, const std::vector<TableImport>& jobs,
+                    std::ostream& out) {
   const absl::StatusOr<ModelFolder> folder = ModelFolder::Open(path);
   if (!folder.ok()) return folder.status();
-  for (const Job& job : jobs) {
+  for (const TableImport& job : jobs) {
     const auto same = [&](const v1::TableConfig& table) {
       return table.store().version() == job.table->store().version();
     };
@@ -147,13 +151,13 @@ absl::Status Import(const ImportOptions& options, std::ostream& out) {
   const absl::StatusOr<ModelFolder> source = OpenWithoutUpdates(options.source);
   if (!source.ok()) return source.status();
   ModelCopy copy{*source};
-  if (auto status = PlaceNamed(options, copy.config); !status.ok()) return status;
-  std::vector<Job> jobs;
+  if (auto status = PlaceNamedTables(options, copy.config); !status.ok()) return status;
+  std::vector<TableImport> jobs;
   uint64_t bytes = 0;
   for (size_t t = 0; t < source->tables.size(); ++t) {
     const v1::TableConfig& table = copy.config.tables(static_cast<int>(t));
     if (table.has_store() || !IsInStore(table)) continue;
-    absl::StatusOr<Job> job = PrepareJob(options, t, copy);
+    absl::StatusOr<TableImport> job = PrepareImport(options, t, copy);
     if (!job.ok()) return At(job.status(), "table ", Quote(table.name()));
     if (!table.store().folder().empty())
       bytes += job->import.size() * (table.store().row_bytes() + 8);
@@ -162,8 +166,9 @@ absl::Status Import(const ImportOptions& options, std::ostream& out) {
   if (jobs.empty())
     return Invalid("no table is waiting to be put on SSD or in Redis; name one with --table");
 
-  if (!options.redis.empty() &&
-      std::ranges::all_of(jobs, [](const Job& job) { return job.table->store().redis().empty(); }))
+  if (!options.redis.empty() && std::ranges::all_of(jobs, [](const TableImport& job) {
+        return job.table->store().redis().empty();
+      }))
     return Invalid("--redis is given, but the config places these tables on SSD");
   if (options.refill) return Refill(options.folder, jobs, out);
   const auto write = [&](const std::string& folder) {
@@ -178,4 +183,4 @@ absl::Status Import(const ImportOptions& options, std::ostream& out) {
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

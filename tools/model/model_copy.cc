@@ -12,15 +12,15 @@
 #include "sparse_arch/golden/renew.h"
 #include "sparse_arch/updates/update_log.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 namespace fs = std::filesystem;
 
-// One tensor on its way into the new folder.
-class Conversion {
+// Streams one tensor into the new folder, rewriting its rows if asked to.
+class TensorCopy {
  public:
-  Conversion(const TableFile& file, const ModelCopy::Rewrite* rewrite)
+  TensorCopy(const TableFile& file, const ModelCopy::Rewrite* rewrite)
       : from_(file.info()), rewrite_(rewrite), file_(file) {}
 
   RowFormat format() const { return rewrite_ != nullptr ? rewrite_->format : from_.format; }
@@ -61,10 +61,10 @@ class Conversion {
   std::vector<std::byte> rows_;
 };
 
-// The tensors of the new folder, and its config.
-class Tensors {
+// Collects the new folder's tensors, and updates its config to name them.
+class TensorSet {
  public:
-  explicit Tensors(const ModelCopy& copy) : config_(copy.config) {
+  explicit TensorSet(const ModelCopy& copy) : config_(copy.config) {
     for (size_t t = 0; t < copy.source.tables.size(); ++t) {
       v1::TableConfig& table = *config_.mutable_tables(static_cast<int>(t));
       const auto rewrite = copy.rewrites.find(t);
@@ -97,7 +97,7 @@ class Tensors {
 
   uint64_t bytes() const { return bytes_; }
 
-  // Returns the config that names them.
+  // Writes the tensors, and returns the config with their checksums.
   absl::StatusOr<v1::ModelConfig> Write(const std::string& folder) {
     if (tensors_.empty()) return config_;
     const auto checksums = WriteSafetensors(Cat(folder, "/", kDefaultTableFile), tensors_);
@@ -108,8 +108,8 @@ class Tensors {
 
  private:
   void AddTable(v1::TableConfig& table, const TableFile& file, const ModelCopy::Rewrite* rewrite) {
-    Conversion& conversion = conversions_.emplace_back(file, rewrite);
-    table.set_format(ToProto(conversion.format()));
+    TensorCopy& copy = copies_.emplace_back(file, rewrite);
+    table.set_format(ToProto(copy.format()));
     table.set_dim(file.info().dim);
     if (table.source().empty())
       table.set_source(table.tensor().empty() ? table.name() : table.tensor());
@@ -118,13 +118,12 @@ class Tensors {
     table.clear_checksum();
     if (!HasTensor(table)) return;
     const auto rows = static_cast<uint64_t>(file.info().rows);
-    const size_t width =
-        conversion.stride() / std::max<size_t>(ElementBits(conversion.format()) / 8, 1);
-    bytes_ += rows * conversion.stride();
+    const size_t width = copy.stride() / std::max<size_t>(ElementBits(copy.format()) / 8, 1);
+    bytes_ += rows * copy.stride();
     Add(table, {"table/" + table.name(),
-                std::string(DtypeOf(conversion.format())),
+                std::string(DtypeOf(copy.format())),
                 {rows, width},
-                std::bind_front(&Conversion::Fill, &conversion)});
+                std::bind_front(&TensorCopy::Fill, &copy)});
   }
 
   void AddVector(v1::VectorConfig& vector, const std::string& name, const TableFile& file,
@@ -133,7 +132,7 @@ class Tensors {
     Add(vector, {name,
                  dtype,
                  {static_cast<uint64_t>(file.info().rows)},
-                 std::bind_front(&Conversion::Fill, &conversions_.emplace_back(file, nullptr))});
+                 std::bind_front(&TensorCopy::Fill, &copies_.emplace_back(file, nullptr))});
   }
 
   template <typename Reference>
@@ -146,9 +145,9 @@ class Tensors {
   }
 
   v1::ModelConfig config_;
-  std::deque<Conversion> conversions_;
+  std::deque<TensorCopy> copies_;
   std::vector<TensorToWrite> tensors_;
-  std::vector<std::string*> checksums_;  // in config_
+  std::vector<std::string*> checksums_;  // These point into config_.
   uint64_t bytes_ = 0;
 };
 
@@ -181,7 +180,7 @@ absl::Status CopyDatabases(const ModelFolder& source, const fs::path& to) {
   return absl::OkStatus();
 }
 
-// Renewed golden requests would otherwise vouch for a model that was wrong before.
+// Checks the old golden requests, so that recomputed ones cannot hide a model that was wrong.
 absl::Status CheckSource(const ModelFolder& source) {
   const absl::StatusOr<v1::GoldenRequests> exact = RenewGolden(source.path, source.golden);
   const absl::Status status =
@@ -191,7 +190,7 @@ absl::Status CheckSource(const ModelFolder& source) {
 
 }  // namespace
 
-uint64_t ModelCopy::bytes() const { return Tensors(*this).bytes(); }
+uint64_t ModelCopy::bytes() const { return TensorSet(*this).bytes(); }
 
 absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
                                                     bool renew_golden) const {
@@ -199,7 +198,7 @@ absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
   absl::Status status = has_golden && renew_golden ? CheckSource(source) : absl::OkStatus();
   if (status.ok()) status = CopyDatabases(source, folder);
   if (!status.ok()) return status;
-  absl::StatusOr<v1::ModelConfig> written = Tensors(*this).Write(folder);
+  absl::StatusOr<v1::ModelConfig> written = TensorSet(*this).Write(folder);
   if (!written.ok()) return written.status();
   written->clear_golden();
   if (written->has_head()) status = CopyHead(*this, folder, *written->mutable_head());
@@ -211,7 +210,7 @@ absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
   absl::StatusOr<v1::GoldenRequests> answers = renew_golden ? RenewGolden(folder, golden) : golden;
   if (!answers.ok()) return answers;
   written->set_golden("golden.binpb");
-  std::error_code ignored;  // the write below would then fail
+  std::error_code ignored;  // If the removal fails, so does the write below.
   fs::remove(Cat(folder, "/", kConfigFile), ignored);
   status = WriteText(Cat(folder, "/", written->golden()), answers->SerializeAsString());
   if (status.ok()) status = WriteConfig(folder, *written);
@@ -226,7 +225,7 @@ absl::StatusOr<ModelFolder> OpenWithoutUpdates(const std::string& path) {
   if (*last == 0) return folder;
   return absl::FailedPreconditionError(
       Cat(Escape(path),
-          " has updates, which a copy would lose; fold them in with `sparch snapshot` first"));
+          " has updates, which a copy would lose; merge them with `sparch snapshot` first"));
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -8,9 +8,9 @@
 
 #include "sparse_arch/files/model_folder.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
-// A new model folder that is an old one with some changes. It holds only a few rows at a time.
+// Copies a model folder with some changes. It holds only a few rows in memory at a time.
 struct ModelCopy {
   // Makes each new row from the old one.
   struct Rewrite {
@@ -24,24 +24,24 @@ struct ModelCopy {
     std::vector<int64_t> rows;
   };
 
-  // About how many it writes.
+  // Returns about how many bytes Write writes.
   uint64_t bytes() const;
 
   // Fills `folder`, which exists, and returns its golden requests. With `renew_golden`, their
-  // answers are worked out anew, once the old ones are found to be right for `source`.
+  // answers are recomputed, after the old answers have been checked against `source`.
   absl::StatusOr<v1::GoldenRequests> Write(const std::string& folder, bool renew_golden) const;
 
   const ModelFolder& source;
-  // Tensors that it no longer needs are left out. Their names and checksums are filled in.
+  // Write copies only the tensors that this config needs, and fills in their names and checksums.
   v1::ModelConfig config = source.config;
-  // These two are by the table's position.
+  // The keys of these two maps are table indexes.
   std::map<size_t, Rewrite> rewrites;
   std::map<size_t, IdMapContents> id_maps;
   std::optional<std::string> head;
   v1::GoldenRequests golden = source.golden;
 };
 
-// For a copy that would leave updates behind: it refuses a folder that has any.
+// Opens a folder to copy. It fails if the folder has updates, because the copy would lose them.
 absl::StatusOr<ModelFolder> OpenWithoutUpdates(const std::string& path);
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

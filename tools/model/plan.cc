@@ -6,17 +6,17 @@
 #include "sparch/devices.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/model_folder.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/text_table.h"
+#include "tools/model/commands.h"
 #include "tools/model/plan_report.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-std::vector<std::string> Notes(const PlanOptions& options, const ModelFolder& folder,
-                               const MemoryPlan& plan) {
+std::vector<std::string> PlanNotes(const PlanOptions& options, const ModelFolder& folder,
+                                   const MemoryPlan& plan) {
   std::vector<std::string> notes;
   for (const size_t bytes : options.gpu_memory) {
     if (bytes < GpuOptions().device_bytes())
@@ -95,26 +95,26 @@ Json ToJson(const ModelFolder& folder, const PlanReport& report,
   return out;
 }
 
-std::string Size(size_t bytes) { return bytes > 0 ? FormatBytes(bytes) : "-"; }
+std::string SizeOrDash(size_t bytes) { return bytes > 0 ? FormatBytes(bytes) : "-"; }
 
-std::vector<std::string> Row(std::vector<std::string> cells, const PlanReport::Bytes& bytes) {
+std::vector<std::string> PlanRow(std::vector<std::string> cells, const PlanReport::Bytes& bytes) {
   std::string state = "unknown";
   if (bytes.optimizer) state = FormatBytes(*bytes.optimizer);
   cells.insert(cells.end(),
-               {Size(bytes.weights), bytes.optimizer == 0U ? "none" : state + ", not loaded",
-                Size(bytes.id_maps), Size(bytes.caches), Size(bytes.buffers),
-                Size(bytes.int8_saving), Size(bytes.int4_saving)});
+               {SizeOrDash(bytes.weights), bytes.optimizer == 0U ? "none" : state + ", not loaded",
+                SizeOrDash(bytes.id_maps), SizeOrDash(bytes.caches), SizeOrDash(bytes.buffers),
+                SizeOrDash(bytes.int8_saving), SizeOrDash(bytes.int4_saving)});
   return cells;
 }
 
-TextTable Header(std::vector<std::string> cells) {
+TextTable PlanTable(std::vector<std::string> cells) {
   cells.insert(cells.end(), {"WEIGHTS", "OPTIMIZER STATE", "ID MAPS", "CACHES", "BUFFERS",
                              "INT8 SAVES", "INT4 SAVES"});
   return TextTable(std::move(cells));
 }
 
 void PrintText(const ModelFolder& folder, const PlanReport& report, std::ostream& out) {
-  TextTable tables = Header({"TABLE", "PLACE", "LOOKUPS"});
+  TextTable tables = PlanTable({"TABLE", "PLACE", "LOOKUPS"});
   for (size_t t = 0; t < report.tables.size(); ++t) {
     const TablePlan& table = report.plan.tables[t];
     const std::string place =
@@ -123,13 +123,15 @@ void PrintText(const ModelFolder& folder, const PlanReport& report, std::ostream
           if (table.shards.size() > 1)
             *text += Cat("[", shard.columns.begin, ":", shard.columns.end, "]");
         });
-    tables.Add(Row({folder.schema.tables[t].name, place, Cat(table.lookups)}, report.tables[t]));
+    tables.Add(
+        PlanRow({folder.schema.tables[t].name, place, Cat(table.lookups)}, report.tables[t]));
   }
   tables.Print(out);
-  TextTable devices = Header({"DEVICE", "TOTAL", "OF"});
+  TextTable devices = PlanTable({"DEVICE", "TOTAL", "OF"});
   for (const PlanReport::Device& device : report.devices) {
-    devices.Add(Row({device.home.name(), Size(device.total), Size(device.capacity.value_or(0))},
-                    device.bytes));
+    devices.Add(PlanRow(
+        {device.home.name(), SizeOrDash(device.total), SizeOrDash(device.capacity.value_or(0))},
+        device.bytes));
   }
   devices.Print(out << '\n');
   out << "\nLookups, and buffers in RAM, are for one usual request. Those buffers and the server "
@@ -145,7 +147,7 @@ absl::Status ShowPlan(const PlanOptions& options, std::ostream& out) {
   const auto report = PlanReport::Make(*folder, options.gpu_memory,
                                        options.ram > 0 ? options.ram : UsualMemoryBudget());
   if (!report.ok()) return report.status();
-  const std::vector<std::string> notes = Notes(options, *folder, report->plan);
+  const std::vector<std::string> notes = PlanNotes(options, *folder, report->plan);
   if (options.json) {
     out << ToJson(*folder, *report, notes).dump() << '\n';
   } else {
@@ -156,4 +158,4 @@ absl::Status ShowPlan(const PlanOptions& options, std::ostream& out) {
   return absl::ResourceExhaustedError("the model does not fit: " + report->plan.Explain());
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

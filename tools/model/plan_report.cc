@@ -7,7 +7,7 @@
 #include "sparch/devices.h"
 #include "sparse_arch/placement/footprint.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 using Bytes = PlanReport::Bytes;
@@ -23,8 +23,8 @@ void Add(const Bytes& part, Bytes& sum) {
   sum.int4_saving += part.int4_saving;
 }
 
-// What the shard has at its home. Each gets its columns' share of the optimizer's state.
-Bytes AtHome(const TableInfo& table, const ShardPlan& shard) {
+// Returns the bytes that a shard takes on its device, with its columns' share of optimizer state.
+Bytes BytesOnDevice(const TableInfo& table, const ShardPlan& shard) {
   const auto saving = [&](RowFormat format) {
     return shard.weight_bytes - QuantisedBytes(table, shard.columns, shard.home.kind, format);
   };
@@ -39,8 +39,8 @@ Bytes AtHome(const TableInfo& table, const ShardPlan& shard) {
           .int4_saving = saving(RowFormat::kInt4)};
 }
 
-// And in RAM, if it is in a store: its cache, and the rows that a usual request gathers.
-Bytes InRam(const TableInfo& table, const TablePlan& plan, const ShardPlan& shard) {
+// Returns the RAM that a shard in a store takes: its cache, and the rows of a typical request.
+Bytes BytesInRam(const TableInfo& table, const TablePlan& plan, const ShardPlan& shard) {
   if (!shard.home.is_store()) return {};
   const auto rows =
       static_cast<size_t>(std::min(std::ceil(plan.lookups), static_cast<double>(table.rows)));
@@ -73,9 +73,9 @@ absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
     Bytes& sum = report.tables.emplace_back(Bytes{.id_maps = table.id_map_bytes});
     Add(sum, host.bytes);
     for (const ShardPlan& shard : table.shards) {
-      const Bytes there = AtHome(info, shard);
+      const Bytes there = BytesOnDevice(info, shard);
       for (Bytes* to : {&sum, &devices[shard.home].bytes}) Add(there, *to);
-      for (Bytes* to : {&sum, &host.bytes}) Add(InRam(info, table, shard), *to);
+      for (Bytes* to : {&sum, &host.bytes}) Add(BytesInRam(info, table, shard), *to);
       if (!shard.home.is_store()) continue;
       // A store has the whole rows, whichever columns are read from it.
       Device& store = devices[shard.home];
@@ -96,4 +96,4 @@ absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
   return report;
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

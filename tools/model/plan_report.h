@@ -7,15 +7,15 @@
 
 #include "sparse_arch/placement/planner.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
 struct PlanReport {
   struct Bytes {
     size_t weights = 0;
-    // Nothing if any of it is unknown. Serving never loads it; only a store's rows hold it.
+    // This is empty if any part is unknown. Serving never loads optimizer state.
     std::optional<size_t> optimizer = 0;
     size_t id_maps = 0;
-    size_t caches = 0;  // with the indexes of databases
+    size_t caches = 0;  // This includes the indexes of SSD databases.
     size_t buffers = 0;
     size_t int8_saving = 0;
     size_t int4_saving = 0;
@@ -26,12 +26,12 @@ struct PlanReport {
     Bytes bytes;
     size_t head_bytes = 0;
     size_t key_bytes = 0;
-    size_t total = 0;  // all that it holds
+    size_t total = 0;
     std::optional<size_t> capacity;
     size_t shortfall = 0;
   };
 
-  // `gpus` is the memory of each before the server starts.
+  // `gpus` gives each GPU's free memory before the server starts.
   static absl::StatusOr<PlanReport> Make(const ModelFolder& folder, const std::vector<size_t>& gpus,
                                          size_t ram);
 
@@ -40,4 +40,4 @@ struct PlanReport {
   std::vector<Device> devices;
 };
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

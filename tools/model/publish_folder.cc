@@ -10,13 +10,13 @@
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Renames `staging` to `folder`. If that exists it may be a mount point or someone's current
-// folder, so it stays and the files move, with the config, which makes it a model, last.
+// Renames `staging` to `folder`. An existing `folder` may be a mount point or a working directory,
+// so the files move into it instead. The config moves last, because it makes the folder a model.
 void MoveInto(const fs::path& staging, const fs::path& folder, std::error_code& error) {
   if (staging.parent_path() != folder) return fs::rename(staging, folder, error);
   for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(staging, error), {})) {
@@ -71,9 +71,9 @@ absl::Status PublishFolder(const std::string& path, uint64_t bytes,
   }
   if (resumable && !fs::is_empty(staging, error))
     return {status.code(),
-            Cat(status.message(), "; the same command carries on from ", Escape(staging.string()))};
+            Cat(status.message(), "; the same command resumes from ", Escape(staging.string()))};
   fs::remove_all(staging, error);
   return status;
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

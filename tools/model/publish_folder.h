@@ -6,13 +6,13 @@
 
 #include "absl/status/status.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
-// Has `write` fill a model folder of about `bytes`, which then appears at `path` whole, or not at
-// all. `path` may be an empty folder. If `resumable`, what `write` leaves when it fails or is
-// killed is there for it on the next try.
+// Calls `write` to fill a staging folder with about `bytes`, and then moves it to `path`, so that
+// the model appears whole or not at all. `path` may be an empty folder. If `resumable`, the staging
+// folder survives a failure or a kill, and the next attempt starts from it.
 absl::Status PublishFolder(const std::string& path, uint64_t bytes,
                            const std::function<absl::Status(const std::string& folder)>& write,
                            bool resumable = false);
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

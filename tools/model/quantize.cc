@@ -7,12 +7,12 @@
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/golden/golden.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/text_table.h"
+#include "tools/model/commands.h"
 #include "tools/model/model_copy.h"
 #include "tools/model/publish_folder.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 ModelCopy::Rewrite ToFormat(const TableInfo& table, RowFormat format) {
@@ -82,4 +82,4 @@ absl::Status Quantize(const QuantizeOptions& options, std::ostream& out) {
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -7,12 +7,12 @@
 #include "sparse_arch/stores/open_store.h"
 #include "sparse_arch/updates/overlay.h"
 #include "sparse_arch/updates/update_log.h"
-#include "tools/cli/commands.h"
+#include "tools/model/commands.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
-// The row number or store key of each id. A table's rule for other ids does not apply here.
+// Returns each id's row number or store key. The table's out_of_range rule does not apply here.
 absl::StatusOr<std::vector<int64_t>> FindKeys(const ModelFolder& folder, size_t table,
                                               const Overlay::Table& changes,
                                               const std::vector<int64_t>& ids) {
@@ -29,7 +29,7 @@ absl::StatusOr<std::vector<int64_t>> FindKeys(const ModelFolder& folder, size_t 
   return keys;
 }
 
-std::string Values(const TableView& row) {
+std::string RowAsJson(const TableView& row) {
   const int64_t first = 0;
   std::string text;
   for (const reference::Value value :
@@ -77,14 +77,14 @@ absl::Status PrintRows(const RowsOptions& options, const ModelFolder& folder, si
                       bytes);
     if (!found) return absl::NotFoundError(Cat("it has no id ", options.ids[i]));
     out << R"({"id": )" << options.ids[i] << ", " << JsonString(options.part) << ": "
-        << (options.hex ? JsonString(absl::BytesToHexString(row)) : Values(view)) << "}\n";
+        << (options.hex ? JsonString(absl::BytesToHexString(row)) : RowAsJson(view)) << "}\n";
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status Rows(const RowsOptions& options, std::ostream& out) {
+absl::Status ShowRows(const RowsOptions& options, std::ostream& out) {
   const absl::StatusOr<ModelFolder> folder = ModelFolder::Open(options.folder);
   if (!folder.ok()) return folder.status();
   const std::vector<TableInfo>& tables = folder->schema.tables;
@@ -95,4 +95,4 @@ absl::Status Rows(const RowsOptions& options, std::ostream& out) {
   return status.ok() ? status : At(status, "table ", Quote(options.table));
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

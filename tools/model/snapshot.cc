@@ -3,16 +3,16 @@
 #include "base/status.h"
 #include "sparse_arch/updates/overlay.h"
 #include "sparse_arch/updates/update_log.h"
-#include "tools/cli/commands.h"
+#include "tools/model/commands.h"
 #include "tools/model/model_copy.h"
 #include "tools/model/publish_folder.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 // Rows get room for optimizer state if they had none and updates have brought some.
-ModelCopy::Rewrite FoldRows(const TableInfo& table, const Overlay::Table& changes,
-                            v1::TableConfig& config) {
+ModelCopy::Rewrite MergeRows(const TableInfo& table, const Overlay::Table& changes,
+                             v1::TableConfig& config) {
   size_t kept = table.stride;
   size_t stride = table.stride;
   if (table.state_offset == 0 && !changes.state.empty()) {
@@ -30,7 +30,7 @@ ModelCopy::Rewrite FoldRows(const TableInfo& table, const Overlay::Table& change
           }};
 }
 
-// A golden request may name an id that has since been evicted, which the table's rule could refuse.
+// Replaces evicted ids in the golden requests with `other`, because the table could reject them.
 void ReplaceEvicted(const Schema& schema, size_t table, const Overlay::Table& changes,
                     int64_t other, v1::GoldenRequests& golden) {
   for (v1::GoldenRequest& request : *golden.mutable_requests()) {
@@ -46,10 +46,16 @@ void ReplaceEvicted(const Schema& schema, size_t table, const Overlay::Table& ch
   }
 }
 
-absl::Status FoldIdMap(size_t table, const Overlay::Table& changes, ModelCopy& copy) {
+absl::Status MergeIdMap(size_t table, const Overlay::Table& changes, ModelCopy& copy) {
   const absl::StatusOr<std::unique_ptr<IdMap>> map = copy.source.LoadIdMap(table);
   if (!map.ok()) return map.status();
-  for (const auto& [id, row] : changes.ids) row ? (*map)->Admit(id, *row) : (*map)->Evict(id);
+  for (const auto& [id, row] : changes.ids) {
+    if (row) {
+      (*map)->Admit(id, *row);
+    } else {
+      (*map)->Evict(id);
+    }
+  }
   ModelCopy::IdMapContents& contents = copy.id_maps[table];
   for (const auto& [id, row] : (*map)->Sorted()) {
     contents.ids.push_back(id);
@@ -67,11 +73,11 @@ absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out) {
   if (!source.ok()) return source.status();
   Overlay overlay(source->tables.size());
   const absl::StatusOr<int64_t> sequence =
-      ReplayUpdates(*source, overlay, options.last.value_or(INT64_MAX));
+      ReplayUpdates(*source, overlay, options.last_update.value_or(INT64_MAX));
   if (!sequence.ok())
     return {sequence.status().code(),
-            Cat(sequence.status().message(), "; --up-to folds only those before it")};
-  if (options.last > *sequence) return Invalid("the last update is ", *sequence);
+            Cat(sequence.status().message(), "; --up-to merges only the updates before it")};
+  if (options.last_update > *sequence) return Invalid("the last update is ", *sequence);
 
   ModelCopy copy{*source};
   copy.head = overlay.head_bytes;
@@ -80,9 +86,9 @@ absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out) {
     const Overlay::Table& changes = overlay.tables[t];
     if (!changes.weights.empty())
       copy.rewrites.emplace(
-          t, FoldRows(table, changes, *copy.config.mutable_tables(static_cast<int>(t))));
+          t, MergeRows(table, changes, *copy.config.mutable_tables(static_cast<int>(t))));
     if (changes.ids.empty()) continue;
-    if (auto status = FoldIdMap(t, changes, copy); !status.ok())
+    if (auto status = MergeIdMap(t, changes, copy); !status.ok())
       return At(status, "table ", Quote(table.name));
   }
   absl::Status status = PublishFolder(options.folder, copy.bytes(), [&](const std::string& folder) {
@@ -93,4 +99,4 @@ absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out) {
   return status;
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -2,11 +2,11 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/status.h"
-#include "tools/cli/commands.h"
+#include "tools/model/commands.h"
 #include "tools/model/publish_folder.h"
 #include "tools/model/workload.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 std::string JsonRow(const SideSample& row) {
@@ -36,7 +36,7 @@ absl::Status Synth(const SynthOptions& options, std::ostream& out) {
   if (!workload.ok()) return workload.status();
   uint64_t bytes = 0;
   for (const TableInfo& table : workload->tables) bytes += table.bytes();
-  const int32_t candidates = options.candidates >= 0 ? options.candidates : workload->candidates;
+  const int32_t candidates = options.candidates.value_or(workload->candidates);
 
   absl::Status status = PublishFolder(options.folder, bytes, [&](const std::string& folder) {
     absl::Status written = WriteModel(*workload, folder, options.seed);
@@ -49,4 +49,4 @@ absl::Status Synth(const SynthOptions& options, std::ostream& out) {
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -1,8 +1,8 @@
 #include "base/status.h"
 #include "sparse_arch/updates/update_log.h"
-#include "tools/cli/commands.h"
+#include "tools/model/commands.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
 absl::Status Publish(const PublishOptions& options, std::ostream& out) {
   const absl::StatusOr<ModelFolder> folder = ModelFolder::Open(options.folder);
@@ -36,4 +36,4 @@ absl::Status Publish(const PublishOptions& options, std::ostream& out) {
   return absl::OkStatus();
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -3,10 +3,10 @@
 #include "base/status.h"
 #include "sparch/devices.h"
 #include "sparse_arch/loader/load_model.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/text_table.h"
+#include "tools/model/commands.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
 absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
   absl::StatusOr<ModelFolder> folder = ParseModelFolder(options.folder);
@@ -38,4 +38,4 @@ absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
   return status.ok() ? status : At(status, Escape(options.folder));
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

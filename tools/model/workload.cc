@@ -11,10 +11,10 @@
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/safetensors.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
-// A feature with an INT8 table of its own.
+// Adds a feature with an INT8 table of its own.
 void AddFeature(Workload& workload, bool request_only, int index, int64_t rows, uint32_t dim,
                 int mean_length, bool fixed_length) {
   const std::string name = Cat(request_only ? "user_" : "item_", index);
@@ -37,7 +37,7 @@ Workload Ranking() {
   return workload;
 }
 
-// The shapes of MLPerf's DLRM-v2, with rows capped.
+// This has the shapes of MLPerf's DLRM-v2, with a cap on the rows.
 Workload DlrmV2() {
   constexpr int64_t kCap = 2'000'000;
   constexpr std::array<int64_t, 26> kRows = {
@@ -64,7 +64,7 @@ Workload Sequence() {
           .candidates = 2048};
 }
 
-// Much work for few bytes on the wire, so that one core of a client can overload one of a server.
+// Its small requests cause much work, so that one client core can overload one server core.
 Workload Deep() {
   Workload workload{.candidates = 16};
   for (int i = 0; i < 5; ++i) {
@@ -74,7 +74,7 @@ Workload Deep() {
   return workload;
 }
 
-// One table, to be put on SSD.
+// This has one table, which is meant to be put on SSD.
 Workload Large() {
   return {.tables = {{"items", RowFormat::kInt8, 16'000'000, 128}},
           .features = {{"history", 0, true, 200, true}, {"item", 0, false, 1, true}},
@@ -118,7 +118,7 @@ v1::ModelConfig MakeConfig(const Workload& workload) {
   return config;
 }
 
-// INT8 or FP16 rows with values of about -1 to 1.
+// Fills INT8 or FP16 rows with values of about -1 to 1.
 void FillRows(const TableInfo& table, std::span<std::byte> out, std::mt19937_64& random) {
   // As fp16, this mask and exponent make magnitudes from 1/8 to 2.
   const bool half = table.format == RowFormat::kFp16;
@@ -156,7 +156,7 @@ class IdSampler {
   uint64_t rows_;
   bool uniform_;
   double tail_;
-  uint64_t step_;  // coprime with the rows, so that ranks map to distinct, scattered rows
+  uint64_t step_;  // It is coprime with rows_, so ranks map to distinct, scattered rows.
 };
 
 }  // namespace
@@ -220,4 +220,4 @@ SideSample SampleSide(const Workload& workload, bool request_only, int32_t bags,
   return side;
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

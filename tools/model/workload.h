@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "sparse_arch/tables/info.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
 struct Workload {
   struct Feature {
@@ -24,8 +24,8 @@ struct Workload {
 
   std::vector<TableInfo> tables;
   std::vector<Feature> features;
-  int32_t candidates = 0;  // in a usual request
-  double exponent = 1.05;  // of the power law that ids follow; above 1
+  int32_t candidates = 0;  // A typical request has this many.
+  double exponent = 1.05;  // Ids follow a power law with this exponent, which must exceed 1.
 };
 
 std::vector<std::string> WorkloadNames();
@@ -37,7 +37,7 @@ absl::StatusOr<Workload> MakeWorkload(const std::string& name, double scale);
 // make one group, "user" or "candidate".
 absl::Status WriteModel(const Workload& workload, const std::string& folder, uint64_t seed);
 
-// One side of a request, in TorchRec's layout.
+// Holds either the request-only or the per-candidate features, laid out as a KeyedJaggedTensor.
 struct SideSample {
   std::vector<std::string> keys;
   std::vector<int32_t> lengths;
@@ -48,4 +48,4 @@ struct SideSample {
 SideSample SampleSide(const Workload& workload, bool request_only, int32_t bags, bool uniform_ids,
                       std::mt19937_64& random);
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

@@ -1,9 +1,11 @@
 find_package(ZLIB REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)
 
 sparch_library(sparch_score
   SOURCES
     block.cc
     cells.cc
+    csv_splitter.cc
     delimited_source.cc
     features.cc
     inputs.cc
@@ -12,9 +14,9 @@ sparch_library(sparch_score
     layout.cc
     line_reader.cc
     names.cc
+    partial_output.cc
     scorer.cc
-    spool.cc
     text_formats.cc
   PUBLIC sparch_client sparse_arch
-  PRIVATE simdjson::simdjson ZLIB::ZLIB)
+  PRIVATE simdjson::simdjson ZLIB::ZLIB ${CSV_LIBRARY})
 sparch_optional_source(sparch_score arrow "parquet_format.cc;parquet_source.cc" parquet_absent.cc)

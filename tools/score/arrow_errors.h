@@ -1,5 +1,5 @@
-// Arrow has its own status and result, and Parquet throws as well. Within the two files that use
-// them, all become exceptions, which Guard turns back.
+// Arrow returns its own status type, and Parquet also throws. The two files that use them turn
+// every failure into an exception with OrThrow, and back into a status with CatchErrors.
 #pragma once
 
 #include <arrow/result.h>
@@ -11,18 +11,19 @@
 
 namespace sparch::score {
 
-inline void Must(const arrow::Status& status) {
+inline void OrThrow(const arrow::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.message());
 }
 
 template <typename T>
-T Must(arrow::Result<T> result) {
-  Must(result.status());
+T OrThrow(arrow::Result<T> result) {
+  OrThrow(result.status());
   return std::move(result).ValueUnsafe();
 }
 
 template <typename Work>
-auto Guard(const std::string& place, const Work& work) -> absl::StatusOr<decltype(work())> try {
+auto CatchErrors(const std::string& place, const Work& work)
+    -> absl::StatusOr<decltype(work())> try {
   return work();
 } catch (const std::exception& error) {
   return Invalid(place, ": ", Escape(error.what()));

@@ -1,15 +1,14 @@
 #include "tools/score/block.h"
 
-#include <cstring>
+#include <algorithm>
 
-#include "absl/strings/match.h"
-#include "base/text.h"
+#include "sparch/errors.h"
 
 namespace sparch::score {
 namespace {
 
-void Append(const Layout& layout, std::span<const int32_t> counts, const Result& result,
-            Block& block) {
+void AppendOutputs(const Layout& layout, std::span<const int32_t> counts, const Result& result,
+                   Block& block) {
   auto tensor = result.outputs.begin();
   for (size_t o = 0; o < layout.outputs.size(); ++o) {
     const Layout::Output& output = layout.outputs[o];
@@ -32,45 +31,42 @@ void Append(const Layout& layout, std::span<const int32_t> counts, const Result&
   }
 }
 
-// The engine's messages name the feature, and count bags within the request.
-Fault FaultOf(const Layout& layout, const absl::Status& status) {
-  Fault fault{"", std::string(status.message())};
-  if (const size_t at = fault.why.find(" in bag 0"); at != std::string::npos)
-    fault.why.erase(at, std::strlen(" in bag 0"));
-  for (const Layout::Feature& feature : layout.features) {
-    if (absl::StartsWith(fault.why, Cat("feature ", Quote(feature.name))))
-      fault.column = layout.wanted[feature.columns[0]].name;
-  }
-  return fault;
+// Blames the column of the feature that the engine or the server has rejected.
+RowError ToRowError(const Layout& layout, const absl::Status& status) {
+  const auto feature =
+      std::ranges::find(layout.features, GetErrorDetails(status).feature, &Layout::Feature::name);
+  return {feature != layout.features.end() ? layout.wanted[feature->columns[0]].name : "",
+          std::string(status.message())};
 }
 
 }  // namespace
 
 absl::Status ScoreBlock(const Layout& layout, Features& features, Scorer& scorer,
-                        bool first_fault_only, Block& block) {
-  std::map<size_t, Fault>& faults = block.rows.faults;
+                        bool stop_at_error, Block& block) {
+  std::map<size_t, RowError>& errors = block.rows.errors;
   features.Parse(block.rows);
   std::vector<uint32_t> good;
   for (uint32_t row = 0; row < block.rows.size(); ++row) {
-    if (!faults.contains(row)) good.push_back(row);
+    if (!errors.contains(row)) good.push_back(row);
   }
   block.outputs.resize(layout.outputs.size());
-  // The last is the next to be scored.
+  // This is a stack, so the last part is scored next.
   std::vector<std::span<const uint32_t>> parts = {good};
   while (!parts.empty()) {
     const std::span<const uint32_t> rows = parts.back();
     parts.pop_back();
-    if (rows.empty() || (first_fault_only && !faults.empty() && faults.begin()->first < rows[0]))
+    if (rows.empty() || (stop_at_error && !errors.empty() && errors.begin()->first < rows[0]))
       continue;
     const Request request = features.MakeRequest(rows);
-    absl::Status status = scorer.Score(
-        request, [&](const Result& result) { Append(layout, request.candidates, result, block); });
+    absl::Status status = scorer.Score(request, [&](const Result& result) {
+      AppendOutputs(layout, request.candidates, result, block);
+    });
     if (status.ok()) {
       block.scored.insert(block.scored.end(), rows.begin(), rows.end());
     } else if (!absl::IsInvalidArgument(status)) {
       return status;
     } else if (rows.size() == 1) {
-      faults[rows[0]] = FaultOf(layout, status);
+      errors[rows[0]] = ToRowError(layout, status);
     } else {
       parts.insert(parts.end(), {rows.subspan(rows.size() / 2), rows.first(rows.size() / 2)});
     }

@@ -8,7 +8,7 @@
 
 namespace sparch::score {
 
-// Rows with their outputs.
+// Holds some rows and their outputs.
 struct Block {
   struct Values {
     std::span<const float> Row(size_t index) const {
@@ -20,13 +20,13 @@ struct Block {
   };
 
   Rows rows;
-  std::vector<uint32_t> scored;  // the rows without faults
-  std::vector<Values> outputs;   // in the layout's order, for each of those
+  std::vector<uint32_t> scored;  // These are the rows without errors.
+  std::vector<Values> outputs;   // Each output in the layout has values for those rows.
 };
 
-// Scores the rows that have no faults. What the model refuses is halved until it fits, or is one
-// row, which then has a fault. With `first_fault_only` it may stop there.
+// Scores the rows that have no errors. A rejected request is halved until it passes or is a single
+// row, which then gets an error. With `stop_at_error`, rows after an error may be left unscored.
 absl::Status ScoreBlock(const Layout& layout, Features& features, Scorer& scorer,
-                        bool first_fault_only, Block& block);
+                        bool stop_at_error, Block& block);
 
 }  // namespace sparch::score

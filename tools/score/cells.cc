@@ -11,17 +11,16 @@
 namespace sparch::score {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
-// One value of a cell. One that JSON wrote as a number is decimal, and has a point, whatever the
-// flags say.
+// Holds one value of a cell. --ids hex and --decimal-comma do not apply to a JSON number.
 struct Item {
   std::string_view text;
   bool json_number;
 };
 
 template <typename Number, typename... Base>
-bool ParseWhole(std::string_view text, Number& number, Base... base) {
+bool ParseExactly(std::string_view text, Number& number, Base... base) {
   const auto [end, error] =
       std::from_chars(text.data(), text.data() + text.size(), number, base...);
   return error == std::errc() && end == text.data() + text.size();
@@ -32,23 +31,23 @@ std::optional<int> ParseBoolean(std::string_view text) {
   return absl::EqualsIgnoreCase(ToAbsl(text), "false") ? std::optional(0) : std::nullopt;
 }
 
-absl::Status Refuse(std::string_view text, std::string_view what, const CellSyntax& syntax) {
+absl::Status BadItem(std::string_view text, std::string_view what, const CellSyntax& syntax) {
   const char* hint = "";
-  const std::string folded = Fold(text);
-  if (folded == "na" || folded == "n/a" || folded == "nan" || folded == "null" ||
-      folded == "none" || folded == "\\n") {
+  const std::string word = NormalizeName(text);
+  if (word == "na" || word == "n/a" || word == "nan" || word == "null" || word == "none" ||
+      word == "\\n") {
     hint = "; leave the cell empty if there is none";
-  } else if (syntax.list_separator.empty() && text.find_first_of("^|;, ") != kNowhere) {
+  } else if (syntax.list_separator.empty() && text.find_first_of("^|;, ") != kNotFound) {
     hint = "; a list needs --list-separator, and a number has no separator between thousands";
   } else if (what == "an id" && !syntax.hex_ids &&
-             folded.find_first_not_of("0123456789abcdefx") == kNowhere &&
-             folded.find_first_of("abcdefx") != kNowhere) {
+             word.find_first_not_of("0123456789abcdefx") == kNotFound &&
+             word.find_first_of("abcdefx") != kNotFound) {
     hint = "; hexadecimal ids need --ids hex";
   }
   return Invalid(Quote(text), " is not ", what, hint);
 }
 
-absl::Status Rounded(const std::string& id) {
+absl::Status RoundedId(const std::string& id) {
   return Invalid(id, " has been through a float, which loses the last digits of a large id");
 }
 
@@ -62,13 +61,13 @@ absl::Status ForEachItem(const Column& column, size_t row, const CellSyntax& syn
   if (bracketed) {
     rest = Trim(rest.substr(1, rest.size() - 2));
     // NumPy prints its arrays with spaces.
-    if (separator.empty() || rest.find(separator) == kNowhere)
-      separator = rest.find(',') != kNowhere ? "," : " ";
+    if (separator.empty() || rest.find(separator) == kNotFound)
+      separator = rest.find(',') != kNotFound ? "," : " ";
   }
   while (!rest.empty()) {
-    const size_t end = separator.empty() ? kNowhere : rest.find(separator);
+    const size_t end = separator.empty() ? kNotFound : rest.find(separator);
     std::string_view item = Trim(rest.substr(0, end));
-    rest = end == kNowhere ? "" : Trim(rest.substr(end + separator.size()));
+    rest = end == kNotFound ? "" : Trim(rest.substr(end + separator.size()));
     const bool quoted = bracketed && item.size() > 1 && item.front() == item.back() &&
                         (item[0] == '"' || item[0] == '\'');
     if (quoted) item = item.substr(1, item.size() - 2);
@@ -83,25 +82,27 @@ absl::Status AppendId(Item item, const CellSyntax& syntax, std::vector<int64_t>&
   const bool negative = !hex && text.starts_with('-');
   if (negative || (!hex && text.starts_with('+'))) text.remove_prefix(1);
   if (hex && (text.starts_with("0x") || text.starts_with("0X"))) text.remove_prefix(2);
-  uint64_t size = 0;
-  bool whole = ParseWhole(text, size, hex ? 16 : 10);
+  uint64_t magnitude = 0;
+  bool parsed = ParseExactly(text, magnitude, hex ? 16 : 10);
   // Data frames write 7 as 7.0 once a column has a gap.
-  if (const size_t point = text.find_first_of(".,"); !whole && !hex && point != kNowhere) {
+  if (const size_t point = text.find_first_of(".,"); !parsed && !hex && point != kNotFound) {
     const std::string_view zeros = text.substr(point + 1);
-    whole = (text[point] == '.' || syntax.decimal_comma) &&
-            zeros.find_first_not_of('0') == kNowhere && ParseWhole(text.substr(0, point), size, 10);
-    if (whole && !item.json_number && zeros.size() == 3 && size > 0 && size < 1000)
-      return Invalid(Quote(item.text), " may be ", size, " or ", size,
+    parsed = (text[point] == '.' || syntax.decimal_comma) &&
+             zeros.find_first_not_of('0') == kNotFound &&
+             ParseExactly(text.substr(0, point), magnitude, 10);
+    if (parsed && !item.json_number && zeros.size() == 3 && magnitude > 0 && magnitude < 1000)
+      return Invalid(Quote(item.text), " may be ", magnitude, " or ", magnitude,
                      "000; save ids as plain integers");
-    if (whole && size >= uint64_t{1} << 53) return Rounded(Quote(item.text));
+    if (parsed && magnitude >= uint64_t{1} << 53) return RoundedId(Quote(item.text));
   }
-  if (!whole && absl::StrContains(Fold(text), "e+")) return Rounded(Quote(item.text));
-  if (const std::optional<int> truth = whole ? std::nullopt : ParseBoolean(item.text)) {
-    size = *truth;
-    whole = true;
+  if (!parsed && absl::StrContains(NormalizeName(text), "e+")) return RoundedId(Quote(item.text));
+  if (const std::optional<int> truth = parsed ? std::nullopt : ParseBoolean(item.text)) {
+    magnitude = *truth;
+    parsed = true;
   }
-  if (!whole || (negative && size > uint64_t{1} << 63)) return Refuse(item.text, "an id", syntax);
-  ids.push_back(static_cast<int64_t>(negative ? -size : size));
+  if (!parsed || (negative && magnitude > uint64_t{1} << 63))
+    return BadItem(item.text, "an id", syntax);
+  ids.push_back(static_cast<int64_t>(negative ? -magnitude : magnitude));
   return absl::OkStatus();
 }
 
@@ -117,19 +118,19 @@ absl::Status AppendFloat(Item item, const CellSyntax& syntax, std::vector<float>
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   std::string pointed;
   if (syntax.decimal_comma && !item.json_number) {
-    if (text.find('.') != kNowhere)
+    if (text.find('.') != kNotFound)
       return Invalid(Quote(item.text), " has a point, in spite of --decimal-comma");
     std::ranges::replace_copy(text, std::back_inserter(pointed), ',', '.');
     text = pointed;
   }
-  if (double value = 0; ParseWhole(text, value) && !std::isnan(value))
+  if (double value = 0; ParseExactly(text, value) && !std::isnan(value))
     return AppendFloat(value, floats);
   if (const std::optional<int> truth = ParseBoolean(text)) return AppendFloat(*truth, floats);
-  if (std::ranges::count(text, ',') == 1 && text.find('.') == kNowhere)
+  if (std::ranges::count(text, ',') == 1 && text.find('.') == kNotFound)
     return Invalid(
         Quote(item.text),
         " is not a number; a decimal comma needs --decimal-comma, and a list --list-separator");
-  return Refuse(item.text, "a number", syntax);
+  return BadItem(item.text, "a number", syntax);
 }
 
 }  // namespace
@@ -148,7 +149,7 @@ absl::Status ReadIds(const Column& column, size_t row, const CellSyntax& syntax,
     const double value = column.floats[i];
     if (std::isnan(value) && end - first == 1) continue;
     if (value != std::trunc(value)) return Invalid(value, " is not an id");
-    if (std::abs(value) >= column.exact_below) return Rounded(Cat(value));
+    if (std::abs(value) >= column.exact_below) return RoundedId(Cat(value));
     ids.push_back(static_cast<int64_t>(value));
   }
   return absl::OkStatus();

@@ -1,4 +1,4 @@
-// From a cell to ids or floats. Whatever could be read in two ways is refused.
+// Parses cells as ids or floats. A cell that could be read in two ways is an error.
 #pragma once
 
 #include <string>
@@ -9,17 +9,17 @@
 namespace sparch::score {
 
 struct CellSyntax {
-  // Between the items of a list. One in brackets, as JSON and Python write it, needs none.
+  // This separates the items of a list. A list in brackets, as JSON and Python write it, needs
+  // none.
   std::string list_separator;
   bool hex_ids = false;
   bool decimal_comma = false;
 };
 
-// These append the cell's items, of which an empty one has none. After an error some may have been
-// appended.
+// These append the cell's items, if it has any. After an error, some may have been appended.
 absl::Status ReadIds(const Column& column, size_t row, const CellSyntax& syntax,
                      std::vector<int64_t>& ids);
-// A null in a list is NaN.
+// A null in a list becomes NaN.
 absl::Status ReadFloats(const Column& column, size_t row, const CellSyntax& syntax,
                         std::vector<float>& floats);
 

@@ -2,7 +2,9 @@
 #include <deque>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "base/status.h"
+#include "tools/score/csv_splitter.h"
 #include "tools/score/names.h"
 #include "tools/score/text_sources.h"
 
@@ -10,93 +12,17 @@ namespace sparch::score {
 namespace {
 
 constexpr std::string_view kDelimiters = "\t,;|";
-// The header is looked for in this many lines, or bytes.
+// The header must be within this many lines, and this many bytes.
 constexpr size_t kLeadingLines = 100;
 constexpr size_t kLeadingBytes = size_t{4} << 20;
-// For a file of one column.
+// A file with one column has no delimiter.
 constexpr char kNoDelimiter = '\n';
 
-std::string_view WithoutEnding(std::string_view line) {
-  return line.substr(0, line.find_last_not_of("\r\n") + 1);
-}
-
-// Splits a record into fields, a line at a time, since a quoted field may span several.
-class Splitter {
- public:
-  explicit Splitter(char delimiter) : delimiter_(delimiter) {}
-
-  // Returns false if the record goes on in the next line.
-  bool Add(std::string_view line) {
-    if (!in_quotes_) count_ = 0;
-    std::string_view rest = WithoutEnding(line);
-    const std::string_view ending = line.substr(rest.size());
-    while (true) {
-      const std::string_view whole = rest;
-      const bool goes_on = in_quotes_;
-      if (!goes_on) StartField(rest);
-      std::string& field = fields_[count_ - 1];
-      const bool quoted = in_quotes_;
-      if (quoted && !ReadQuoted(rest, field)) {
-        field += ending;
-        return false;
-      }
-      size_t end = std::min(rest.find(delimiter_), rest.size());
-      if (!quoted) {
-        field = rest.substr(0, end);
-      } else if (!Trim(rest.substr(0, end)).empty()) {
-        // Files that never quote can still have a field that starts with a quotation.
-        stray_quote_ |= goes_on;
-        rest = whole;
-        field = rest.substr(0, end = std::min(rest.find(delimiter_), rest.size()));
-      }
-      if (end == rest.size()) return true;
-      rest.remove_prefix(end + 1);
-    }
-  }
-
-  char delimiter() const { return delimiter_; }
-  std::span<const std::string> fields() const { return std::span(fields_).first(count_); }
-  // A quote that was never meant to open a field has swallowed lines.
-  bool stray_quote() const { return stray_quote_; }
-
- private:
-  void StartField(std::string_view& rest) {
-    if (count_ == fields_.size()) fields_.emplace_back();
-    fields_[count_++].clear();
-    const size_t first = delimiter_ == ' ' ? 0 : rest.find_first_not_of(' ');
-    in_quotes_ = first < rest.size() && rest[first] == '"';
-    if (in_quotes_) rest.remove_prefix(first + 1);
-  }
-
-  bool ReadQuoted(std::string_view& rest, std::string& field) {
-    for (size_t quote = 0; (quote = rest.find('"')) != std::string_view::npos;
-         rest.remove_prefix(1)) {
-      field += rest.substr(0, quote);
-      rest.remove_prefix(quote + 1);
-      if (!rest.starts_with('"')) {
-        in_quotes_ = false;
-        return true;
-      }
-      field += '"';
-    }
-    field += rest;
-    return false;
-  }
-
-  char delimiter_;
-  std::vector<std::string> fields_;
-  size_t count_ = 0;
-  bool in_quotes_ = false;
-  bool stray_quote_ = false;
-};
-
 std::vector<std::string> SplitLine(std::string_view line, char delimiter) {
-  Splitter splitter(delimiter);
-  splitter.Add(line);
-  return {splitter.fields().begin(), splitter.fields().end()};
+  CsvSplitter splitter(delimiter);
+  if (!splitter.AddLine(line)) splitter.AddLine("\"");
+  return {splitter.cells().begin(), splitter.cells().end()};
 }
-
-bool IsBlank(std::string_view text) { return Trim(text).empty(); }
 
 class DelimitedSource final : public Source {
  public:
@@ -115,38 +41,45 @@ class DelimitedSource final : public Source {
     absl::Status status = options_.header.empty() ? FindHeader() : FindDelimiter();
     const auto positions = MatchColumns(header_, options_.wanted);
     status.Update(positions.status());
+    // UTF-32 has the right delimiters for --columns, but starts with a zero byte.
+    const bool unreadable = !status.ok() || (!leading_.empty() && leading_[0].starts_with('\0'));
+    if (unreadable && !lines_->binary_error().ok()) status = lines_->binary_error();
     if (!status.ok()) return At(status, lines_->name());
     positions_ = *positions;
-    if (header_.size() == 1 && options_.delimiter == 0) splitter_ = Splitter(kNoDelimiter);
-    named_ = header_.size();
-    while (named_ > 1 && IsBlank(header_[named_ - 1])) --named_;
+    if (header_.size() == 1 && options_.delimiter == 0) delimiter_ = kNoDelimiter;
+    splitter_.emplace(delimiter_);
+    named_columns_ = header_.size();
+    while (named_columns_ > 1 && IsBlank(header_[named_columns_ - 1])) --named_columns_;
     all_features_ = std::ranges::all_of(
-        std::span(header_).first(named_),
-        [this](const std::string& name) { return options_.feature_columns.contains(Fold(name)); });
+        std::span(header_).first(named_columns_), [this](const std::string& name) {
+          return options_.feature_columns.contains(NormalizeName(name));
+        });
     return absl::OkStatus();
   }
 
   absl::StatusOr<Rows> Read(size_t count) override {
     Rows rows{.file = lines_->name(), .columns = std::vector<Column>(positions_.size())};
-    for (size_t bytes = 0; rows.size() < count && bytes < kMaxBytes; bytes += record_.size()) {
+    for (size_t bytes = 0; rows.size() < count && bytes < kMaxBytes; bytes += splitter_->bytes()) {
       const uint64_t line = line_ + 1;
       if (auto status = ReadRecord(); !status.ok()) return status;
-      if (record_.empty()) break;
-      const std::span<const std::string> fields = splitter_.fields();
-      // A spreadsheet saves a blank row as empty cells. Where all are features, those are empty
-      // bags.
-      const bool no_cells = fields.size() == 1 && IsBlank(record_);
-      if (no_cells && named_ == 1 && blank_line_ == 0) blank_line_ = line;
-      const bool blank_row = !no_cells && !all_features_ && std::ranges::all_of(fields, IsBlank);
+      if (line_ < line) break;
+      const std::span<const std::string> cells = splitter_->cells();
+      // A spreadsheet saves a blank row as empty cells. If every column is a feature, though, such
+      // a row is a candidate with empty bags.
+      const bool blank_line = cells.size() == 1 && IsBlank(splitter_->text());
+      if (blank_line && named_columns_ == 1 && first_blank_line_ == 0) first_blank_line_ = line;
+      const bool blank_row = !blank_line && !all_features_ && std::ranges::all_of(cells, IsBlank);
       blank_rows_ += blank_row ? 1 : 0;
-      if (no_cells || blank_row || IsHeader(fields)) continue;
-      if (blank_line_ != 0) {
+      if (blank_line || blank_row || IsHeader(cells)) continue;
+      if (first_blank_line_ != 0) {
         return Invalid(
-            lines_->name(), ": line ", blank_line_,
+            lines_->name(), ": line ", first_blank_line_,
             " is blank, which in a file of one column may be a row; write \"\" for an empty cell");
       }
-      AddRow(fields, line, rows);
+      AddRow(cells, line, rows);
     }
+    if (!rows.errors.empty() && !lines_->binary_error().ok())
+      return At(lines_->binary_error(), lines_->name());
     return rows;
   }
 
@@ -154,13 +87,13 @@ class DelimitedSource final : public Source {
   uint64_t blank_rows() const override { return blank_rows_; }
 
  private:
-  // The first line with every column that is needed. Those before it are a title.
+  // The header is the first line with every required column. Any lines before it are a title.
   absl::Status FindHeader() {
     std::set<std::string> needed;
-    for (const Wanted& column : options_.wanted) {
-      if (column.required) needed.insert(Fold(column.name));
+    for (const WantedColumn& column : options_.wanted) {
+      if (column.required) needed.insert(NormalizeName(column.name));
     }
-    std::pair<size_t, size_t> best;  // the needed names that it has, and its fields
+    std::pair<size_t, size_t> best;  // This counts the required names, and then all cells.
     size_t best_line = 0;
     for (size_t l = 0; l < leading_.size() && (best.second == 0 || best.first < needed.size());
          ++l) {
@@ -168,14 +101,14 @@ class DelimitedSource final : public Source {
         const std::vector<std::string> names = SplitLine(leading_[l], delimiter);
         std::set<std::string> found;
         for (const std::string& name : names) {
-          if (needed.contains(Fold(name))) found.insert(Fold(name));
+          if (needed.contains(NormalizeName(name))) found.insert(NormalizeName(name));
         }
         if (found.size() <= best.first && best.second > 0 && l != best_line) continue;
         if (std::pair(found.size(), names.size()) <= best) continue;
         best = {found.size(), names.size()};
         best_line = l;
         header_ = names;
-        splitter_ = Splitter(delimiter);
+        delimiter_ = delimiter;
       }
     }
     if (best.second == 0) return Invalid("it is empty");
@@ -192,36 +125,35 @@ class DelimitedSource final : public Source {
     size_t most = 0;
     for (const std::string& line : leading_) {
       for (const char delimiter : IsBlank(line) ? "" : delimiters_) {
-        const size_t fields = SplitLine(line, delimiter).size();
-        most = std::max(most, fields);
-        splitter_ = Splitter(delimiter);
-        if (fields == header_.size()) return absl::OkStatus();
+        const size_t cells = SplitLine(line, delimiter).size();
+        most = std::max(most, cells);
+        delimiter_ = delimiter;
+        if (cells == header_.size()) return absl::OkStatus();
       }
     }
     if (most == 0 || options_.delimiter != 0) return absl::OkStatus();
     return Invalid("--columns names ", header_.size(), " columns, but its lines have ", most);
   }
 
+  // Gives the splitter the lines of one record. At the end of the file, `line_` does not advance.
   absl::Status ReadRecord() {
-    record_.clear();
     const uint64_t first = line_ + 1;
     bool each_is_a_row = header_.size() > 1;
-    for (bool whole = false; !whole; ++line_) {
+    for (bool complete = false; !complete; ++line_) {
       const absl::StatusOr<std::string_view> line =
           leading_.empty() ? lines_->Next() : std::string_view(leading_.front());
       if (!line.ok()) return line.status();
-      if (line->empty() && record_.empty()) break;
-      record_ += *line;
-      // Files that were joined end to end have a byte-order mark at each joint.
-      whole = splitter_.Add(line->starts_with("\uFEFF") ? line->substr(3) : *line);
-      if (line->empty() || splitter_.stray_quote() || record_.size() > LineReader::kMaxLineBytes)
+      if (line->empty() && line_ < first) break;
+      complete = splitter_->AddLine(*line);
+      if (line->empty() || splitter_->unmatched_quote() ||
+          splitter_->bytes() > LineReader::kMaxLineBytes) {
         return Invalid(lines_->name(), ": line ", first,
                        ": a quote opens a cell, and none closes it");
-      if (!whole || line_ >= first) {
-        each_is_a_row =
-            each_is_a_row &&
-            std::cmp_equal(std::ranges::count(*line, splitter_.delimiter()) + 1, header_.size());
-        if (whole && each_is_a_row) {
+      }
+      if (!complete || line_ >= first) {
+        each_is_a_row = each_is_a_row &&
+                        std::cmp_equal(std::ranges::count(*line, delimiter_) + 1, header_.size());
+        if (complete && each_is_a_row) {
           return Invalid(lines_->name(), ": lines ", first, " to ", line_ + 1,
                          " each look like a row, but quotes join them into one; "
                          "save the file with its cells quoted");
@@ -232,39 +164,39 @@ class DelimitedSource final : public Source {
     return absl::OkStatus();
   }
 
-  bool IsHeader(std::span<const std::string> fields) const {
-    return std::ranges::equal(fields, header_, [](const std::string& a, const std::string& b) {
-      return Fold(a) == Fold(b);
+  bool IsHeader(std::span<const std::string> cells) const {
+    return std::ranges::equal(cells, header_, [](const std::string& a, const std::string& b) {
+      return absl::EqualsIgnoreCase(ToAbsl(Trim(a)), ToAbsl(Trim(b)));
     });
   }
 
-  void AddRow(std::span<const std::string> fields, uint64_t line, Rows& rows) const {
+  void AddRow(std::span<const std::string> cells, uint64_t line, Rows& rows) const {
     const bool fits =
-        fields.size() >= named_ &&
-        std::ranges::all_of(fields.subspan(std::min(header_.size(), fields.size())), IsBlank);
+        cells.size() >= named_columns_ &&
+        std::ranges::all_of(cells.subspan(std::min(header_.size(), cells.size())), IsBlank);
     if (!fits)
-      rows.faults[rows.size()] = {
-          "", Cat("it has ", fields.size(), " cells, but there are ", header_.size(), " columns")};
-    rows.places.push_back(line);
+      rows.errors[rows.size()] = {
+          "", Cat("it has ", cells.size(), " cells, but there are ", header_.size(), " columns")};
+    rows.numbers.push_back(line);
     for (size_t c = 0; c < positions_.size(); ++c)
-      rows.columns[c].AddCell(fits && positions_[c] && *positions_[c] < fields.size()
-                                  ? fields[*positions_[c]]
+      rows.columns[c].AddCell(fits && positions_[c] && *positions_[c] < cells.size()
+                                  ? cells[*positions_[c]]
                                   : std::string_view());
-    if (options_.raw) rows.raw.AddCell(WithoutEnding(record_));
+    if (options_.raw) rows.raw.AddCell(splitter_->text());
   }
 
   const std::unique_ptr<LineReader> lines_;
   const ReadOptions& options_;
   const std::string delimiters_;
-  std::deque<std::string> leading_;  // read, but not yet used
-  uint64_t line_ = 0;                // the last that was used
-  Splitter splitter_{kNoDelimiter};
-  std::string record_;
+  std::deque<std::string> leading_;  // These lines have been read ahead.
+  uint64_t line_ = 0;                // This is the number of the last line that was used.
+  char delimiter_ = kNoDelimiter;
+  std::optional<CsvSplitter> splitter_;
   std::vector<std::string> header_;
-  size_t named_ = 0;  // without the nameless columns at its end
+  size_t named_columns_ = 0;  // This leaves out the nameless columns at the header's end.
   std::vector<std::optional<size_t>> positions_;
   bool all_features_ = false;
-  uint64_t blank_line_ = 0;
+  uint64_t first_blank_line_ = 0;
   uint64_t blank_rows_ = 0;
 };
 

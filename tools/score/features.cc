@@ -22,8 +22,8 @@ void Features::Parse(Rows& rows) {
       const absl::Status status = dense ? ParseDense(feature, rows, row, values, column)
                                         : ParseBag(feature, rows, row, values, column);
       if (!status.ok()) {
-        rows.faults.try_emplace(row,
-                                Fault{layout_.wanted[column].name, std::string(status.message())});
+        rows.errors.try_emplace(
+            row, RowError{layout_.wanted[column].name, std::string(status.message())});
         values.floats.resize(values.starts.back());
         if (!dense) values.ids.resize(values.starts.back());
       }
@@ -82,7 +82,7 @@ absl::Status Features::ParseBag(const Layout::Feature& feature, const Rows& rows
   }
   const size_t ids = values.ids.size() - start;
   const auto missing = [](float weight) { return std::isnan(weight); };
-  // A data frame's empty cell.
+  // A data frame writes an empty cell as NaN.
   if (ids == 0 && values.floats.size() == start + 1 && missing(values.floats.back()))
     values.floats.pop_back();
   const std::span<const float> weights = std::span(values.floats).subspan(start);
@@ -149,11 +149,11 @@ std::span<const std::byte> Features::Gather(const std::vector<T>& items, const V
 
 Request Features::MakeRequest(std::span<const uint32_t> rows) {
   arena_.Reset();
-  firsts_.clear();
+  first_rows_.clear();
   counts_.clear();
   for (const uint32_t row : rows) {
-    if (firsts_.empty() || !SameRequest(firsts_.back(), row)) {
-      firsts_.push_back(row);
+    if (first_rows_.empty() || !SameRequest(first_rows_.back(), row)) {
+      first_rows_.push_back(row);
       counts_.push_back(0);
     }
     ++counts_.back();
@@ -163,7 +163,7 @@ Request Features::MakeRequest(std::span<const uint32_t> rows) {
   for (size_t f = 0; f < values_.size(); ++f) {
     const Layout::Feature& feature = layout_.features[f];
     const Values& values = values_[f];
-    const std::span<const uint32_t> own = feature.request_only ? firsts_ : rows;
+    const std::span<const uint32_t> own = feature.request_only ? first_rows_ : rows;
     if (!feature.defaults.empty()) {
       dense_.push_back({feature.name, Gather(values.floats, values, own)});
       continue;

@@ -10,28 +10,28 @@
 
 namespace sparch::score {
 
-// The features of some rows, parsed. It keeps its memory for the next rows. Not thread-safe.
+// Parses rows into features, and makes requests of them. It reuses its memory. Not thread-safe.
 class Features {
  public:
   Features(const Layout& layout, const CellSyntax& syntax)
       : layout_(layout), syntax_(syntax), values_(layout.features.size()) {}
 
-  // A cell that cannot be read becomes a fault of its row.
+  // A cell that cannot be read becomes an error of its row.
   void Parse(Rows& rows);
 
-  // For these rows, which have no faults. Neighbours with equal request-only features are one
-  // ranking request. It lasts until the next call.
+  // Returns a request for `rows`, which must have no errors. Consecutive rows with equal
+  // request-only features share a ranking request. The next call invalidates the result.
   Request MakeRequest(std::span<const uint32_t> rows);
 
  private:
   struct Values {
-    std::vector<size_t> starts;  // by row, in both lists
+    std::vector<size_t> starts;  // Each row starts at the same offset in both vectors.
     std::vector<int64_t> ids;
-    std::vector<float> floats;  // the weights, or the dense values
+    std::vector<float> floats;  // These are weights or dense values.
     bool has_weights = false;
   };
 
-  // Whole columns at once, if they are typed and need nothing more; otherwise these return false.
+  // These two copy whole numeric columns. They return false if the cells need to be parsed.
   static bool CopyBags(const Layout::Feature& feature, const Rows& rows, Values& values);
   static bool CopyDense(const Layout::Feature& feature, const Rows& rows, Values& values);
   // These two set `column` to the one that an error is about.
@@ -47,10 +47,10 @@ class Features {
 
   const Layout& layout_;
   const CellSyntax& syntax_;
-  std::vector<Values> values_;  // by feature
+  std::vector<Values> values_;
 
   Arena arena_;
-  std::vector<uint32_t> firsts_;  // each request's first row
+  std::vector<uint32_t> first_rows_;  // Each ranking request starts at one of these.
   std::vector<int32_t> counts_;
   std::array<std::vector<KeyedJagged>, 2> sides_;
   std::vector<DenseTensor> dense_;

@@ -16,11 +16,11 @@ absl::StatusOr<std::unique_ptr<Source>> OpenFile(const std::string& path,
                                                  const ReadOptions& options) {
   absl::StatusOr<std::unique_ptr<LineReader>> lines = LineReader::Open(path);
   if (!lines.ok()) return lines.status();
-  std::filesystem::path name = Fold(path);
+  std::filesystem::path name = NormalizeName(path);
   const bool gzipped = name.extension() == ".gz";
   const std::string extension = (gzipped ? name.stem() : name).extension();
   const std::string_view start = (*lines)->start();
-  // A header may start with those letters too, but not with a control character after them.
+  // A CSV header may start with "PAR1" too, but no control character follows it there.
   if (start.starts_with("PAR1") && (extension == ".parquet" || !IsPrintable(start.substr(4, 1)))) {
     if (path != "-" && !gzipped && std::filesystem::is_regular_file(path))
       return OpenParquet(path, options);

@@ -8,21 +8,21 @@
 
 namespace sparch::score {
 
-// Several files of any formats, one after another. "-" is standard input.
+// Reads several files of any format, one after another. "-" is standard input.
 class Inputs final : public Source {
  public:
-  // Fails if a file is not there. `options` outlives it.
+  // Fails if a file is missing. `options` must outlive the result.
   static absl::StatusOr<Inputs> Open(const std::vector<std::string>& paths,
                                      const ReadOptions& options);
 
   absl::StatusOr<Rows> Read(size_t count) override;
-  // All of `count`, unless the files end first.
+  // Skips all of `count`, unless the files end first.
   absl::StatusOr<uint64_t> Skip(uint64_t count) override;
   double fraction() const override;
-  // Of the files that have ended.
+  // Counts only the files that have been read to their end.
   uint64_t blank_rows() const override { return blank_rows_; }
 
-  // Changes when a file does. Empty if one is a pipe, and so cannot be read again.
+  // The signature changes when a file does. It is empty if an input is a pipe.
   const std::string& signature() const { return signature_; }
 
  private:
@@ -33,7 +33,7 @@ class Inputs final : public Source {
 
   const ReadOptions* options_;
   std::vector<std::string> paths_;
-  std::vector<double> starts_ = {0};  // of each file, and the end, in bytes
+  std::vector<double> starts_ = {0};  // These are the running totals of the files' sizes.
   std::string signature_;
   size_t next_ = 0;
   uint64_t blank_rows_ = 0;

@@ -13,7 +13,7 @@
 #include "tools/score/inputs.h"
 #include "tools/score/names.h"
 #include "tools/score/parquet.h"
-#include "tools/score/spool.h"
+#include "tools/score/partial_output.h"
 
 namespace sparch::score {
 namespace {
@@ -24,7 +24,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kSaveInterval(1);
 constexpr std::chrono::milliseconds kProgressInterval(200);
 
-std::string Extension(const std::string& path) { return fs::path(Fold(path)).extension(); }
+std::string Extension(const std::string& path) { return fs::path(NormalizeName(path)).extension(); }
 
 absl::StatusOr<std::unique_ptr<Format>> MakeFormat(const Options& options, const Layout& layout) {
   const std::string extension = Extension(options.output);
@@ -35,7 +35,7 @@ absl::StatusOr<std::unique_ptr<Format>> MakeFormat(const Options& options, const
   return Invalid("--output must end in .parquet, .jsonl, .csv or .tsv");
 }
 
-// Before the work, not after it.
+// Finds out before the job starts whether its output files can be written.
 absl::Status CheckDestinations(const Options& options) {
   std::error_code error;
   std::vector<std::string> others = options.inputs;
@@ -54,7 +54,7 @@ absl::Status CheckDestinations(const Options& options) {
   return absl::OkStatus();
 }
 
-std::string JobName(const Options& options, const Inputs& inputs, const Scorer& scorer) {
+std::string JobKey(const Options& options, const Inputs& inputs, const Scorer& scorer) {
   const v1::ModelMetadata& model = scorer.model();
   if (inputs.signature().empty()) return "";
   const auto list = [](const std::vector<std::string>& items) {
@@ -70,25 +70,25 @@ std::string JobName(const Options& options, const Inputs& inputs, const Scorer& 
   return HashOf(std::as_bytes(std::span(facts)));
 }
 
-// Each thread in turn reads a block, then scores and encodes it alone, and leaves it to be written
-// in order.
-class Pipeline {
+// Threads take turns to read a block, and score and encode in parallel. Blocks are written in
+// order.
+class BlockWorkers {
  public:
   struct Parts {
     const Options& options;
-    const Hooks& hooks;
+    const Callbacks& callbacks;
     const Layout& layout;
     const Format& format;
     Scorer& scorer;
     Inputs& inputs;
-    Spool& spool;
+    PartialOutput& partial;
   };
 
-  // `rows` are those of the shard, done or not, if that is known.
-  Pipeline(const Parts& parts, std::optional<uint64_t> rows)
+  // `rows` is the shard's size, including rows that are already done, if it is known.
+  BlockWorkers(const Parts& parts, std::optional<uint64_t> rows)
       : parts_(parts),
         rows_(rows),
-        unread_(rows.value_or(UINT64_MAX) - parts.spool.progress().rows) {}
+        rows_left_(rows.value_or(UINT64_MAX) - parts.partial.progress().rows) {}
 
   absl::Status Run() {
     std::vector<std::jthread> threads(static_cast<size_t>(parts_.options.threads));
@@ -98,17 +98,17 @@ class Pipeline {
     // This thread does the waiting for the disk, so that the others need not.
     for (Clock::time_point saved; working_ > 0;) {
       lock.WaitFor(worker_left_, kProgressInterval);
-      const Spool::Progress reached = parts_.spool.progress();
+      const PartialOutput::Progress reached = parts_.partial.progress();
       const double fraction = rows_ ? static_cast<double>(reached.rows) /
                                           static_cast<double>(std::max<uint64_t>(*rows_, 1))
                                     : fraction_;
       absl::Status status;
       lock.Without([&] {
-        parts_.hooks.progress(reached.rows, parts_.inputs.signature().empty()
-                                                ? std::nullopt
-                                                : std::optional(fraction));
+        parts_.callbacks.progress(reached.rows, parts_.inputs.signature().empty()
+                                                    ? std::nullopt
+                                                    : std::optional(fraction));
         if (reached.rows == 0 || Clock::now() - saved < kSaveInterval) return;
-        status = parts_.spool.Save(reached);
+        status = parts_.partial.Save(reached);
         saved = Clock::now();
       });
       failure_.Update(status);
@@ -117,7 +117,7 @@ class Pipeline {
   }
 
  private:
-  struct Turn {
+  struct Task {
     uint64_t number = 0;
     double fraction = 0;
     absl::Status status;
@@ -127,76 +127,76 @@ class Pipeline {
 
   void Work() {
     Features features(parts_.layout, parts_.options.syntax);
-    for (Turn turn; Read(turn); turn = {}) {
-      if (turn.status.ok()) turn.status = Score(features, turn);
+    for (Task task; Read(task); task = {}) {
+      if (task.status.ok()) task.status = Score(features, task);
       MutexLock lock(write_mutex_);
-      if (!turn.status.ok()) stopping_ = true;
-      const uint64_t number = turn.number;
-      scored_.emplace(number, std::move(turn));
-      for (auto next = scored_.begin(); next != scored_.end() && next->first == written_;
+      if (!task.status.ok()) stopping_ = true;
+      const uint64_t number = task.number;
+      scored_.emplace(number, std::move(task));
+      for (auto next = scored_.begin(); next != scored_.end() && next->first == blocks_written_;
            next = scored_.erase(next)) {
         if (failure_.ok())
           failure_ = next->second.status.ok() ? Write(next->second) : next->second.status;
         if (!failure_.ok()) stopping_ = true;
-        ++written_;
-        block_written_.notify_all();
+        ++blocks_written_;
+        wrote_block_.notify_all();
       }
-      // So that a block which is slow does not let the others pile up behind it.
-      while (number >= written_ + 2 * static_cast<uint64_t>(parts_.options.threads))
-        lock.Wait(block_written_);
+      // Wait here, so that finished blocks cannot pile up behind a slow one.
+      while (number >= blocks_written_ + 2 * static_cast<uint64_t>(parts_.options.threads))
+        lock.Wait(wrote_block_);
     }
     const MutexLock lock(write_mutex_);
     --working_;
     worker_left_.notify_one();
   }
 
-  bool Read(Turn& turn) {
+  bool Read(Task& task) {
     const MutexLock lock(read_mutex_);
     if (stopping_) return false;
     absl::StatusOr<Rows> rows =
-        parts_.inputs.Read(std::min<uint64_t>(parts_.layout.block_rows, unread_));
+        parts_.inputs.Read(std::min<uint64_t>(parts_.layout.block_rows, rows_left_));
     if (!rows.ok() || rows->size() == 0) stopping_ = true;
     if (rows.ok() && rows->size() == 0) return false;
-    turn.number = read_++;
-    turn.fraction = parts_.inputs.fraction();
-    turn.status = rows.status();
-    if (rows.ok()) turn.block.rows = *std::move(rows);
-    unread_ -= turn.block.rows.size();
+    task.number = blocks_read_++;
+    task.fraction = parts_.inputs.fraction();
+    task.status = rows.status();
+    if (rows.ok()) task.block.rows = *std::move(rows);
+    rows_left_ -= task.block.rows.size();
     return true;
   }
 
-  absl::Status Score(Features& features, Turn& turn) const {
-    Rows& rows = turn.block.rows;
+  absl::Status Score(Features& features, Task& task) const {
+    Rows& rows = task.block.rows;
     for (const size_t kept : parts_.layout.kept) {
       for (size_t row = 0; parts_.format.needs_utf8() && row < rows.size(); ++row) {
         if (IsUtf8(rows.columns[kept].Cell(row))) continue;
-        rows.faults.try_emplace(row, Fault{parts_.layout.wanted[kept].name,
-                                           "its text is not UTF-8; save the file as that"});
+        rows.errors.try_emplace(row, RowError{parts_.layout.wanted[kept].name,
+                                              "its text is not UTF-8; save the file as UTF-8"});
       }
     }
     const bool strict = parts_.options.bad_rows.empty();
-    if (auto status = ScoreBlock(parts_.layout, features, parts_.scorer, strict, turn.block);
+    if (auto status = ScoreBlock(parts_.layout, features, parts_.scorer, strict, task.block);
         !status.ok())
       return status;
-    if (strict && !rows.faults.empty()) {
-      const auto& [row, fault] = *rows.faults.begin();
-      return Invalid(rows.file, ": ", rows.unit, " ", rows.places[row],
-                     fault.column.empty() ? "" : Cat(", column ", Quote(fault.column)), ": ",
-                     fault.why, " (--bad-rows FILE sets such rows aside)");
+    if (strict && !rows.errors.empty()) {
+      const auto& [row, error] = *rows.errors.begin();
+      return Invalid(rows.file, ": ", rows.unit, " ", rows.numbers[row],
+                     error.column.empty() ? "" : Cat(", column ", Quote(error.column)), ": ",
+                     error.message, " (--bad-rows FILE sets such rows aside)");
     }
-    absl::StatusOr<std::string> data = parts_.format.Encode(turn.block);
+    absl::StatusOr<std::string> data = parts_.format.Encode(task.block);
     if (!data.ok()) return data.status();
-    turn.data = *std::move(data);
+    task.data = *std::move(data);
     return absl::OkStatus();
   }
 
-  absl::Status Write(const Turn& turn) ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_) {
-    const Rows& rows = turn.block.rows;
-    const std::string bad = rows.faults.empty()
+  absl::Status Write(const Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_) {
+    const Rows& rows = task.block.rows;
+    const std::string bad = rows.errors.empty()
                                 ? ""
                                 : EncodeBadRows(rows, Extension(parts_.options.bad_rows) == ".csv");
-    fraction_ = turn.fraction;
-    return parts_.spool.Append(rows.size(), turn.data, rows.faults.size(), bad);
+    fraction_ = task.fraction;
+    return parts_.partial.Append(rows.size(), task.data, rows.errors.size(), bad);
   }
 
   const Parts parts_;
@@ -204,13 +204,13 @@ class Pipeline {
   std::atomic<bool> stopping_ = false;
 
   Mutex read_mutex_;
-  uint64_t unread_ ABSL_GUARDED_BY(read_mutex_);
-  uint64_t read_ ABSL_GUARDED_BY(read_mutex_) = 0;  // blocks
+  uint64_t rows_left_ ABSL_GUARDED_BY(read_mutex_);
+  uint64_t blocks_read_ ABSL_GUARDED_BY(read_mutex_) = 0;
 
   Mutex write_mutex_;
-  std::condition_variable block_written_;
-  std::map<uint64_t, Turn> scored_ ABSL_GUARDED_BY(write_mutex_);
-  uint64_t written_ ABSL_GUARDED_BY(write_mutex_) = 0;
+  std::condition_variable wrote_block_;
+  std::map<uint64_t, Task> scored_ ABSL_GUARDED_BY(write_mutex_);
+  uint64_t blocks_written_ ABSL_GUARDED_BY(write_mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(write_mutex_);
   double fraction_ ABSL_GUARDED_BY(write_mutex_) = 0;
   std::condition_variable worker_left_;
@@ -237,8 +237,8 @@ absl::StatusOr<Shard> FindShard(const Options& options, const ReadOptions& readi
   return Shard{start(options.shard), start(options.shard + 1) - start(options.shard)};
 }
 
-absl::Status ScoreAll(const Options& options, const Hooks& hooks, Scorer& scorer, Spool& spool,
-                      Summary& summary) {
+absl::Status ScoreAll(const Options& options, const Callbacks& callbacks, Scorer& scorer,
+                      PartialOutput& partial, Summary& summary) {
   const absl::StatusOr<Layout> layout = Layout::Make(scorer.model(), options);
   if (!layout.ok()) return layout.status();
   const auto format = MakeFormat(options, *layout);
@@ -257,43 +257,46 @@ absl::Status ScoreAll(const Options& options, const Hooks& hooks, Scorer& scorer
   const absl::StatusOr<Shard> shard = FindShard(options, reading, *inputs);
   if (!shard.ok()) return shard.status();
 
-  absl::Status status = spool.Begin(JobName(options, *inputs, scorer), scorer.model().version());
-  summary.resumed_rows = spool.progress().rows;
+  absl::Status status = partial.Begin(JobKey(options, *inputs, scorer), scorer.model().version());
+  summary.resumed_rows = partial.progress().rows;
   if (status.ok() && summary.resumed_rows == 0)
-    status = spool.Append(0, (*format)->Header(), 0,
-                          BadRowsHeader(Extension(options.bad_rows) == ".csv"));
+    status = partial.Append(0, (*format)->Header(), 0,
+                            BadRowsHeader(Extension(options.bad_rows) == ".csv"));
   if (status.ok()) status = inputs->Skip(shard->first + summary.resumed_rows).status();
   if (status.ok())
     status =
-        Pipeline({options, hooks, *layout, **format, scorer, *inputs, spool}, shard->rows).Run();
+        BlockWorkers({options, callbacks, *layout, **format, scorer, *inputs, partial}, shard->rows)
+            .Run();
   summary.blank_rows = inputs->blank_rows();
-  // The input must change before another run can do better, and that is then another job.
+  // A rerun needs corrected input, which makes it a different job, so nothing is worth keeping.
   if (absl::IsInvalidArgument(status)) {
-    spool.Abandon();
+    partial.Abandon();
     return status;
   }
-  status.Update(spool.Save(spool.progress()));
+  status.Update(partial.Save(partial.progress()));
   if (!status.ok()) return status;
-  const absl::StatusOr<std::string> finished = (*format)->Finish(spool.data_path());
-  return finished.ok() ? spool.Publish(*finished, options.bad_rows) : finished.status();
+  const absl::StatusOr<std::string> finished = (*format)->Finish(partial.data_path());
+  return finished.ok() ? partial.Publish(*finished, options.bad_rows) : finished.status();
 }
 
 }  // namespace
 
-absl::StatusOr<Summary> RunJob(const Options& options, const Hooks& hooks) {
+absl::StatusOr<Summary> RunJob(const Options& options, const Callbacks& callbacks) {
   absl::Status status = MakeFormat(options, Layout()).status();
   if (status.ok()) status = CheckDestinations(options);
   if (!status.ok()) return status;
-  const absl::StatusOr<std::unique_ptr<Spool>> spool = Spool::Open(options.output);
-  if (!spool.ok()) return spool.status();
+  const absl::StatusOr<std::unique_ptr<PartialOutput>> partial =
+      PartialOutput::Open(options.output);
+  if (!partial.ok()) return partial.status();
   const absl::StatusOr<std::unique_ptr<Scorer>> scorer =
-      hooks.open_scorer((*spool)->progress().version);
+      callbacks.open_scorer((*partial)->progress().version);
   if (!scorer.ok()) return scorer.status();
 
   Summary summary{.model = (*scorer)->model().model(), .version = (*scorer)->model().version()};
-  if (status = ScoreAll(options, hooks, **scorer, **spool, summary); !status.ok()) return status;
-  summary.bad_rows = (*spool)->progress().bad_rows;
-  summary.rows = (*spool)->progress().rows - summary.bad_rows;
+  if (status = ScoreAll(options, callbacks, **scorer, **partial, summary); !status.ok())
+    return status;
+  summary.bad_rows = (*partial)->progress().bad_rows;
+  summary.rows = (*partial)->progress().rows - summary.bad_rows;
   return summary;
 }
 

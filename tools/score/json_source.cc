@@ -16,7 +16,7 @@ class JsonSource final : public Source {
         options_(options),
         optional_(options.wanted),
         seen_(optional_.size()) {
-    for (Wanted& column : optional_) column.required = false;
+    for (WantedColumn& column : optional_) column.required = false;
   }
 
   absl::StatusOr<Rows> Read(size_t count) override {
@@ -36,10 +36,12 @@ class JsonSource final : public Source {
         return Invalid(lines_->name(), ": line ", line_,
                        ": JSON Lines has one whole object on each line");
       if (const absl::Status status = AddCells(text, rows); !status.ok()) {
-        rows.faults[rows.size()] = {"", std::string(status.message())};
+        if (!any_object_ && !lines_->binary_error().ok())
+          return At(lines_->binary_error(), lines_->name());
+        rows.errors[rows.size()] = {"", std::string(status.message())};
         for (Column& column : rows.columns) column.AddCell("");
       }
-      rows.places.push_back(line_);
+      rows.numbers.push_back(line_);
       if (options_.raw) rows.raw.AddCell(text);
     }
     return rows;
@@ -84,7 +86,7 @@ class JsonSource final : public Source {
     return absl::OkStatus();
   }
 
-  // A row may leave a column out, but if all do, its name is wrong.
+  // A row may leave a column out, but if every row does, the name must be wrong.
   absl::Status CheckAllWereSeen() const {
     for (size_t c = 0; c < seen_.size() && any_object_; ++c) {
       if (seen_[c] || !options_.wanted[c].required) continue;
@@ -96,12 +98,12 @@ class JsonSource final : public Source {
 
   const std::unique_ptr<LineReader> lines_;
   const ReadOptions& options_;
-  std::vector<Wanted> optional_;
+  std::vector<WantedColumn> optional_;
   std::vector<bool> seen_;
   uint64_t line_ = 0;
   bool any_object_ = false;
   simdjson::dom::parser parser_;
-  // Of the last row.
+  // These describe the last row, whose names the next row usually repeats.
   std::vector<std::string> names_;
   std::vector<simdjson::dom::element> values_;
   absl::StatusOr<std::vector<std::optional<size_t>>> positions_;

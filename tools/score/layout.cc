@@ -13,8 +13,8 @@ using Names = std::vector<std::string>;
 
 constexpr size_t kBlockRows = 1024;
 constexpr size_t kBlockFloats = size_t{2} << 20;
-// A guess at the length of a sequence that is not padded.
-constexpr size_t kUsualSteps = 256;
+// A sequence that is not padded is assumed to be this long.
+constexpr size_t kTypicalSequenceLength = 256;
 
 absl::StatusOr<Names> Expand(const Names& lists) {
   Names all;
@@ -26,9 +26,9 @@ absl::StatusOr<Names> Expand(const Names& lists) {
   return all;
 }
 
-class Builder {
+class LayoutBuilder {
  public:
-  Builder(const v1::ModelMetadata& model, const Options& options)
+  LayoutBuilder(const v1::ModelMetadata& model, const Options& options)
       : model_(model), options_(options) {}
 
   absl::StatusOr<Layout> Build() && {
@@ -61,7 +61,7 @@ class Builder {
     for (const std::string& feature : known) {
       for (const std::string& column :
            renames_.contains(feature) ? renames_[feature] : Names{feature})
-        layout_.feature_columns.insert(Fold(column));
+        layout_.feature_columns.insert(NormalizeName(column));
     }
     return absl::OkStatus();
   }
@@ -78,18 +78,19 @@ class Builder {
     for (const std::string& name : *names) {
       if (!by_name.contains(name))
         return Invalid("--outputs: the model has no output ", Quote(name));
-      if (!written_.insert(name).second)
-        return Invalid("--outputs: ", Quote(name), " is there twice");
+      if (!output_columns_.insert(name).second)
+        return Invalid("--outputs: ", Quote(name), " is listed twice");
       const v1::OutputMetadata& output = *by_name[name];
-      needed_.insert(output.features().begin(), output.features().end());
+      needed_features_.insert(output.features().begin(), output.features().end());
       const auto columns = static_cast<size_t>(output.columns());
       Layout::Output& added = layout_.outputs.emplace_back(
           Layout::Output{name, output.request_only(), output.sequence(), 1, columns});
       if (output.from_head() && columns == 1) added.depth = 0;
       if (output.sequence() || (columns > 1 && output.row_shape_size() == 2)) added.depth = 2;
       if (added.depth == 2 && !output.sequence()) added.width = output.row_shape(1);
-      floats +=
-          columns * (output.sequence() ? std::max<size_t>(output.padded_length(), kUsualSteps) : 1);
+      floats += columns * (output.sequence()
+                               ? std::max<size_t>(output.padded_length(), kTypicalSequenceLength)
+                               : 1);
     }
     layout_.block_rows =
         std::clamp<size_t>(kBlockFloats / std::max<size_t>(floats, 1), 1, kBlockRows);
@@ -98,22 +99,22 @@ class Builder {
 
   absl::Status AddFeatures() {
     for (const v1::FeatureMetadata& feature : model_.features()) {
-      if (!needed_.contains(feature.name())) continue;
+      if (!needed_features_.contains(feature.name())) continue;
       layout_.features.push_back({feature.name(),
                                   feature.request_only(),
                                   feature.weighted(),
                                   {},
-                                  Want(feature.name(), true),
-                                  Want(feature.name() + ".weights", feature.weighted())});
+                                  AddColumns(feature.name(), true),
+                                  AddColumns(feature.name() + ".weights", feature.weighted())});
     }
     for (const v1::DenseFeatureMetadata& feature : model_.dense_features()) {
-      if (!needed_.contains(feature.name())) continue;
+      if (!needed_features_.contains(feature.name())) continue;
       const Layout::Feature& added = layout_.features.emplace_back(
           Layout::Feature{feature.name(),
                           feature.request_only(),
                           false,
                           {feature.default_value().begin(), feature.default_value().end()},
-                          Want(feature.name(), true)});
+                          AddColumns(feature.name(), true)});
       if (added.columns.size() != 1 && added.columns.size() != added.defaults.size()) {
         return Invalid(
             "--column: dense feature ", Quote(added.name), " has ", added.defaults.size(),
@@ -127,7 +128,7 @@ class Builder {
     const absl::StatusOr<Names> names = Expand(options_.keep);
     if (!names.ok()) return At(names.status(), "--keep");
     for (const std::string& name : *names) {
-      if (!written_.insert(name).second)
+      if (!output_columns_.insert(name).second)
         return Invalid("--keep: the output has a column ", Quote(name), " already");
       layout_.kept.push_back(layout_.wanted.size());
       layout_.wanted.push_back({name, true, true});
@@ -135,7 +136,7 @@ class Builder {
     return absl::OkStatus();
   }
 
-  std::vector<size_t> Want(const std::string& name, bool required) {
+  std::vector<size_t> AddColumns(const std::string& name, bool required) {
     const bool renamed = renames_.contains(name);
     std::vector<size_t> columns;
     for (const std::string& column : renamed ? renames_[name] : Names{name}) {
@@ -149,14 +150,14 @@ class Builder {
   const Options& options_;
   Layout layout_;
   std::map<std::string, Names> renames_;
-  std::set<std::string> needed_;   // features
-  std::set<std::string> written_;  // columns
+  std::set<std::string> needed_features_;
+  std::set<std::string> output_columns_;
 };
 
 }  // namespace
 
 absl::StatusOr<Layout> Layout::Make(const v1::ModelMetadata& model, const Options& options) {
-  return Builder(model, options).Build();
+  return LayoutBuilder(model, options).Build();
 }
 
 }  // namespace sparch::score

@@ -1,4 +1,4 @@
-// Which columns a job reads, as which features, and which it writes.
+// Decides which columns a job reads, which features they hold, and which columns it writes.
 #pragma once
 
 #include <string>
@@ -13,12 +13,12 @@ namespace sparch::score {
 struct Layout {
   static absl::StatusOr<Layout> Make(const v1::ModelMetadata& model, const Options& options);
 
-  // Numbers are positions in `wanted`.
+  // `columns`, `weights` and `kept` hold indexes into `wanted`.
   struct Feature {
     std::string name;
     bool request_only = false;
     bool weighted = false;
-    std::vector<float> defaults;  // of a dense feature, one for each of its values
+    std::vector<float> defaults;  // Only a dense feature has these, one for each value.
     std::vector<size_t> columns;
     std::vector<size_t> weights;
   };
@@ -27,16 +27,16 @@ struct Layout {
     std::string name;
     bool request_only = false;
     bool sequence = false;
-    int depth = 0;  // 0 for a number, 1 for a list of `width`, and 2 for a list of those
+    int depth = 0;  // 0 is a number, 1 a list of `width` numbers, and 2 a list of such lists.
     size_t width = 1;
   };
 
-  std::vector<Wanted> wanted;
+  std::vector<WantedColumn> wanted;
   std::vector<Feature> features;
-  std::set<std::string> feature_columns;  // as in ReadOptions
+  std::set<std::string> feature_columns;  // See ReadOptions.
   std::vector<size_t> kept;
   std::vector<Output> outputs;
-  // How many rows to score at a time, so that their outputs stay small.
+  // Only this many rows are scored at a time, so that their outputs stay small.
   size_t block_rows = 0;
 };
 

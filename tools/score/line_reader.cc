@@ -6,35 +6,15 @@
 #include <zlib.h>
 
 #include <algorithm>
-#include <array>
+#include <cstring>
 
+#include "base/encoding.h"
 #include "base/status.h"
 
 namespace sparch::score {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr unsigned kBlockBytes = 256 << 10;
-
-constexpr std::array<std::pair<std::string_view, const char*>, 9> kOtherFormats = {{
-    {"PK\x03\x04", "it is a zip file or a workbook; unpack it, or save it as CSV"},
-    {"\xD0\xCF\x11\xE0", "it is a workbook; save it as CSV"},
-    {"\x28\xB5\x2F\xFD", "it is compressed with zstd; unpack it into a pipe"},
-    {"BZh9", "it is compressed with bzip2; unpack it into a pipe"},
-    {"\xFD\x37zXZ", "it is compressed with xz; unpack it into a pipe"},
-    {"\x1F\x8B", "it is gzipped twice"},
-    {"ARROW1", "it is an Arrow file; save it as Parquet"},
-    {"\xFF\xFE\0\0"sv, "it is UTF-32; save it as UTF-8"},
-    {"\0\0\xFE\xFF"sv, "it is UTF-32; save it as UTF-8"},
-}};
-
-void AppendUtf8(uint32_t code, std::string& out) {
-  if (code < 0x80) return out.push_back(static_cast<char>(code));
-  const int more = code < 0x800 ? 1 : (code < 0x10000 ? 2 : 3);
-  out += static_cast<char>(0xFF80 >> more | code >> 6 * more);
-  for (int i = more - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
-}
 
 }  // namespace
 
@@ -47,26 +27,22 @@ absl::StatusOr<std::unique_ptr<LineReader>> LineReader::Open(const std::string& 
       new LineReader(name, gzdopen(fd, "rb"), S_ISREG(info.st_mode) ? info.st_size : 0));
   if (S_ISDIR(info.st_mode)) return Invalid(name, ": it is a folder; name the files in it");
   gzbuffer(reader->file_, kBlockBytes / 2);
-  std::string& text = reader->text_;
-  if (auto status = reader->ReadMore(text); !status.ok()) return status;
-  for (const auto& [magic, why] : kOtherFormats) {
-    if (text.starts_with(magic)) return Invalid(name, ": ", why);
+  if (auto status = reader->ReadMore(reader->text_); !status.ok()) return status;
+  if (const char* encoding = Utf16Encoding(reader->text_)) {
+    iconv_t decoder = iconv_open("UTF-8", encoding);
+    if (reinterpret_cast<intptr_t>(decoder) == -1) return ErrnoError(Cat(name, ": ", encoding));
+    reader->decoder_ = decoder;
+    reader->undecoded_.swap(reader->text_);
+    if (auto status = reader->Decode(); !status.ok()) return status;
   }
-  // Without a mark, UTF-16 shows by the zero half of an ASCII character.
-  const bool little =
-      text.starts_with("\xFF\xFE") || (text.size() > 1 && text[0] != 0 && text[1] == 0);
-  const bool big =
-      text.starts_with("\xFE\xFF") || (text.size() > 1 && text[0] == 0 && text[1] != 0);
-  if (little || big) {
-    reader->encoding_ = little ? Encoding::kUtf16Little : Encoding::kUtf16Big;
-    reader->undecoded_.swap(text);
-    if (auto status = reader->DecodeUtf16(); !status.ok()) return status;
-  }
-  while (text.starts_with("\uFEFF")) text.erase(0, 3);
+  reader->binary_error_ = CheckNotBinary(reader->text_);
   return reader;
 }
 
-LineReader::~LineReader() { gzclose(file_); }
+LineReader::~LineReader() {
+  gzclose(file_);
+  if (decoder_ != nullptr) iconv_close(decoder_);
+}
 
 double LineReader::fraction() const {
   return size_ == 0 ? 0 : static_cast<double>(gzoffset(file_)) / static_cast<double>(size_);
@@ -75,14 +51,16 @@ double LineReader::fraction() const {
 absl::StatusOr<std::string_view> LineReader::Next() {
   for (size_t searched = 0;;) {
     const std::string_view rest = std::string_view(text_).substr(next_);
-    size_t end = std::find_if(rest.begin() + searched, rest.end(),
-                              [](char c) { return c == '\n' || c == '\r'; }) -
-                 rest.begin();
+    size_t end = searched;
+    // strcspn also stops at a zero byte, such as the one that ends `text_`.
+    while ((end += std::strcspn(&text_[next_ + end], "\r\n")) < rest.size() && rest[end] == 0)
+      ++end;
     // What follows a CR may not have been read yet.
     if (end + 1 < rest.size() || ended_) {
       end = std::min(end + (rest.substr(end, 2) == "\r\n" ? 2 : 1), rest.size());
       next_ += end;
-      return rest.substr(0, end);
+      // Files that were joined end to end have a byte-order mark at each joint.
+      return SkipByteOrderMark(rest.substr(0, end));
     }
     if (rest.size() > kMaxLineBytes)
       return Invalid(name_, ": a line is over the limit of ", FormatBytes(kMaxLineBytes));
@@ -93,9 +71,9 @@ absl::StatusOr<std::string_view> LineReader::Next() {
 
 absl::Status LineReader::Fill() {
   text_.erase(0, std::exchange(next_, 0));
-  if (encoding_ == Encoding::kUtf8) return ReadMore(text_);
+  if (decoder_ == nullptr) return ReadMore(text_);
   const absl::Status status = ReadMore(undecoded_);
-  return status.ok() ? DecodeUtf16() : status;
+  return status.ok() ? Decode() : status;
 }
 
 absl::Status LineReader::ReadMore(std::string& bytes) {
@@ -112,25 +90,19 @@ absl::Status LineReader::ReadMore(std::string& bytes) {
   return absl::OkStatus();
 }
 
-absl::Status LineReader::DecodeUtf16() {
-  const auto unit = [this](size_t at) {
-    const size_t high = encoding_ == Encoding::kUtf16Little ? 1 : 0;
-    return static_cast<uint32_t>(static_cast<uint8_t>(undecoded_[at + high]) << 8 |
-                                 static_cast<uint8_t>(undecoded_[at + 1 - high]));
-  };
-  size_t at = 0;
-  for (; at + 2 <= undecoded_.size(); at += 2) {
-    uint32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 4 > undecoded_.size()) break;
-    if (code >> 10 == 0x36 && unit(at + 2) >> 10 == 0x37)
-      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at += 2) & 0x3FF));
-    if (code >> 11 == 0x1B) return Invalid(name_, ": it starts as UTF-16, but is not");
-    AppendUtf8(code, text_);
-  }
-  undecoded_.erase(0, at);
-  return ended_ && !undecoded_.empty()
-             ? Invalid(name_, ": it is UTF-16, and ends inside a character")
-             : absl::OkStatus();
+absl::Status LineReader::Decode() {
+  char* in = undecoded_.data();
+  size_t in_left = undecoded_.size();
+  size_t out_left = 2 * in_left;
+  text_.resize(text_.size() + out_left);
+  char* out = &text_[text_.size() - out_left];
+  // A character that the block cuts short is EINVAL, and stays for the next block.
+  if (iconv(decoder_, &in, &in_left, &out, &out_left) == SIZE_MAX && errno != EINVAL)
+    return Invalid(name_, ": it starts as UTF-16, but is not; save it as UTF-8");
+  text_.resize(text_.size() - out_left);
+  undecoded_.erase(0, undecoded_.size() - in_left);
+  return ended_ && in_left > 0 ? Invalid(name_, ": it is UTF-16, and ends inside a character")
+                               : absl::OkStatus();
 }
 
 }  // namespace sparch::score

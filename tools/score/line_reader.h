@@ -1,5 +1,7 @@
 #pragma once
 
+#include <iconv.h>
+
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -25,33 +27,34 @@ class LineReader {
   ~LineReader();
 
   const std::string& name() const { return name_; }
-  // The first bytes, until Next is called.
+  // Returns the file's first bytes. Call it before Next.
   std::string_view start() const { return text_; }
-  // Of a regular file; otherwise 0.
+  // If the file looks binary, this is the error to report in place of a malformed row.
+  const absl::Status& binary_error() const { return binary_error_; }
+  // Returns the fraction of a regular file that has been read, or 0 for a pipe.
   double fraction() const;
 
-  // With its ending, which is LF, CRLF or CR; empty at the end. It lasts until the next call.
+  // Returns the next line with its LF, CRLF or CR, or "" at the end. The next call invalidates it.
   absl::StatusOr<std::string_view> Next();
 
  private:
-  enum class Encoding : uint8_t { kUtf8, kUtf16Little, kUtf16Big };
-
   LineReader(std::string name, gzFile_s* file, uint64_t size)
       : name_(std::move(name)), file_(file), size_(size) {}
 
   absl::Status ReadMore(std::string& bytes);
   absl::Status Fill();
   // Moves whole characters from `undecoded_` to `text_`.
-  absl::Status DecodeUtf16();
+  absl::Status Decode();
 
   const std::string name_;
   gzFile_s* file_;
   const uint64_t size_;
-  Encoding encoding_ = Encoding::kUtf8;
+  iconv_t decoder_ = nullptr;  // UTF-8 needs no decoder.
+  absl::Status binary_error_;
   bool ended_ = false;
   std::string undecoded_;
   std::string text_;
-  size_t next_ = 0;  // in text_
+  size_t next_ = 0;  // The next line starts here in text_.
 };
 
 }  // namespace sparch::score

@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kShownNames = 8;
 constexpr int kMaxRange = 100'000;
 
-std::string Some(std::span<const std::string> names) {
+std::string ListNames(std::span<const std::string> names) {
   std::string text;
   for (const std::string& name : names.first(std::min(names.size(), kShownNames)))
     text += Cat(text.empty() ? "" : ", ", Quote(name));
@@ -23,7 +23,7 @@ std::string Some(std::span<const std::string> names) {
                                     : text;
 }
 
-// "C12" is "C" and 12.
+// Splits "C12" into "C" and 12.
 std::optional<std::pair<std::string, int>> SplitNumber(const std::string& name) {
   const size_t digits = name.find_last_not_of("0123456789") + 1;
   int number = 0;
@@ -37,7 +37,7 @@ std::optional<std::pair<std::string, int>> SplitNumber(const std::string& name) 
 std::string_view Trim(std::string_view text) {
   const auto plain = [](char c) { return c > 0x20 && c < 0x7F; };
   if (text.empty() || (plain(text.front()) && plain(text.back()))) return text;
-  // A no-break space, a zero-width one, and a byte-order mark.
+  // The last three are the no-break, zero-width and zero-width no-break spaces.
   constexpr std::array<std::string_view, 7> kSpaces = {" ",      "\t",     "\r",    "\n",
                                                        "\u00A0", "\u200B", "\uFEFF"};
   for (size_t before = 0; before != text.size();) {
@@ -50,23 +50,25 @@ std::string_view Trim(std::string_view text) {
   return text;
 }
 
-std::string Fold(std::string_view name) { return absl::AsciiStrToLower(ToAbsl(Trim(name))); }
+std::string NormalizeName(std::string_view name) {
+  return absl::AsciiStrToLower(ToAbsl(Trim(name)));
+}
 
-absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(std::span<const std::string> names,
-                                                                std::span<const Wanted> wanted) {
-  std::map<std::string, std::vector<size_t>> by_fold;
-  for (size_t i = 0; i < names.size(); ++i) by_fold[Fold(names[i])].push_back(i);
-  std::set<std::string_view> spoken_for;
-  for (const Wanted& column : wanted) spoken_for.insert(column.name);
+absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(
+    std::span<const std::string> names, std::span<const WantedColumn> wanted) {
+  std::map<std::string, std::vector<size_t>> by_name;
+  for (size_t i = 0; i < names.size(); ++i) by_name[NormalizeName(names[i])].push_back(i);
+  std::set<std::string_view> exact_names;
+  for (const WantedColumn& column : wanted) exact_names.insert(column.name);
 
   std::vector<std::optional<size_t>> positions;
   std::vector<std::string> missing;
-  for (const Wanted& column : wanted) {
-    std::vector<size_t> found = by_fold[Fold(column.name)];
+  for (const WantedColumn& column : wanted) {
+    std::vector<size_t> found = by_name[NormalizeName(column.name)];
     const auto exact = [&](size_t i) { return Trim(names[i]) == column.name; };
     const bool any_exact = std::ranges::any_of(found, exact);
     std::erase_if(found, [&](size_t i) {
-      return any_exact ? !exact(i) : spoken_for.contains(Trim(names[i]));
+      return any_exact ? !exact(i) : exact_names.contains(Trim(names[i]));
     });
     if (found.size() > 1)
       return Invalid("there are ", found.size(), " columns named ", Quote(column.name));
@@ -75,8 +77,8 @@ absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(std::span<const 
       missing.push_back(column.name);
   }
   if (missing.empty()) return positions;
-  return absl::InvalidArgumentError(Cat("there is no column ", Some(missing), " among ",
-                                        Some(names),
+  return absl::InvalidArgumentError(Cat("there is no column ", ListNames(missing), " among ",
+                                        ListNames(names),
                                         "; --column FEATURE=COLUMN reads a feature from another"));
 }
 

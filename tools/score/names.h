@@ -1,4 +1,4 @@
-// Column names as people write them.
+// Matches column names as people write them.
 #pragma once
 
 #include <optional>
@@ -12,18 +12,19 @@
 
 namespace sparch::score {
 
-// Without the spaces around it, those that spreadsheets leave included.
+// Removes the spaces around `text`, including the invisible ones that spreadsheets leave.
 std::string_view Trim(std::string_view text);
+inline bool IsBlank(std::string_view text) { return Trim(text).empty(); }
 
-// The same for names that differ only in case and padding.
-std::string Fold(std::string_view name);
+// Returns the same text for names that differ only in case and padding.
+std::string NormalizeName(std::string_view name);
 
-// Where each wanted column is among `names`. An exact name wins over a folded one. It fails if a
-// required one is missing, or if two could be meant.
-absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(std::span<const std::string> names,
-                                                                std::span<const Wanted> wanted);
+// Returns the position of each wanted column among `names`. An exact match wins over a normalized
+// one. It fails if a required column is missing, or if two columns match.
+absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(
+    std::span<const std::string> names, std::span<const WantedColumn> wanted);
 
-// A list with commas, in which "I1..I3" is I1, I2 and I3.
+// Splits a list at its commas, and expands a range such as "I1..I3" to I1, I2 and I3.
 absl::StatusOr<std::vector<std::string>> ExpandNames(const std::string& list);
 
 }  // namespace sparch::score

@@ -1,4 +1,4 @@
-// What the flags of `sparch score` set. docs/score.md explains them.
+// The flags of `sparch score`, which docs/score.md explains.
 #pragma once
 
 #include <string>
@@ -16,7 +16,7 @@ struct Options {
   std::vector<std::string> outputs;
   std::vector<std::string> keep;
   std::string header;
-  std::vector<std::string> columns;  // FEATURE=LIST
+  std::vector<std::string> columns;  // Each has the form FEATURE=LIST.
   char delimiter = 0;
   CellSyntax syntax;
   uint64_t shard = 0;

@@ -1,4 +1,4 @@
-// Parquet, in a build that has Apache Arrow. In any other, these say what to install.
+// Reads and writes Parquet. In a build without Apache Arrow, these return an error that says so.
 #pragma once
 
 #include <memory>
@@ -8,12 +8,12 @@
 
 namespace sparch::score {
 
-// `options` and `layout` outlive what these return.
+// `options` and `layout` must outlive what these return.
 absl::StatusOr<std::unique_ptr<Source>> OpenParquet(const std::string& path,
                                                     const ReadOptions& options);
 absl::StatusOr<std::unique_ptr<Format>> MakeParquetFormat(const Layout& layout);
 
-// "Arrow 25.0.1", or "no Arrow".
+// Returns text such as "Arrow 25.0.1", or "no Arrow".
 std::string ArrowLibrary();
 
 }  // namespace sparch::score

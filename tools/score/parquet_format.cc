@@ -26,15 +26,15 @@ ArrayPtr Lists(const ArrayPtr& items, size_t count, const std::function<size_t(s
   arrow::Int32Builder offsets;
   for (size_t i = 0; i <= count; ++i) {
     if (start(i) > INT32_MAX) throw std::runtime_error("an output has too many values for a list");
-    Must(offsets.Append(static_cast<int32_t>(start(i))));
+    OrThrow(offsets.Append(static_cast<int32_t>(start(i))));
   }
-  return Must(arrow::ListArray::FromArrays(*Must(offsets.Finish()), *items));
+  return OrThrow(arrow::ListArray::FromArrays(*OrThrow(offsets.Finish()), *items));
 }
 
 ArrayPtr OutputArray(const Layout::Output& output, const Block::Values& values) {
   arrow::FloatBuilder floats;
-  Must(floats.AppendValues(values.floats));
-  ArrayPtr array = Must(floats.Finish());
+  OrThrow(floats.AppendValues(values.floats));
+  ArrayPtr array = OrThrow(floats.Finish());
   const size_t unit = output.depth == 2 ? output.width : 1;
   if (output.depth == 2)
     array = Lists(array, values.floats.size() / unit, [&](size_t i) { return i * unit; });
@@ -48,47 +48,48 @@ ArrayPtr TextArray(const Block& block, size_t kept) {
   arrow::StringBuilder texts;
   for (const uint32_t row : block.scored) {
     const Column& column = block.rows.columns[kept];
-    Must(column.is_json[row] && column.Cell(row).empty() ? texts.AppendNull()
-                                                         : texts.Append(column.Cell(row)));
+    OrThrow(column.is_json[row] && column.Cell(row).empty() ? texts.AppendNull()
+                                                            : texts.Append(column.Cell(row)));
   }
-  return Must(texts.Finish());
+  return OrThrow(texts.Finish());
 }
 
 ArrayPtr ScoredRows(const ArrayPtr& array, const Block& block) {
   arrow::ArrayVector runs;
   int64_t start = 0;
-  for (const auto& [row, fault] : block.rows.faults) {
+  for (const auto& [row, error] : block.rows.errors) {
     runs.push_back(array->Slice(start, static_cast<int64_t>(row) - start));
     start = static_cast<int64_t>(row) + 1;
   }
   runs.push_back(array->Slice(start));
-  return runs.size() == 1 ? array : Must(arrow::Concatenate(runs));
+  return runs.size() == 1 ? array : OrThrow(arrow::Concatenate(runs));
 }
 
-// A Parquet file cannot be appended to, so the spool holds an Arrow stream for each block.
+// A Parquet file cannot be appended to, so the partial output holds an Arrow stream for each block.
 class ParquetFormat final : public Format {
  public:
   explicit ParquetFormat(const Layout& layout) : layout_(layout) {}
 
   absl::StatusOr<std::string> Encode(const Block& block) const override {
-    return Guard(block.rows.file, [&] {
+    return CatchErrors(block.rows.file, [&] {
       const std::shared_ptr<arrow::RecordBatch> batch = MakeBatch(block);
       CheckSchema(batch->schema());
-      const auto bytes = Must(arrow::io::BufferOutputStream::Create());
-      const auto writer = Must(arrow::ipc::MakeStreamWriter(bytes, batch->schema()));
-      Must(writer->WriteRecordBatch(*batch));
-      Must(writer->Close());
-      return Must(bytes->Finish())->ToString();
+      const auto bytes = OrThrow(arrow::io::BufferOutputStream::Create());
+      const auto writer = OrThrow(arrow::ipc::MakeStreamWriter(bytes, batch->schema()));
+      OrThrow(writer->WriteRecordBatch(*batch));
+      OrThrow(writer->Close());
+      return OrThrow(bytes->Finish())->ToString();
     });
   }
 
-  absl::StatusOr<std::string> Finish(const std::string& spool) const override {
-    return Guard("cannot write the Parquet file", [&] {
-      const auto in = Must(arrow::io::ReadableFile::Open(spool));
-      const auto out = Must(arrow::io::FileOutputStream::Open(spool + ".parquet"));
+  absl::StatusOr<std::string> Finish(const std::string& partial) const override {
+    return CatchErrors("cannot write the Parquet file", [&] {
+      const auto in = OrThrow(arrow::io::ReadableFile::Open(partial));
+      const auto out = OrThrow(arrow::io::FileOutputStream::Open(partial + ".parquet"));
       const auto next = [&]() -> std::shared_ptr<arrow::RecordBatch> {
-        if (Must(in->Tell()) == Must(in->GetSize())) return nullptr;
-        return Must(Must(arrow::ipc::RecordBatchStreamReader::Open(in))->ToRecordBatches()).at(0);
+        if (OrThrow(in->Tell()) == OrThrow(in->GetSize())) return nullptr;
+        return OrThrow(OrThrow(arrow::ipc::RecordBatchStreamReader::Open(in))->ToRecordBatches())
+            .at(0);
       };
       std::shared_ptr<arrow::RecordBatch> batch = next();
       const auto schema =
@@ -98,14 +99,14 @@ class ParquetFormat final : public Format {
       const auto writer = OpenWriter(*schema, out);
       for (int64_t group_start = 0; batch != nullptr; batch = next()) {
         CheckSchema(batch->schema());
-        Must(writer->WriteRecordBatch(*batch));
-        if (Must(in->Tell()) - group_start < kGroupBytes) continue;
-        group_start = Must(in->Tell());
-        if (group_start < Must(in->GetSize())) Must(writer->NewBufferedRowGroup());
+        OrThrow(writer->WriteRecordBatch(*batch));
+        if (OrThrow(in->Tell()) - group_start < kGroupBytes) continue;
+        group_start = OrThrow(in->Tell());
+        if (group_start < OrThrow(in->GetSize())) OrThrow(writer->NewBufferedRowGroup());
       }
-      Must(writer->Close());
-      Must(out->Close());
-      return spool + ".parquet";
+      OrThrow(writer->Close());
+      OrThrow(out->Close());
+      return partial + ".parquet";
     });
   }
 
@@ -145,7 +146,7 @@ class ParquetFormat final : public Format {
         ->compression(parquet::Compression::SNAPPY)
         ->disable_dictionary();
     for (const size_t kept : layout_.kept) properties.enable_dictionary(layout_.wanted[kept].name);
-    return Must(parquet::arrow::FileWriter::Open(
+    return OrThrow(parquet::arrow::FileWriter::Open(
         schema, arrow::default_memory_pool(), out, properties.build(),
         parquet::ArrowWriterProperties::Builder().store_schema()->build()));
   }

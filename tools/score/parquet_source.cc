@@ -26,7 +26,7 @@ constexpr int64_t kBatchRows = 2048;
 ArrayPtr Cast(const ArrayPtr& array, const std::shared_ptr<arrow::DataType>& type) {
   return array->type()->Equals(type)
              ? array
-             : Must(arrow::compute::Cast(*array, type, arrow::compute::CastOptions::Unsafe()));
+             : OrThrow(arrow::compute::Cast(*array, type, arrow::compute::CastOptions::Unsafe()));
 }
 
 ArrayPtr WithoutDictionary(const ArrayPtr& array) {
@@ -38,14 +38,14 @@ bool IsText(arrow::Type::type type) {
   return arrow::is_base_binary_like(type) || arrow::is_binary_view_like(type);
 }
 
-// Any kind of list, as one kind; or null.
+// Converts any kind of list array to one kind. Returns null if `array` does not hold lists.
 std::shared_ptr<arrow::LargeListArray> AsList(const ArrayPtr& array) {
   if (!arrow::is_list(array->type_id())) return nullptr;
   return std::static_pointer_cast<arrow::LargeListArray>(
       Cast(array, arrow::large_list(array->type()->field(0))));
 }
 
-// Those of all of its rows.
+// Returns the items of all of the list array's rows.
 ArrayPtr ItemsOf(const arrow::LargeListArray& list) {
   const int64_t first = list.value_offset(0);
   return WithoutDictionary(list.values()->Slice(first, list.value_offset(list.length()) - first));
@@ -59,14 +59,19 @@ Column AsJsonLists(const arrow::LargeListArray& list, const Column& items) {
     for (int64_t i = begin; i < begin + list.value_length(row); ++i) {
       const std::string_view item = items.Cell(i);
       if (i > begin) text += ',';
-      text += items.is_json[i] ? std::string(item.empty() ? "null" : item) : JsonString(item);
+      if (items.is_json[i]) {
+        text += item.empty() ? "null" : item;
+      } else {
+        // Bytes that are not UTF-8 stay, so that the output copies them or reports a bad row.
+        text += IsUtf8(item) ? JsonString(item) : Cat("\"", item, "\"");
+      }
     }
     column.AddCell(list.IsNull(row) ? "" : Cat("[", text, "]"), /*json=*/true);
   }
   return column;
 }
 
-// As JSON writes it, or as a string where JSON has no such type.
+// Writes each value as JSON would, or as a string if JSON has no such type.
 Column AsText(const ArrayPtr& given) {
   const ArrayPtr array = WithoutDictionary(given);
   if (const auto list = AsList(array)) return AsJsonLists(*list, AsText(ItemsOf(*list)));
@@ -83,14 +88,14 @@ Column AsText(const ArrayPtr& given) {
       continue;
     }
     const std::string text =
-        plain ? texts->GetString(row) : Must(array->GetScalar(row))->ToString();
-    column.AddCell(text,
-                   number && text.find_first_of("ni") == std::string::npos);  // not nan or inf
+        plain ? texts->GetString(row) : OrThrow(array->GetScalar(row))->ToString();
+    // JSON has no number for "nan" or "inf".
+    column.AddCell(text, number && text.find_first_of("ni") == std::string::npos);
   }
   return column;
 }
 
-// `items`, of type T, are those of `list`, or if that is null the rows themselves.
+// Copies `items`, which have type T. `list` groups them into rows; without it, each is a row.
 template <typename T>
 void AddNumbers(const arrow::LargeListArray* list, const arrow::Array& items, std::vector<T>& out,
                 std::vector<size_t>& starts) {
@@ -137,7 +142,7 @@ Column AsFeature(const ArrayPtr& given, const std::string& name, Rows& rows) {
   AddNumbers(list.get(), *Cast(items, arrow::int64()), column.integers, column.starts);
   for (int64_t row = 0; list && items->null_count() > 0 && row < list->length(); ++row) {
     if (list->IsValid(row) && list->value_slice(row)->null_count() > 0)
-      rows.faults.try_emplace(row, Fault{name, "its list has a null"});
+      rows.errors.try_emplace(row, RowError{name, "its list has a null"});
   }
   return column;
 }
@@ -159,8 +164,8 @@ class ParquetSource final : public Source {
     batches.set_pre_buffer(false);
     batches.set_batch_size(kBatchRows);
     parquet::arrow::FileReaderBuilder builder;
-    Must(builder.Open(Must(arrow::io::ReadableFile::Open(path)), streaming));
-    Must(builder.properties(batches)->Build(&file_));
+    OrThrow(builder.Open(OrThrow(arrow::io::ReadableFile::Open(path)), streaming));
+    OrThrow(builder.properties(batches)->Build(&file_));
     metadata_ = file_->parquet_reader()->metadata();
 
     const auto& fields = file_->manifest().schema_fields;
@@ -169,7 +174,7 @@ class ParquetSource final : public Source {
     for (const auto& field : fields) names.push_back(field.field->name());
     const auto positions = MatchColumns(names, options.wanted);
     if (!positions.ok()) throw std::runtime_error(std::string(positions.status().message()));
-    std::map<size_t, int> read;  // by position in the file, its position in a batch
+    std::map<size_t, int> read;  // This maps a position in the file to a position in a batch.
     for (const std::optional<size_t> position : *positions) {
       if (position && read.emplace(*position, read.size()).second)
         AddLeaves(fields[*position], leaves_);
@@ -178,13 +183,13 @@ class ParquetSource final : public Source {
   }
 
   absl::StatusOr<Rows> Read(size_t count) override {
-    return Guard(name_, [&] {
+    return CatchErrors(name_, [&] {
       Rows rows{.file = name_, .unit = "row"};
       const std::shared_ptr<arrow::RecordBatch> batch =
-          Next(static_cast<int64_t>(count), rows.places);
+          Next(static_cast<int64_t>(count), rows.numbers);
       arrow::ArrayVector typed;
       for (size_t c = 0; batch != nullptr && c < columns_.size(); ++c) {
-        const Wanted& wanted = options_.wanted[c];
+        const WantedColumn& wanted = options_.wanted[c];
         if (columns_[c] < 0 || (wanted.kept && options_.typed)) {
           rows.columns.push_back({.starts = std::vector<size_t>(rows.size() + 1),
                                   .is_json = std::vector<bool>(rows.size())});
@@ -200,16 +205,16 @@ class ParquetSource final : public Source {
   }
 
   absl::StatusOr<uint64_t> Skip(uint64_t count) override {
-    return Guard(name_, [&] {
+    return CatchErrors(name_, [&] {
       uint64_t skipped = 0;
       while (batches_ == nullptr && next_group_ < metadata_->num_row_groups() &&
              std::cmp_less_equal(metadata_->RowGroup(next_group_)->num_rows(), count - skipped)) {
         skipped += metadata_->RowGroup(next_group_++)->num_rows();
       }
       rows_read_ += skipped;
-      std::vector<uint64_t> places;
-      if (skipped == 0) Next(static_cast<int64_t>(std::min<uint64_t>(count, kBatchRows)), places);
-      return skipped + places.size();
+      std::vector<uint64_t> numbers;
+      if (skipped == 0) Next(static_cast<int64_t>(std::min<uint64_t>(count, kBatchRows)), numbers);
+      return skipped + numbers.size();
     });
   }
 
@@ -219,18 +224,18 @@ class ParquetSource final : public Source {
   }
 
  private:
-  // Null at the end.
-  std::shared_ptr<arrow::RecordBatch> Next(int64_t count, std::vector<uint64_t>& places) {
-    while (left_ == nullptr || left_->num_rows() == 0) {
+  // Returns null at the end of the file.
+  std::shared_ptr<arrow::RecordBatch> Next(int64_t count, std::vector<uint64_t>& numbers) {
+    while (unread_ == nullptr || unread_->num_rows() == 0) {
       if (batches_ == nullptr && next_group_ == metadata_->num_row_groups()) return nullptr;
       if (batches_ == nullptr)
-        batches_ = Must(file_->GetRecordBatchReader({next_group_++}, leaves_));
-      left_ = Must(batches_->Next());
-      if (left_ == nullptr) batches_ = nullptr;
+        batches_ = OrThrow(file_->GetRecordBatchReader({next_group_++}, leaves_));
+      unread_ = OrThrow(batches_->Next());
+      if (unread_ == nullptr) batches_ = nullptr;
     }
-    std::shared_ptr<arrow::RecordBatch> batch = left_->Slice(0, count);
-    left_ = left_->Slice(batch->num_rows());
-    for (int64_t row = 0; row < batch->num_rows(); ++row) places.push_back(++rows_read_);
+    std::shared_ptr<arrow::RecordBatch> batch = unread_->Slice(0, count);
+    unread_ = unread_->Slice(batch->num_rows());
+    for (int64_t row = 0; row < batch->num_rows(); ++row) numbers.push_back(++rows_read_);
     return batch;
   }
 
@@ -239,10 +244,10 @@ class ParquetSource final : public Source {
   std::unique_ptr<parquet::arrow::FileReader> file_;
   std::shared_ptr<parquet::FileMetaData> metadata_;
   std::vector<int> leaves_;
-  std::vector<int> columns_;  // of each wanted one in a batch, or -1
+  std::vector<int> columns_;  // Each wanted column has its position in a batch, or -1.
   int next_group_ = 0;
-  std::unique_ptr<arrow::RecordBatchReader> batches_;  // of the row group that is open
-  std::shared_ptr<arrow::RecordBatch> left_;
+  std::unique_ptr<arrow::RecordBatchReader> batches_;  // This reads the open row group.
+  std::shared_ptr<arrow::RecordBatch> unread_;
   uint64_t rows_read_ = 0;
 };
 
@@ -250,7 +255,7 @@ class ParquetSource final : public Source {
 
 absl::StatusOr<std::unique_ptr<Source>> OpenParquet(const std::string& path,
                                                     const ReadOptions& options) {
-  return Guard(Escape(path), [&]() -> std::unique_ptr<Source> {
+  return CatchErrors(Escape(path), [&]() -> std::unique_ptr<Source> {
     return std::make_unique<ParquetSource>(path, options);
   });
 }

@@ -1,13 +1,11 @@
-// What every kind of input file is read into.
+// The rows that every kind of input file is read into.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <set>
 #include <string>
-
 #include <string_view>
 #include <vector>
 
@@ -15,15 +13,13 @@
 
 namespace sparch::score {
 
-// A column that a job reads.
-struct Wanted {
+struct WantedColumn {
   std::string name;
   bool required = true;
-  bool kept = false;  // it is copied to the output, not parsed
+  bool kept = false;  // A kept column is copied to the output instead of being parsed.
 };
 
-// One column of some rows: text, or numbers that are typed already. One that the file lacks has
-// empty text.
+// Holds one column of some rows, as text or as numbers. A column that the file lacks is empty text.
 struct Column {
   enum class Kind : uint8_t { kText, kIntegers, kFloats };
 
@@ -39,60 +35,60 @@ struct Column {
   // Row r has [starts[r], starts[r + 1]) of the text or of the numbers.
   std::vector<size_t> starts = {0};
   std::string text;
-  std::vector<bool> is_json;  // by row: the text is a JSON value other than a string
+  std::vector<bool> is_json;  // This is true where a cell is a JSON value other than a string.
   std::vector<int64_t> integers;
   bool is_unsigned = false;
-  std::vector<double> floats;  // NaN is a missing one
-  double exact_below = 0;  // integers of this size may have been rounded on their way to a float
+  std::vector<double> floats;  // NaN marks a missing value.
+  double exact_below = 0;      // The file's float type holds integers below this exactly.
 };
 
-// Why a row cannot be scored.
-struct Fault {
-  std::string column;  // or empty
-  std::string why;
+// Says why a row cannot be scored. `column` is empty if no one column is at fault.
+struct RowError {
+  std::string column;
+  std::string message;
 };
 
-// Neighbouring rows of one file.
+// Holds consecutive rows of one file.
 struct Rows {
-  size_t size() const { return places.size(); }
+  size_t size() const { return numbers.size(); }
 
   std::string file;
-  std::string_view unit = "line";  // of `places`, which count from 1
-  std::vector<uint64_t> places;
-  std::vector<Column> columns;  // one for each that is wanted
-  std::map<size_t, Fault> faults;
-  Column raw;  // each row as it was written, if that was asked for
-  // The kept columns of a Parquet file, with their types, if those were asked for.
+  std::string_view unit = "line";  // Messages locate a row by this word and its number.
+  std::vector<uint64_t> numbers;
+  std::vector<Column> columns;  // These are in the order of ReadOptions::wanted.
+  std::map<size_t, RowError> errors;
+  Column raw;
   std::shared_ptr<const void> typed;
 };
 
 struct ReadOptions {
-  std::vector<Wanted> wanted;
-  std::vector<std::string> header;  // for delimited text that has none
-  char delimiter = 0;               // 0 finds it
-  bool raw = false;
-  bool typed = false;
-  std::set<std::string> feature_columns;  // folded; of all of the model's features, wanted or not
+  std::vector<WantedColumn> wanted;
+  std::vector<std::string> header;  // This names the columns of a file without a header.
+  char delimiter = 0;               // Zero detects the delimiter.
+  bool raw = false;                 // Fills Rows::raw with each row as it was written.
+  bool typed = false;               // Fills Rows::typed with a Parquet file's kept Arrow arrays.
+  // These are the normalized column names of all of the model's features, wanted or not.
+  std::set<std::string> feature_columns;
 };
 
-// One input file. Errors start with its name.
+// Reads one input file. Errors start with its name.
 class Source {
  public:
-  // Rows end early once they hold this much text.
+  // Read returns early once its rows hold this much text.
   static constexpr size_t kMaxBytes = size_t{8} << 20;
 
   virtual ~Source() = default;
 
-  // The next rows, at most `count`; none at the end.
+  // Returns at most `count` rows, or none at the end.
   virtual absl::StatusOr<Rows> Read(size_t count) = 0;
-  // Passes over some rows, at most `count`, and says how many; 0 at the end.
+  // Skips at most `count` rows. Returns how many it skipped, which is 0 at the end.
   virtual absl::StatusOr<uint64_t> Skip(uint64_t count) {
     const absl::StatusOr<Rows> rows = Read(std::min<uint64_t>(count, 4096));
     return rows.ok() ? absl::StatusOr<uint64_t>(rows->size()) : rows.status();
   }
-  // How much of the file has been read, from 0 to 1.
+  // Returns how much of the file has been read, from 0 to 1.
   virtual double fraction() const = 0;
-  // Rows of only empty cells that were taken for blank lines.
+  // Counts the rows that were skipped because all of their cells are empty.
   virtual uint64_t blank_rows() const { return 0; }
 };
 

@@ -1,10 +1,10 @@
 #include "tools/score/scorer.h"
 
-#include "absl/strings/match.h"
 #include "base/resources.h"
 #include "base/status.h"
 #include "sparch/devices.h"
 #include "sparch/engine.h"
+#include "sparch/errors.h"
 #include "sparch/memory.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/plan/describe.h"
@@ -37,7 +37,7 @@ class LocalScorer final : public Scorer {
   const std::unique_ptr<Engine> engine_;
   v1::ModelMetadata model_;
   const std::string signature_;
-  // The job's threads and the engine's limit bound it.
+  // The number of threads and the engine's limit on a request bound this pool.
   BufferPool outputs_{SIZE_MAX / 2};
 };
 
@@ -57,7 +57,7 @@ class RemoteScorer final : public Scorer {
   absl::Status Score(const Request& request,
                      const std::function<void(const Result&)>& take) override {
     const absl::StatusOr<v1::PredictResponse> reply = client_.Predict(ToWire(request));
-    if (absl::StrContains(reply.status().message(), "larger than max"))
+    if (absl::IsResourceExhausted(reply.status()) && !GetErrorDetails(reply.status()).retryable)
       return Invalid("it is too large for the server: ", reply.status().message());
     if (!reply.ok()) return reply.status();
     if (reply->fingerprint() != model_.fingerprint())
@@ -74,7 +74,7 @@ class RemoteScorer final : public Scorer {
   }
 
  private:
-  // As Features makes them: one key to a tensor, of the default types.
+  // This relies on Features, which gives each tensor one key and the default types.
   v1::PredictRequest ToWire(const Request& request) const {
     v1::PredictRequest wire;
     wire.set_model(model_.model());
@@ -117,7 +117,7 @@ absl::StatusOr<std::unique_ptr<Scorer>> OpenRemoteScorer(const std::string& targ
                                                          client::ClientOptions options,
                                                          const std::string& model, int64_t version,
                                                          int64_t preferred) {
-  // With the usual few retries, so that a wrong address is soon reported.
+  // This client retries only a few times, so that a wrong address is soon reported.
   const client::Client first(targets, options);
   absl::StatusOr<v1::ModelMetadata> metadata =
       first.GetModelMetadata(model, version != 0 ? version : preferred);

@@ -10,16 +10,16 @@
 
 namespace sparch::score {
 
-// One version of a model, here or on servers. Thread-safe.
+// Runs one version of a model, in this process or on servers. Thread-safe.
 class Scorer {
  public:
   virtual ~Scorer() = default;
 
   virtual const v1::ModelMetadata& model() const = 0;
-  // Differs for another model. The fingerprint alone misses tensors that have no checksum.
+  // Identifies the model. For a folder, the fingerprint alone misses tensors without a checksum.
   virtual std::string signature() const { return model().fingerprint(); }
 
-  // Shows `take` the result. INVALID_ARGUMENT means that the request is wrong, or too large.
+  // Calls `take` with the result. INVALID_ARGUMENT means that the request is wrong, or too large.
   virtual absl::Status Score(const Request& request,
                              const std::function<void(const Result&)>& take) = 0;
 };
@@ -27,9 +27,8 @@ class Scorer {
 // Loads the folder on the CPU, and checks its golden requests.
 absl::StatusOr<std::unique_ptr<Scorer>> OpenLocalScorer(const std::string& folder);
 
-// Calls at batch priority, and retries for as long as the options' timeout. It keeps to the version
-// that it finds now: `version`, or if that is 0 then `preferred` if it is served, or else the
-// newest.
+// Calls at batch priority, and retries for as long as the options' timeout. It stays on one
+// version: `version` if that is not 0, else `preferred` if it is being served, else the newest.
 absl::StatusOr<std::unique_ptr<Scorer>> OpenRemoteScorer(const std::string& targets,
                                                          client::ClientOptions options,
                                                          const std::string& model, int64_t version,

@@ -8,7 +8,7 @@
 namespace sparch::score {
 namespace {
 
-// A spreadsheet would run it, and it is not just a signed number.
+// Returns true if a spreadsheet would run `text` as a formula. A signed number is not one.
 bool LooksLikeFormula(std::string_view text) {
   if (text.starts_with('\t') || text.starts_with('\r')) return true;
   text = Trim(text);
@@ -77,7 +77,7 @@ class CsvFormat final : public Format {
         } else {
           AppendJson(layout_.outputs[o], block.outputs[o].Row(i), cell);
         }
-        if (!cell.starts_with('[')) std::erase(cell, '"');  // around NaN and infinities
+        if (!cell.starts_with('[')) std::erase(cell, '"');  // NaN and infinities need no quotes.
         AppendCell(cell, out, /*may_be_formula=*/false);
         out += delimiter_;
       }
@@ -101,7 +101,7 @@ class JsonLinesFormat final : public Format {
  public:
   explicit JsonLinesFormat(const Layout& layout) : layout_(layout) {
     const auto add = [this](const std::string& name) {
-      starts_.push_back(Cat(starts_.empty() ? "{" : ",", JsonString(name), ":"));
+      prefixes_.push_back(Cat(prefixes_.empty() ? "{" : ",", JsonString(name), ":"));
     };
     for (const size_t column : layout.kept) add(layout.wanted[column].name);
     for (const Layout::Output& output : layout.outputs) add(output.name);
@@ -110,16 +110,16 @@ class JsonLinesFormat final : public Format {
   absl::StatusOr<std::string> Encode(const Block& block) const override {
     std::string out;
     for (size_t i = 0; i < block.scored.size(); ++i) {
-      auto start = starts_.begin();
+      auto prefix = prefixes_.begin();
       for (const size_t kept : layout_.kept) {
         const Column& column = block.rows.columns[kept];
         const std::string_view cell = column.Cell(block.scored[i]);
-        out += *start++;
+        out += *prefix++;
         out += column.is_json[block.scored[i]] ? std::string(cell.empty() ? "null" : cell)
                                                : JsonString(cell);
       }
       for (size_t o = 0; o < layout_.outputs.size(); ++o)
-        AppendJson(layout_.outputs[o], block.outputs[o].Row(i), out += *start++);
+        AppendJson(layout_.outputs[o], block.outputs[o].Row(i), out += *prefix++);
       out += "}\n";
     }
     return out;
@@ -127,7 +127,7 @@ class JsonLinesFormat final : public Format {
 
  private:
   const Layout& layout_;
-  std::vector<std::string> starts_;  // what stands before each value
+  std::vector<std::string> prefixes_;  // Each value is preceded by one of these.
 };
 
 }  // namespace
@@ -145,16 +145,17 @@ std::string BadRowsHeader(bool csv) { return csv ? "file,line,column,error,text\
 
 std::string EncodeBadRows(const Rows& rows, bool csv) {
   std::string out;
-  for (const auto& [row, fault] : rows.faults) {
+  for (const auto& [row, error] : rows.errors) {
     const std::string_view text = row + 1 < rows.raw.starts.size() ? rows.raw.Cell(row) : "";
     if (!csv) {
-      out += Cat(R"({"file":)", JsonString(rows.file), R"(,"line":)", rows.places[row],
-                 R"(,"column":)", JsonString(fault.column), R"(,"error":)", JsonString(fault.why),
-                 R"(,"text":)", JsonString(IsUtf8(text) ? text : Escape(text)), "}\n");
+      out +=
+          Cat(R"({"file":)", JsonString(rows.file), R"(,"line":)", rows.numbers[row],
+              R"(,"column":)", JsonString(error.column), R"(,"error":)", JsonString(error.message),
+              R"(,"text":)", JsonString(IsUtf8(text) ? text : Escape(text)), "}\n");
       continue;
     }
     for (const std::string& cell :
-         {rows.file, Cat(rows.places[row]), fault.column, fault.why, std::string(text)}) {
+         {rows.file, Cat(rows.numbers[row]), error.column, error.message, std::string(text)}) {
       AppendCell(cell, out);
       out += ',';
     }

@@ -1,4 +1,4 @@
-// Sources of text. `options` outlives them.
+// Opens text files as sources of rows. `options` must outlive the sources.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace sparch::score {
 
-// CSV, TSV and their like. It finds the header and the delimiter.
+// Reads CSV, TSV and the like, and detects the header and the delimiter.
 absl::StatusOr<std::unique_ptr<Source>> OpenDelimited(std::unique_ptr<LineReader> lines,
                                                       const ReadOptions& options);
 

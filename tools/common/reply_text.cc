@@ -1,4 +1,6 @@
-#include "tools/cli/reply_text.h"
+#include "tools/common/reply_text.h"
+
+#include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 #include <cstring>
@@ -9,9 +11,9 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "kernels/half.h"
-#include "tools/cli/text_table.h"
+#include "tools/common/text_table.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 namespace {
 
 template <typename T>
@@ -37,7 +39,7 @@ void AppendValue(const v1::Tensor& tensor, int64_t index, std::string& out) {
                                                         : Element<int64_t>(tensor, index));
 }
 
-// Prints the elements from `next` on as lists nested from dimension `axis` down.
+// Prints one list for dimension `axis`, starting at element `next`, and advances `next` past it.
 void PrintNested(const v1::Tensor& tensor, int axis, int64_t& next, std::ostream& out) {
   const bool innermost = axis == tensor.shape_size() - 1;
   std::string row;
@@ -72,6 +74,17 @@ std::string FirstValues(const v1::Tensor& tensor) {
 
 }  // namespace
 
+absl::Status PrintJsonMessage(const google::protobuf::Message& message, std::ostream& out) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string text;
+  const auto status = google::protobuf::util::MessageToJsonString(message, &text, options);
+  if (!status.ok()) return absl::InternalError(status.ToString());
+  out << text << '\n';
+  return absl::OkStatus();
+}
+
 void PrintJsonReply(const v1::PredictResponse& reply, std::ostream& out) {
   out << R"({"model": )" << JsonString(reply.model()) << R"(, "version": )" << reply.version()
       << (reply.has_sequence() ? Cat(R"(, "sequence": )", reply.sequence()) : "")
@@ -98,4 +111,4 @@ void PrintReplySummary(const v1::PredictResponse& reply, std::ostream& out) {
   table.Print(out);
 }
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

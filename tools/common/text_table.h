@@ -7,16 +7,16 @@
 
 #include "base/text.h"
 
-namespace sparch::cli {
+namespace sparch::tools {
 
-// Rows of text in aligned columns. Cells are escaped, so none can drive the terminal.
+// Prints rows of text in aligned columns. Cells are escaped, so they cannot control the terminal.
 class TextTable {
  public:
   explicit TextTable(std::vector<std::string> header) : widths_(header.size()) {
     Add(std::move(header));
   }
 
-  // `row` has at most as many cells as the header.
+  // `row` may have at most as many cells as the header.
   void Add(std::vector<std::string> row) {
     for (size_t i = 0; i < row.size(); ++i) {
       row[i] = Escape(row[i]);
@@ -40,4 +40,4 @@ class TextTable {
   std::vector<std::vector<std::string>> rows_;
 };
 
-}  // namespace sparch::cli
+}  // namespace sparch::tools

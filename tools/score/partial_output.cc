@@ -1,4 +1,4 @@
-#include "tools/score/spool.h"
+#include "tools/score/partial_output.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -9,8 +9,8 @@
 #include <fstream>
 
 #include "base/file.h"
-#include "base/move_all.h"
 #include "base/status.h"
+#include "base/transfer_all.h"
 
 namespace sparch::score {
 namespace {
@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 constexpr int kFormatVersion = 1;
 
 bool WriteAt(int fd, uint64_t offset, std::string_view bytes) {
-  return MoveAll(pwrite, fd, offset, std::span(bytes)) == std::ssize(bytes);
+  return TransferAll(pwrite, fd, offset, std::span(bytes)) == std::ssize(bytes);
 }
 
 absl::Status SyncAndRename(const std::string& from, const std::string& to) {
@@ -31,25 +31,25 @@ absl::Status SyncAndRename(const std::string& from, const std::string& to) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Spool>> Spool::Open(const std::string& output) {
+absl::StatusOr<std::unique_ptr<PartialOutput>> PartialOutput::Open(const std::string& output) {
   const fs::path path = output;
-  std::unique_ptr<Spool> spool(
-      new Spool(output, path.parent_path() / Cat(".", path.filename().native(), ".partial")));
-  if (mkdir(spool->folder_.c_str(), 0777) != 0 && errno != EEXIST)
+  std::unique_ptr<PartialOutput> partial(new PartialOutput(
+      output, path.parent_path() / Cat(".", path.filename().native(), ".partial")));
+  if (mkdir(partial->folder_.c_str(), 0777) != 0 && errno != EEXIST)
     return ErrnoError(Escape(output));
   constexpr int kFlags = O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
-  spool->data_ = open(spool->data_path().c_str(), kFlags, 0666);
-  if (spool->data_ < 0) return ErrnoError(Escape(spool->data_path()));
+  partial->data_ = open(partial->data_path().c_str(), kFlags, 0666);
+  if (partial->data_ < 0) return ErrnoError(Escape(partial->data_path()));
   // Some network file systems have no locks.
-  if (flock(spool->data_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+  if (flock(partial->data_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     return absl::AlreadyExistsError(Cat("another job is writing ", Escape(output)));
-  spool->bad_ = open((spool->folder_ + "/bad").c_str(), kFlags, 0666);
-  if (spool->bad_ < 0) return ErrnoError(Escape(spool->folder_));
-  spool->ReadProgress();
-  return spool;
+  partial->bad_ = open((partial->folder_ + "/bad").c_str(), kFlags, 0666);
+  if (partial->bad_ < 0) return ErrnoError(Escape(partial->folder_));
+  partial->ReadProgress();
+  return partial;
 }
 
-Spool::~Spool() {
+PartialOutput::~PartialOutput() {
   std::error_code ignored;
   if (!saved_) fs::remove_all(folder_, ignored);
   for (const int fd : {data_, bad_}) {
@@ -57,7 +57,7 @@ Spool::~Spool() {
   }
 }
 
-void Spool::ReadProgress() {
+void PartialOutput::ReadProgress() {
   std::ifstream file(folder_ + "/progress");
   int format = 0;
   Progress read;
@@ -69,7 +69,7 @@ void Spool::ReadProgress() {
   if (saved_) progress_ = read;
 }
 
-absl::Status Spool::Begin(const std::string& job, int64_t version) {
+absl::Status PartialOutput::Begin(const std::string& job, int64_t version) {
   if (job.empty() || job != progress_.job) {
     progress_ = {job};
     saved_ = false;
@@ -81,8 +81,8 @@ absl::Status Spool::Begin(const std::string& job, int64_t version) {
   return cut ? absl::OkStatus() : ErrnoError(Escape(output_));
 }
 
-absl::Status Spool::Append(uint64_t rows, std::string_view data, uint64_t bad_rows,
-                           std::string_view bad_data) {
+absl::Status PartialOutput::Append(uint64_t rows, std::string_view data, uint64_t bad_rows,
+                                   std::string_view bad_data) {
   if (!WriteAt(data_, progress_.bytes, data) || !WriteAt(bad_, progress_.bad_bytes, bad_data))
     return ErrnoError(Escape(output_));
   progress_.rows += rows;
@@ -92,7 +92,7 @@ absl::Status Spool::Append(uint64_t rows, std::string_view data, uint64_t bad_ro
   return absl::OkStatus();
 }
 
-absl::Status Spool::Save(const Progress& reached) {
+absl::Status PartialOutput::Save(const Progress& reached) {
   if (reached.job.empty() || reached.rows == 0) return absl::OkStatus();
   if (fdatasync(data_) != 0 || fdatasync(bad_) != 0) return ErrnoError(Escape(output_));
   const std::string next = folder_ + "/progress.next";
@@ -105,9 +105,9 @@ absl::Status Spool::Save(const Progress& reached) {
   return status;
 }
 
-absl::Status Spool::Publish(const std::string& finished, const std::string& bad_rows) {
+absl::Status PartialOutput::Publish(const std::string& finished, const std::string& bad_rows) {
   if (!bad_rows.empty()) {
-    // By a copy, because it may be on another file system.
+    // The bad rows are copied, because their path may be on another file system.
     const std::string copy = bad_rows + ".partial";
     std::error_code error;
     fs::copy_file(folder_ + "/bad", copy, fs::copy_options::overwrite_existing, error);

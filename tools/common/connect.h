@@ -1,0 +1,34 @@
+// The flags that name a model on a running server, and the client that they describe.
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "sparch/client.h"
+
+namespace sparch::tools {
+
+struct Remote {
+  client::ClientOptions options() const {
+    const std::chrono::duration<double> timeout(timeout_seconds);
+    client::ClientOptions result{std::chrono::ceil<std::chrono::milliseconds>(timeout)};
+    if (use_tls || !(tls.ca + tls.certificate + tls.key + tls.server_name).empty())
+      result.tls = tls;
+    return result;
+  }
+
+  client::Client Connect(int retries = client::ClientOptions().retries) const {
+    client::ClientOptions changed = options();
+    changed.retries = retries;
+    return client::Client(target, changed);
+  }
+
+  std::string target = "127.0.0.1:8001";
+  std::string model;
+  int64_t version = 0;
+  double timeout_seconds = 30;
+  bool use_tls = false;
+  client::Tls tls;  // Setting any of its fields also turns TLS on.
+};
+
+}  // namespace sparch::tools

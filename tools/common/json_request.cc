@@ -1,0 +1,228 @@
+#include "tools/common/json_request.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <span>
+
+#include "base/status.h"
+#include "sparch/request_builder.h"
+#include "sparch/tensors.h"
+
+namespace sparch::tools {
+namespace {
+
+// The parser adds an object's members with operator[]. This map keeps a repeated name, so that it
+// is reported instead of silently replacing the earlier value.
+template <typename Key, typename Value, typename... Rest>
+struct JsonMembers : std::multimap<Key, Value, Rest...> {
+  using std::multimap<Key, Value, Rest...>::multimap;
+  Value& operator[](const Key& key) { return this->emplace(key, Value())->second; }
+};
+using Json = nlohmann::basic_json<JsonMembers>;
+
+absl::Status ParseJson(const std::string& text, Json& root) try {
+  if (text.find_first_not_of(" \t\r\n") == std::string::npos) return Invalid("it is empty");
+  root = Json::parse(text);
+  return absl::OkStatus();
+} catch (const Json::exception& error) {
+  std::string_view what = error.what();
+  what.remove_prefix(what.find("] ") + 2);  // The library puts the exception's class first.
+  return Invalid(Escape(what.substr(0, 300)), what.ends_with("expected end of input")
+                                                  ? "; several requests go in one list"
+                                                  : "");
+}
+
+absl::Status Expected(std::string_view what, const Json& value) {
+  if (value.is_object()) return Invalid("expected ", what, ", not an object");
+  if (value.is_array()) return Invalid("expected ", what, ", not a list of ", value.size());
+  const std::string text = value.dump();
+  return Invalid("expected ", what, ", not ", Escape(text.substr(0, 60)),
+                 text.size() > 60 ? "..." : "");
+}
+
+// Returns the values of an object that may have only these two fields, each at most once. A field
+// that is absent or null gives a null pointer.
+absl::StatusOr<std::array<const Json*, 2>> TwoFields(const Json& value,
+                                                     std::array<std::string_view, 2> names) {
+  const std::string both = Cat(Quote(names[0]), " and ", Quote(names[1]));
+  if (!value.is_object()) return Expected(Cat("an object with ", both), value);
+  std::array<const Json*, 2> fields{};
+  for (const auto& [name, field] : value.get_ref<const Json::object_t&>()) {
+    const auto index = static_cast<size_t>(std::ranges::find(names, name) - names.begin());
+    if (index == names.size()) return Invalid("unknown field ", Quote(name), "; expected ", both);
+    if (value.count(name) > 1) return Invalid(Quote(name), " is given twice");
+    if (!field.is_null()) fields[index] = &field;
+  }
+  return fields;
+}
+
+// Null has no items, and any other value that is not a list is its own only item.
+std::span<const Json> ListItems(const Json* value) {
+  if (value == nullptr || value->is_null()) return {};
+  if (value->is_array()) return value->get_ref<const Json::array_t&>();
+  return {value, 1};
+}
+
+absl::Status ReadNumber(const Json& value, int64_t& id) {
+  if (value.is_number_integer()) {
+    id = value.get<int64_t>();  // An unsigned hash keeps its bits.
+    return absl::OkStatus();
+  }
+  // Data frames write 7 as 7.0. From 2^53 on, a float may no longer be the id that was meant.
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  if (number != std::trunc(number) || std::abs(number) >= 0x1p53)
+    return Expected("an integer id of at most 64 bits", value);
+  id = static_cast<int64_t>(number);
+  return absl::OkStatus();
+}
+
+absl::Status ReadNumber(const Json& value, float& number) {
+  number = value.is_number() ? static_cast<float>(value.get<double>()) : INFINITY;
+  return std::isinf(number) ? Expected("a number that fits fp32", value) : absl::OkStatus();
+}
+
+template <typename T>
+absl::Status ReadList(const Json* value, std::vector<T>& list) {
+  list.clear();
+  for (const Json& item : ListItems(value)) {
+    if (auto status = ReadNumber(item, list.emplace_back()); !status.ok()) return status;
+  }
+  return absl::OkStatus();
+}
+
+class RequestReader {
+ public:
+  explicit RequestReader(const v1::ModelMetadata& model) : model_(model) {
+    for (const v1::DenseFeatureMetadata& feature : model.dense_features())
+      dense_[feature.name()] = {&feature};
+  }
+
+  absl::Status Read(const Json& request) {
+    const auto fields = TwoFields(request, {"request", "candidates"});
+    if (!fields.ok()) return fields.status();
+    const auto& [features, candidates] = *fields;
+    builder_.AddRequest();
+    ++rows_[0];
+    if (features) {
+      if (auto status = ReadRow(*features, true); !status.ok()) return At(status, "\"request\"");
+    }
+    if (!candidates) return absl::OkStatus();
+    if (!candidates->is_array()) return Expected("a list of candidates", *candidates);
+    size_t index = 0;
+    for (const Json& candidate : *candidates) {
+      builder_.AddCandidate();
+      ++rows_[1];
+      if (auto status = ReadRow(candidate, false); !status.ok())
+        return At(status, "candidate ", index);
+      ++index;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<v1::PredictRequest> Build() {
+    absl::StatusOr<v1::PredictRequest> request = builder_.Build(model_.model());
+    for (auto& [name, dense] : dense_) {
+      // A dense feature that no row has is left out of the request.
+      if (!request.ok() || dense.values.empty()) continue;
+      dense.FillUpTo(rows_.at(dense.feature->request_only() ? 0 : 1));
+      *request->add_dense_features() = client::MakeDense(name, dense.values);
+    }
+    return request;
+  }
+
+ private:
+  struct Dense {
+    void FillUpTo(size_t rows) {
+      const auto& defaults = feature->default_value();
+      while (values.size() < rows * defaults.size())
+        values.insert(values.end(), defaults.begin(), defaults.end());
+    }
+
+    const v1::DenseFeatureMetadata* feature = nullptr;
+    std::vector<float> values;
+  };
+
+  // Null, in place of the list or of one of its values, selects the default.
+  absl::Status ReadDense(const Json& value, bool request_only, Dense& dense) {
+    if (dense.feature->request_only() != request_only) {
+      return Invalid(request_only ? "it is per-candidate, but was given for the request"
+                                  : "it is request-only, but was given for a candidate");
+    }
+    const size_t rows = rows_.at(request_only ? 0 : 1);
+    const size_t dim = dense.feature->default_value_size();
+    if (dense.values.size() == rows * dim) return Invalid("it is given twice");
+    dense.FillUpTo(rows);
+    const std::span<const Json> items = ListItems(&value);
+    if (!items.empty() && items.size() != dim) return Expected(Cat(dim, " numbers"), value);
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (items[i].is_null()) continue;
+      if (auto status = ReadNumber(items[i], dense.values[(rows - 1) * dim + i]); !status.ok())
+        return status;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadRow(const Json& row, bool request_only) {
+    if (!row.is_object()) return Expected("an object of features", row);
+    for (const auto& [feature, bag] : row.get_ref<const Json::object_t&>()) {
+      if (const auto dense = dense_.find(feature); dense != dense_.end()) {
+        if (auto status = ReadDense(bag, request_only, dense->second); !status.ok())
+          return At(status, "dense feature ", Quote(feature));
+        continue;
+      }
+      if (auto status = ReadBag(bag); !status.ok()) return At(status, "feature ", Quote(feature));
+      if (!builder_.Set(feature, ids_, weights_).status().ok()) return builder_.status();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadBag(const Json& bag) {
+    weights_.clear();
+    if (!bag.is_object()) return ReadList(&bag, ids_);
+    const auto fields = TwoFields(bag, {"ids", "weights"});
+    if (!fields.ok()) return fields.status();
+    const auto& [ids, weights] = *fields;
+    absl::Status status = ReadList(ids, ids_);
+    status.Update(ReadList(weights, weights_));
+    if (status.ok() && weights && weights_.size() != ids_.size()) {
+      return Invalid(ids_.size(), " ids have ", weights_.size(), " weights");
+    }
+    return status;
+  }
+
+  const v1::ModelMetadata& model_;
+  std::map<std::string, Dense, std::less<>> dense_;
+  std::array<size_t, 2> rows_{};  // These count the requests and the candidates read so far.
+  client::RequestBuilder builder_;
+  std::vector<int64_t> ids_;
+  std::vector<float> weights_;
+};
+
+}  // namespace
+
+absl::Status CheckJsonSyntax(const std::string& text) {
+  Json root;
+  return Json::accept(text) ? absl::OkStatus() : ParseJson(text, root);
+}
+
+absl::StatusOr<v1::PredictRequest> ParseJsonRequest(const std::string& text,
+                                                    const v1::ModelMetadata& model) {
+  Json root;
+  if (auto status = ParseJson(text, root); !status.ok()) return status;
+  RequestReader reader(model);
+  if (!root.is_array()) {
+    if (auto status = reader.Read(root); !status.ok()) return status;
+    return reader.Build();
+  }
+  size_t index = 0;
+  for (const Json& request : root) {
+    if (auto status = reader.Read(request); !status.ok()) return At(status, "request ", index);
+    ++index;
+  }
+  if (index == 0) return Invalid("the list holds no requests");
+  return reader.Build();
+}
+
+}  // namespace sparch::tools

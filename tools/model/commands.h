@@ -1,0 +1,79 @@
+// The subcommands that work on model folders. Each prints its result to `out`. In their options,
+// `source` is a model folder to read, and `folder` is then the one to create.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace sparch::tools {
+
+struct VerifyOptions {
+  std::string folder;
+};
+absl::Status Verify(const VerifyOptions& options, std::ostream& out);
+
+struct QuantizeOptions {
+  std::string source;
+  std::string folder;
+  std::string format = "int8";
+  std::vector<std::string> tables;  // If this is empty, every float table is converted.
+};
+absl::Status Quantize(const QuantizeOptions& options, std::ostream& out);
+
+struct PlanOptions {
+  std::string folder;
+  std::vector<size_t> gpu_memory;
+  size_t ram = 0;  // Zero means the default memory budget on this machine.
+  bool json = false;
+};
+// If the model does not fit, this prints the plan and then returns an error.
+absl::Status ShowPlan(const PlanOptions& options, std::ostream& out);
+
+struct ImportOptions {
+  std::string source;
+  std::string folder;
+  std::vector<std::string> tables;  // Tables that the config places in a store are imported too.
+  std::string redis;                // This lists nodes as HOST:PORT, separated by commas.
+  bool refill = false;
+};
+// Reports its progress on standard error.
+absl::Status Import(const ImportOptions& options, std::ostream& out);
+
+struct RowsOptions {
+  std::string folder;
+  std::string table;
+  std::vector<int64_t> ids;
+  std::string part = "weights";  // The other part is "state".
+  bool hex = false;
+};
+absl::Status ShowRows(const RowsOptions& options, std::ostream& out);
+
+struct PublishOptions {
+  std::string folder;
+  std::string file;
+  bool rebase = false;
+};
+absl::Status Publish(const PublishOptions& options, std::ostream& out);
+
+struct SnapshotOptions {
+  std::string source;
+  std::string folder;
+  std::optional<int64_t> last_update;
+};
+absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out);
+
+struct SynthOptions {
+  std::string workload;
+  std::string folder;
+  double scale = 1;
+  uint64_t seed = 1;
+  std::optional<int32_t> candidates;  // The example request has the workload's count by default.
+};
+absl::Status Synth(const SynthOptions& options, std::ostream& out);
+
+}  // namespace sparch::tools
