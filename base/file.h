@@ -18,7 +18,7 @@ class File {
   // Fails if `path` exists.
   static absl::StatusOr<File> Create(const std::string& path);
 
-  // For Sync and TryLock.
+  // Opens a folder, on which only Sync and TryLock work.
   static absl::StatusOr<File> OpenFolder(const std::string& path);
 
   File(File&& other) noexcept
@@ -27,7 +27,7 @@ class File {
   ~File();
 
   const std::string& path() const { return path_; }
-  // The size when it was opened.
+  // Returns the size that the file had when it was opened.
   uint64_t size() const { return size_; }
 
   // Fills all of `out`, or fails.
@@ -35,7 +35,7 @@ class File {
   absl::Status Append(std::span<const std::byte> bytes);
   // Waits until what was appended is on the disk.
   absl::Status Sync() const;
-  // False if another process has it locked. The lock lasts until the file is closed.
+  // Returns false if another process holds the lock. The lock lasts until the file is closed.
   bool TryLock() const;
 
  private:
@@ -47,19 +47,19 @@ class File {
 };
 
 // Reads a UTF-8 text file or pipe, without its byte-order mark; "-" is standard input. Refuses
-// more than `max_bytes`, and says so if the file is UTF-16 or compressed.
+// more than `max_bytes`, and says so if the file is UTF-16 or binary.
 absl::StatusOr<std::string> ReadText(const std::string& path, size_t max_bytes);
 
-// A secret that goes in a header: one word of ASCII, with any space around it dropped.
+// Reads a secret for a request header. It must be one ASCII word; spaces around it are dropped.
 absl::StatusOr<std::string> ReadToken(const std::string& path);
 
-// Changes whenever the file is replaced or written. Empty if there is none.
+// Returns text that changes when the file is replaced or written, or "" if there is no such file.
 std::string FileSignature(const std::string& path);
 
 // Waits until the names in a folder are on the disk.
 absl::Status SyncFolder(const std::string& path);
 
-// Fails if `path` exists.
+// Writes a new file and syncs it to the disk. Fails if `path` exists.
 absl::Status WriteText(const std::string& path, std::string_view text);
 
 }  // namespace sparch

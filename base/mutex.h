@@ -22,15 +22,15 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   MutexLock& operator=(const MutexLock&) = delete;
   ~MutexLock() ABSL_UNLOCK_FUNCTION() = default;
 
-  // May wake for no reason: call it in a loop.
+  // The wait can end spuriously, so call this in a loop.
   void Wait(std::condition_variable& condition) { condition.wait(lock_); }
 
   template <typename Duration>
-  void WaitFor(std::condition_variable& condition, Duration most) {
-    condition.wait_for(lock_, most);
+  void WaitFor(std::condition_variable& condition, Duration timeout) {
+    condition.wait_for(lock_, timeout);
   }
 
-  // Drops the lock while `work` runs.
+  // Releases the lock while `work` runs.
   template <typename Work>
   void Without(const Work& work) {
     lock_.unlock();

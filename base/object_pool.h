@@ -19,13 +19,13 @@ class ObjectPool {
 
   ~ObjectPool() { WaitForAll(); }
 
-  // Waits until every object is back.
+  // Waits until every object has been returned.
   void WaitForAll() {
     MutexLock lock(mutex_);
     while (idle_.size() != all_.size()) lock.Wait(returned_);
   }
 
-  // An idle object, or else a new one made from `args`.
+  // Returns an idle object, or a new one made from `args` if none is idle.
   template <typename... Args>
   T* Take(Args&&... args) {
     MutexLock lock(mutex_);

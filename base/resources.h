@@ -1,4 +1,4 @@
-// What the machine, and the container, let this process use.
+// Finds the CPU and memory that the machine and the container let this process use.
 #pragma once
 
 #include <cstdint>
@@ -7,23 +7,23 @@
 
 namespace sparch {
 
-// The tightest limits of this process's control group and of those above it, in version 1 or 2.
+// Holds the lowest limits of this process's cgroup and its ancestors, in cgroup v1 or v2.
 struct CgroupLimits {
-  // `root` stands for "/".
+  // Tests pass a `root` folder to read in place of "/".
   static CgroupLimits Read(const std::string& root = "");
 
   std::optional<double> cores;
   std::optional<uint64_t> memory_bytes;
 };
 
-// The cores that this process may run on, or its CPU quota if that is less. A quota is rounded
-// down, because threads that pass it are stopped for the rest of its period. At least 1.
+// Returns the cores that this process may run on, or its CPU quota if that is less, but at least 1.
+// A quota is rounded down, because threads that exceed it are stopped for the rest of its period.
 int UsableCores();
 
-// The machine's memory, or the control group's limit if that is less.
+// Returns the machine's memory, or the cgroup's limit if that is less.
 uint64_t UsableMemory();
 
-// What that leaves for models, once a server has a tenth for itself.
+// Returns the default --memory-budget: the usable memory, less a tenth for the server itself.
 uint64_t UsualMemoryBudget();
 
 }  // namespace sparch

@@ -1,4 +1,4 @@
-// Building messages, and putting text that users wrote into them safely.
+// Builds messages, and puts users' text into them safely.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace sparch {
 // Distributions build abseil with a string_view of its own.
 inline absl::string_view ToAbsl(std::string_view text) { return {text.data(), text.size()}; }
 
-// absl::StrCat that also takes std::string_view.
+// Works like absl::StrCat, but also takes std::string_view.
 template <typename... Parts>
 std::string Cat(const Parts&... parts) {
   const auto adapt = []<typename T>(const T& part) -> decltype(auto) {
@@ -27,19 +27,19 @@ std::string Cat(const Parts&... parts) {
 
 bool IsUtf8(std::string_view text);
 
-// True if `text` is UTF-8 without control characters.
+// Returns true if `text` is UTF-8 without control characters.
 bool IsPrintable(std::string_view text);
 
-// `text` with control characters and bytes that are not UTF-8 written as \xNN.
+// Returns `text` with control characters and bytes that are not UTF-8 written as \xNN.
 std::string Escape(std::string_view text);
 
-// `text` escaped, cut if long, and in double quotes: one harmless field of one line.
+// Returns `text` escaped, shortened if it is long, and in double quotes.
 std::string Quote(std::string_view text);
 
-// "512 B", "1.5 MiB".
+// Returns text such as "512 B" or "1.5 MiB".
 std::string FormatBytes(uint64_t bytes);
 
-// "1.5 MiB, over the limit of 1.0 MiB". In bytes, where the two would read the same.
+// Returns "1.5 MiB, over the limit of 1.0 MiB", or exact bytes if the two would look the same.
 std::string OverLimit(uint64_t bytes, uint64_t limit);
 
 }  // namespace sparch

@@ -10,14 +10,14 @@
 
 namespace sparch {
 
-// Threads that run tasks in the order that they come. Its users bound how many wait. Thread-safe.
+// Runs tasks on threads, first in, first out. Callers must bound the queue. Thread-safe.
 class WorkQueue {
  public:
   explicit WorkQueue(int threads) {
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
   }
 
-  // Runs what is left.
+  // Finishes the tasks that are still queued.
   ~WorkQueue() {
     const MutexLock lock(mutex_);
     stopping_ = true;
