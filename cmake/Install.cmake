@@ -25,7 +25,7 @@ set(released_headers
   sparse_arch/plan/name_index.h
   sparse_arch/plan/schema.h
   sparse_arch/tables/id_map.h
-  sparse_arch/tables/info.h
+  sparse_arch/tables/table_info.h
   sparse_arch/tables/row_part.h
   sparse_arch/tables/row_store.h
   sparse_arch/tables/table.h

@@ -29,7 +29,6 @@ sparch_library(sparch_protocols
 
 sparch_library(sparch_server
   SOURCES
-    admin/learn.cc
     admin/service.cc
     device.cc
     listen_address.cc

@@ -1,4 +1,4 @@
-// sparch-server: the log, signals, and the server's life.
+// Sets up the log and the signal handlers, and runs the server until it is told to stop.
 #include <semaphore.h>
 #include <unistd.h>
 

@@ -42,8 +42,8 @@ struct ServerOptions {
 
   double send_timeout_seconds = 10;
   double max_connection_age_seconds = 300;  // 0 means no limit
-  // A stopping server reports that it is not ready, and takes calls for the first of these times.
-  // The calls in flight then have the second to finish.
+  // A stopping server reports that it is not ready, and takes calls for `stop_delay_seconds`.
+  // The calls in flight then have `drain_seconds` to finish.
   double stop_delay_seconds = 0;
   double drain_seconds = 10;
 

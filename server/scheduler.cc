@@ -9,6 +9,8 @@ namespace {
 
 // After an online request, one slot stays reserved for the next one for this long.
 constexpr std::chrono::seconds kReserveTime(1);
+// A resumed batch job waits this long for online jobs, and then goes first.
+constexpr std::chrono::seconds kMaxResumeDelay(1);
 // A device takes work in order, so this also bounds what an online request finds ahead of it there.
 constexpr size_t kBatchJobsPerSlot = 16;
 
@@ -56,7 +58,9 @@ void Scheduler::Finished(const Ticket& ticket) {
 
 void Scheduler::Resume(const Ticket& ticket, std::function<void()> task) {
   const MutexLock lock(mutex_);
-  LaneOf(ticket).resumed.push_back({&ticket, std::move(task)});
+  Lane& lane = LaneOf(ticket);
+  if (lane.resumed.empty()) lane.resumed_wait_start = options_.now();
+  lane.resumed.push_back({&ticket, std::move(task)});
   // Otherwise the thread that frees a slot runs it. The lock keeps the job from finishing, and so
   // the server from shutting down, during the call.
   if (NextLane() != nullptr) options_.wake_thread();
@@ -104,9 +108,11 @@ bool Scheduler::HasRoom(const Ticket& ticket) const {
 
 Scheduler::Lane* Scheduler::NextLane() {
   if (online_.running + batch_.running == options_.slots) return nullptr;
-  if (!online_.empty()) return &online_;
+  const bool overdue = !batch_.resumed.empty() && batch_.running == 0 &&
+                       options_.now() - batch_.resumed_wait_start >= kMaxResumeDelay;
+  if (!online_.empty() && !overdue) return &online_;
   if (batch_.empty()) return nullptr;
-  const bool reserved = last_online_ > Clock::now() - kReserveTime;
+  const bool reserved = last_online_ > options_.now() - kReserveTime;
   return reserved && batch_.running >= std::max(options_.slots - 1, 1) ? nullptr : &batch_;
 }
 
@@ -128,6 +134,7 @@ void Scheduler::RunResumed(Lane& lane, MutexLock& lock) {
   const std::function<void()> task = std::move(lane.resumed.front().task);
   lane.resumed.pop_front();
   lock.Without(task);
+  lane.resumed_wait_start = options_.now();
 }
 
 void Scheduler::RunWhileSlotsAreFree(MutexLock& lock) {

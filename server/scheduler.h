@@ -24,6 +24,9 @@ enum class Priority : uint8_t { kOnline, kBatch };
 // A job that has to wait for a store, a GPU or an update gives up its slot, and later asks for one
 // again through Resume. It then goes before the new jobs of its priority.
 //
+// A resumed batch job may hold memory, or hold up an update. So while online jobs fill every slot,
+// one such job a second still gets to run.
+//
 // Batch jobs start only when no online job waits, leave a slot free while there is online traffic,
 // and get at most half of the queue. Jobs that may wait for a store are counted apart, against half
 // as much, so that a slow store crowds out no other job.
@@ -58,6 +61,7 @@ class Scheduler {
     size_t max_queued_bytes = size_t{1} << 30;
     // Makes an idle thread call RunWaiting soon. It must not block or call the scheduler itself.
     std::function<void()> wake_thread;
+    std::function<Clock::time_point()> now = Clock::now;  // tests replace it
   };
 
   // Counts the jobs that wait for a slot.
@@ -105,6 +109,7 @@ class Scheduler {
     std::deque<Queued> queue;
     std::array<Load, 2> loads;  // indexed by Ticket::may_wait
     int running = 0;
+    Clock::time_point resumed_wait_start;  // when the first of `resumed` began to wait for its turn
   };
 
   Load& LoadOf(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

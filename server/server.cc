@@ -16,10 +16,9 @@
 #include "server/log.h"
 #include "server/native/service.h"
 #include "server/oip/service.h"
-#include "server/rpc/event.h"
+#include "server/rpc/events.h"
 #include "server/rpc/health.h"
 #include "server/rpc/listener.h"
-#include "server/rpc/waker.h"
 
 namespace sparch::server {
 namespace {

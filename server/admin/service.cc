@@ -1,14 +1,52 @@
 #include "server/admin/service.h"
 
-#include "base/text.h"
-#include "server/admin/learn.h"
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include "base/status.h"
 #include "server/log.h"
-#include "server/rpc/deadline.h"
-#include "server/rpc/status.h"
+#include "server/models/follower.h"
+#include "server/native/protocol.h"
+#include "server/rpc/convert.h"
 #include "sparch/v1/admin.grpc.pb.h"
 
 namespace sparch::server {
 namespace {
+
+// `context.limits` must be set.
+absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& request,
+                              const Context& context, v1::LearnResponse& response) {
+  using Stream = google::protobuf::io::ArrayInputStream;
+  const std::string& bytes = request.request();
+  const std::unique_ptr<Protocol> protocol = MakeNativeProtocol(*context.limits);
+  Stream header_stream(bytes.data(), static_cast<int>(bytes.size()));
+  const absl::StatusOr<RequestHeader> header = protocol->ParseHeader({header_stream, bytes.size()});
+  if (!header.ok()) return header.status();
+  const absl::StatusOr<ModelHandle> found = registry.Find(header->model, header->version);
+  if (!found.ok()) return found.status();
+  const ServedModel& model = **found;
+  if (model.follower == nullptr)
+    return Invalid("model ", Quote(model.name), " has no mutable table");
+
+  const std::unique_ptr<Codec> codec = protocol->NewCodec();
+  Stream body_stream(bytes.data(), static_cast<int>(bytes.size()));
+  const absl::StatusOr<const Request*> decoded =
+      codec->Decode({body_stream, bytes.size()}, model.engine->schema());
+  if (!decoded.ok()) return decoded.status();
+  if (request.gradients().size() % sizeof(float) != 0)
+    return Invalid("the gradients are not whole fp32 values");
+  std::vector<float> gradients(request.gradients().size() / sizeof(float));
+  std::ranges::copy(request.gradients(), reinterpret_cast<char*>(gradients.data()));
+  Learner::Rates rates{request.learning_rate()};
+  if (request.has_epsilon()) rates.epsilon = request.epsilon();
+
+  const absl::StatusOr<Learner::Step> step =
+      model.follower->Learn(**decoded, gradients, rates, context);
+  if (!step.ok()) return step.status();
+  response.set_version(model.version);
+  response.set_sequence(step->sequence);
+  response.set_rows(static_cast<int64_t>(step->rows));
+  return absl::OkStatus();
+}
 
 class AdminService final : public v1::Admin::Service {
  public:
@@ -39,8 +77,8 @@ class AdminService final : public v1::Admin::Service {
             ? access_.Check(*context)
             : absl::PermissionDeniedError("gradient steps are off; the server needs --learner");
     if (status.ok())
-      status = server::Learn(registry_, *request,
-                             {.deadline = DeadlineOf(*context), .limits = learning_}, *response);
+      status = TakeGradientStep(registry_, *request,
+                                {.deadline = DeadlineOf(*context), .limits = learning_}, *response);
     return ToGrpc(status);
   }
 

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "server/native/protocol.h"
-#include "server/rpc/status.h"
+#include "server/rpc/convert.h"
 #include "sparch/v1/inference.grpc.pb.h"
 
 namespace sparch::server {

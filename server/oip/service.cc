@@ -8,7 +8,7 @@
 #include "server/oip/describe.h"
 #include "server/oip/infer_message.h"
 #include "server/oip/protocol.h"
-#include "server/rpc/status.h"
+#include "server/rpc/convert.h"
 #include "sparse_arch/version.h"
 
 namespace sparch::server {

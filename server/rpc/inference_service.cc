@@ -9,9 +9,8 @@
 #include "base/object_pool.h"
 #include "base/text.h"
 #include "server/log.h"
-#include "server/rpc/deadline.h"
-#include "server/rpc/event.h"
-#include "server/rpc/status.h"
+#include "server/rpc/convert.h"
+#include "server/rpc/events.h"
 
 namespace sparch::server {
 namespace {

@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "server/rpc/backend.h"
+#include "server/models/registry.h"
+#include "server/rpc/send_watchdog.h"
 #include "server/wire/protocol.h"
 
 namespace grpc {
@@ -14,6 +15,16 @@ class Service;
 }  // namespace grpc
 
 namespace sparch::server {
+
+// Holds the parts of the server that the inference services share.
+struct Backend {
+  Registry& registry;
+  Scheduler& scheduler;
+  Metrics& metrics;
+  OutputAllocator& online_outputs;
+  OutputAllocator& batch_outputs;
+  SendWatchdog& send_watchdog;
+};
 
 // A gRPC service with one method that runs a model. That method takes and returns raw bytes, and is
 // the same for every protocol: route, schedule, decode, run, reply. It must outlive the gRPC

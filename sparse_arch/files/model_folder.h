@@ -20,8 +20,8 @@ struct Head;
 struct ModelFolder {
   // With kFiles, the head runs on the CPU whatever provider the config names.
   enum Use : uint8_t { kFiles, kServing };
-  // Calls ParseModelFolder and then LoadHead. It is defined in model/load_head.cc, and is for
-  // callers outside the engine that need to know the head's outputs.
+  // Calls ParseModelFolder and then LoadHead, and so is defined in model/load_head.cc. The engine's
+  // folders below model/ must not call it.
   static absl::StatusOr<ModelFolder> Open(const std::string& path, Use use = kFiles);
 
   // Returns null if the table has no id map, or if its store is keyed by raw ids.
@@ -39,7 +39,7 @@ struct ModelFolder {
   std::vector<TableFile> tables;
   std::vector<std::optional<IdMapFiles>> id_maps;
   std::map<std::string, TableFile> position_weights;  // by TensorId
-  v1::GoldenRequests golden;                          // perhaps none
+  v1::GoldenRequests golden;                          // empty if the folder has none
   std::shared_ptr<const Head> head;                   // null until LoadHead
   size_t head_bytes = 0;
   std::string head_provider;

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "sparch/v1/model_config.pb.h"
 #include "sparse_arch/files/safetensors.h"
-#include "sparse_arch/tables/info.h"
+#include "sparse_arch/tables/table_info.h"
 
 namespace sparch {
 

@@ -153,7 +153,7 @@ class Binder {
     const auto [index, is_new] = embedding_index_.Add(name);
     if (!is_new) return index;
     Plan plan;
-    plan.Compile(schema_, {&name, 1}, {}).IgnoreError();  // CompileSchema has seen it succeed
+    plan.Compile(schema_, {&name, 1}, {}).IgnoreError();  // CompileSchema has checked this output
     for (const Plan::Step& step : plan.steps())
       features_.insert(schema_.lookups[step.lookup].feature);
 

@@ -14,7 +14,7 @@ namespace sparch {
 
 struct Head;
 
-// A loaded model, as requests see it. It changes only while `gate` keeps them out.
+// A loaded model, as requests see it. It changes only while `gate` keeps requests out.
 struct Model {
   struct PlacedTable {
     std::vector<Shard> shards;

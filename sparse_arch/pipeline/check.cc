@@ -1,4 +1,5 @@
 // The check stage. Requests of every protocol are validated here, before any costly work.
+// Only what depends on the values of ids is left to later stages.
 #include <algorithm>
 
 #include "base/status.h"
@@ -34,7 +35,8 @@ absl::Status CheckHeadCandidates(const Request& request) {
 
 absl::Status CheckTopK(const Plan& plan, const TopK& top_k) {
   for (const Plan::Output& output : plan.reply_outputs()) {
-    if (output.name == kTopKIndices || output.name == kTopKLengths)
+    if (output.name == kTopKIndices || output.name == kTopKLengths ||
+        (output.sequence && Cat(output.name, kLengthsSuffix) == kTopKLengths))
       return Invalid("top_k: the output name ", Quote(output.name), " is reserved for the top k");
     if (!output.request_only && output.sequence && output.padded_length == 0)
       return Invalid("top_k: output ", Quote(output.name), " has a row per id, not per candidate");

@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 #include "sparse_arch/model/build_model.h"
-#include "sparse_arch/model/load_head.h"
 #include "sparse_arch/model/staged_update.h"
 #include "sparse_arch/pipeline/pipeline.h"
 #include "sparse_arch/plan/describe.h"
@@ -56,10 +55,8 @@ struct Engine::State {
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const std::string& folder,
                                                      const EngineOptions& options) {
-  absl::StatusOr<ModelFolder> parsed = ParseModelFolder(folder);
-  const absl::Status status = parsed.ok() ? LoadHead(*parsed) : parsed.status();
-  if (!status.ok()) return status;
-  return Load(*parsed, options);
+  const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder, ModelFolder::kServing);
+  return opened.ok() ? Load(*opened, options) : opened.status();
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const ModelFolder& folder,

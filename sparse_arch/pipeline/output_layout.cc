@@ -9,7 +9,7 @@
 namespace sparch {
 namespace {
 
-using Slot = OutputLayout::Slot;
+using Region = OutputLayout::Region;
 
 Tensor Int32Vector(std::string_view name, int64_t size, bool per_candidate = false) {
   return {.name = name,
@@ -19,22 +19,22 @@ Tensor Int32Vector(std::string_view name, int64_t size, bool per_candidate = fal
           .per_candidate = per_candidate};
 }
 
-// Puts slots one after the other from `offset` on, and returns where they end. It takes either
-// those that kernels write, or the others.
-size_t Pack(std::span<Slot> slots, bool pooled, size_t offset) {
-  for (Slot& slot : slots) {
-    if (slot.pooled != pooled) continue;
-    slot.offset = offset;
-    offset += OutputAllocator::Aligned(slot.bytes());
+// Puts the regions of one writer side by side from `offset` on, and returns where they end.
+size_t Pack(std::span<Region> regions, OutputLayout::Writer writer, size_t offset) {
+  for (Region& region : regions) {
+    if (region.writer != writer) continue;
+    region.offset = offset;
+    offset += OutputAllocator::Aligned(region.bytes());
   }
   return offset;
 }
 
 // The limit applies separately to the results of lookups and to the outputs of the head.
-absl::Status CheckSize(std::span<const Slot> slots, bool from_head, const Limits& limits) {
+absl::Status CheckSize(std::span<const Region> regions, bool from_head, const Limits& limits) {
   double bytes = 0;  // no request can overflow this type
-  for (const Slot& slot : slots) {
-    if (slot.from_head == from_head) bytes += static_cast<double>(slot.bytes());
+  for (const Region& region : regions) {
+    if ((region.writer == OutputLayout::kHead) == from_head)
+      bytes += static_cast<double>(region.bytes());
   }
   if (bytes <= static_cast<double>(limits.max_output_bytes)) return absl::OkStatus();
   return Invalid(from_head ? "the head's" : "the", " outputs would take ",
@@ -49,15 +49,16 @@ absl::Status OutputLayout::Compute(const RequestState& state) {
   outputs_.assign(state.plan->outputs().size(), {});
   working_.clear();
   absl::Status status = state.plan->has_sequences() ? MatchSequences(state) : absl::OkStatus();
-  for (size_t i = 0; i < outputs_.size() && status.ok(); ++i) status = AddWorkingSlots(state, i);
+  for (size_t i = 0; i < outputs_.size() && status.ok(); ++i) status = AddWorkingRegions(state, i);
   if (status.ok()) status = CheckSize(working_, /*from_head=*/false, state.limits());
   if (!status.ok()) return status;
-  pooled_bytes_ = Pack(working_, /*pooled=*/true, 0);
-  working_bytes_ = Pack(working_, /*pooled=*/false, pooled_bytes_);
+  pooled_bytes_ = Pack(working_, kKernels, 0);
+  working_bytes_ = Pack(working_, kPipeline, pooled_bytes_);
   if (!copies_reply_) return status;
 
-  AddReplySlots(state);
-  reply_bytes_ = Pack(reply_, /*pooled=*/false, 0);
+  head_bytes_ = Pack(working_, kHead, 0);
+  AddReplyRegions(state);
+  reply_bytes_ = Pack(reply_, kPipeline, 0);
   status = CheckSize(working_, /*from_head=*/true, state.limits());
   return status.ok() ? CheckSize(reply_, /*from_head=*/false, state.limits()) : status;
 }
@@ -97,7 +98,7 @@ absl::Status OutputLayout::MatchSequences(const RequestState& state) {
   return absl::OkStatus();
 }
 
-absl::Status OutputLayout::AddWorkingSlots(const RequestState& state, size_t index) {
+absl::Status OutputLayout::AddWorkingRegions(const RequestState& state, size_t index) {
   const Plan::Output& output = state.plan->outputs()[index];
   const int64_t bags = output.request_only ? state.inputs.requests() : state.inputs.candidates();
   const Bags* sequence = output.sequence ? &state.bags[outputs_[index].first_step] : nullptr;
@@ -123,8 +124,8 @@ absl::Status OutputLayout::AddWorkingSlots(const RequestState& state, size_t ind
     return Invalid("output ", Quote(output.name), " would have ", shape.rows * shape.steps,
                    " rows, over the limit of ", INT32_MAX);
   }
-  outputs_[index].slot = working_.size();
-  working_.push_back({shape, !output.head_output, output.head_output.has_value()});
+  outputs_[index].region = working_.size();
+  working_.push_back({shape, output.head_output ? kHead : kKernels});
   if (sequence != nullptr) {
     working_.push_back(
         {.shape = Int32Vector(output.name, bags, shape.per_candidate), .lengths_of = sequence});
@@ -132,15 +133,15 @@ absl::Status OutputLayout::AddWorkingSlots(const RequestState& state, size_t ind
   return absl::OkStatus();
 }
 
-void OutputLayout::AddReplySlots(const RequestState& state) {
+void OutputLayout::AddReplyRegions(const RequestState& state) {
   const int32_t k = state.request.top_k.k;
   int64_t kept = 0;
   for (const int32_t count : state.request.candidates) kept += k > 0 ? std::min(count, k) : count;
 
   const size_t outputs = state.plan->reply_outputs().size();
-  const size_t slots = outputs < outputs_.size() ? outputs_[outputs].slot : working_.size();
+  const size_t regions = outputs < outputs_.size() ? outputs_[outputs].region : working_.size();
   reply_.clear();
-  for (const Slot& source : std::span(working_).first(slots)) {
+  for (const Region& source : std::span(working_).first(regions)) {
     Tensor shape = source.shape;
     if (k > 0 && shape.per_candidate) shape.rows = kept;
     if (shape.type == DataType::kFp32) shape.type = state.request.output_type;
@@ -153,15 +154,16 @@ void OutputLayout::AddReplySlots(const RequestState& state) {
 
 void OutputLayout::ListReply(Result& result) const {
   size_t name_bytes = 0;
-  for (const Slot& slot : reply()) name_bytes += slot.shape.name.size() + kLengthsSuffix.size();
+  for (const Region& region : reply())
+    name_bytes += region.shape.name.size() + kLengthsSuffix.size();
   result.names.resize(name_bytes);
   char* name = result.names.data();
-  for (const Slot& slot : reply()) {
-    char* end = std::ranges::copy(slot.shape.name, name).out;
-    if (slot.lengths_of != nullptr) end = std::ranges::copy(kLengthsSuffix, end).out;
-    Tensor& tensor = result.outputs.emplace_back(slot.shape);
+  for (const Region& region : reply()) {
+    char* end = std::ranges::copy(region.shape.name, name).out;
+    if (region.lengths_of != nullptr) end = std::ranges::copy(kLengthsSuffix, end).out;
+    Tensor& tensor = result.outputs.emplace_back(region.shape);
     tensor.name = {name, end};
-    tensor.data = {slot.In<std::byte>(result.lease), slot.bytes()};
+    tensor.data = {region.In<std::byte>(result.lease.bytes()), region.bytes()};
     name = end;
   }
 }

@@ -20,25 +20,26 @@ inline constexpr std::string_view kTopKLengths = "top_k.lengths";
 
 // Says where each tensor of a request lies.
 //
-// Kernels and the head write to the working buffer. It starts with all that kernels write, and ends
-// with the head's outputs and the lengths of sequences. For plain lookups that buffer is the reply.
-// With a head or a top k it is in fp32, and the reply is a second, usually much smaller, buffer.
+// The working buffer starts with all that kernels write, and ends with the lengths of sequences.
+// For plain lookups that buffer is the reply. With a head or a top k it is in fp32, and the reply
+// is a second, usually much smaller, buffer. The head's outputs have a scratch buffer of their own.
 class OutputLayout {
  public:
-  struct Slot {
+  enum Writer : uint8_t { kPipeline, kKernels, kHead };
+
+  struct Region {
     size_t row_elements() const {
       return shape.rank == 1 ? 1 : static_cast<size_t>(shape.steps * shape.columns);
     }
     size_t bytes() const { return shape.rows * row_elements() * SizeOf(shape.type); }
 
     template <typename T>
-    T* In(const Lease& buffer) const {
-      return reinterpret_cast<T*>(buffer.bytes().data() + offset);
+    T* In(std::span<std::byte> buffer) const {
+      return reinterpret_cast<T*>(buffer.data() + offset);
     }
 
-    Tensor shape;                      // without data
-    bool pooled = false;               // kernels write it
-    bool from_head = false;            // the head writes it
+    Tensor shape;  // without data
+    Writer writer = kPipeline;
     const Bags* lengths_of = nullptr;  // set if it holds the lengths of a sequence
     size_t offset = 0;
   };
@@ -49,37 +50,40 @@ class OutputLayout {
   bool copies_reply() const { return copies_reply_; }
   size_t pooled_bytes() const { return pooled_bytes_; }
   size_t working_bytes() const { return working_bytes_; }
+  size_t head_bytes() const { return head_bytes_; }
   size_t reply_bytes() const { return reply_bytes_; }
 
-  // These two return the slots of one of the plan's outputs in the working buffer.
-  const Slot& values(size_t output) const { return working_[outputs_[output].slot]; }
-  const Slot& lengths(size_t output) const { return working_[outputs_[output].slot + 1]; }
+  // These two return the regions of one of the plan's outputs.
+  const Region& values(size_t output) const { return working_[outputs_[output].region]; }
+  const Region& lengths(size_t output) const { return working_[outputs_[output].region + 1]; }
 
-  // The reply's slots match the first working slots one for one, and then come those of the top k.
-  std::span<const Slot> working() const { return working_; }
-  std::span<const Slot> reply() const { return copies_reply_ ? reply_ : working_; }
+  // The reply's regions match the first working regions one for one, and then come those of the top
+  // k.
+  std::span<const Region> working() const { return working_; }
+  std::span<const Region> reply() const { return copies_reply_ ? reply_ : working_; }
 
   // Fills `result.outputs`. `result.lease` must be the reply's buffer.
   void ListReply(Result& result) const;
 
  private:
   struct Output {
-    size_t slot = 0;
+    size_t region = 0;
     size_t first_step = SIZE_MAX;  // for a sequence, the first step of the plan that writes to it
   };
 
   absl::Status MatchSequences(const RequestState& state);
-  absl::Status AddWorkingSlots(const RequestState& state, size_t index);
-  void AddReplySlots(const RequestState& state);
+  absl::Status AddWorkingRegions(const RequestState& state, size_t index);
+  void AddReplyRegions(const RequestState& state);
 
   std::vector<Output> outputs_;  // one for each of the plan's
-  std::vector<Slot> working_;
-  std::vector<Slot> reply_;
+  std::vector<Region> working_;
+  std::vector<Region> reply_;
   // This is a union-find forest of steps. Those in one tree are known to have the same lengths.
   std::vector<size_t> parents_;
   bool copies_reply_ = false;
   size_t pooled_bytes_ = 0;
   size_t working_bytes_ = 0;
+  size_t head_bytes_ = 0;
   size_t reply_bytes_ = 0;
 };
 

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "sparch/errors.h"
+
 namespace sparch {
 namespace {
 
@@ -78,6 +80,8 @@ void Pipeline::Finish(absl::Status status) {
   if (status.ok()) {
     if (!state_.layout.copies_reply()) result.lease = std::move(state_.working_buffer);
     state_.layout.ListReply(result);
+  } else if (absl::IsUnavailable(status) || absl::IsResourceExhausted(status)) {
+    status = WithErrorDetails(std::move(status), {.retryable = true});
   }
   if (state_.model.is_mutable) {
     result.sequence = state_.model.sequence;

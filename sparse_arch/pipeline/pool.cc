@@ -7,11 +7,11 @@ namespace sparch {
 namespace {
 
 void WriteSequenceLengths(const RequestState& state) {
-  for (const OutputLayout::Slot& slot : state.layout.working()) {
-    if (slot.lengths_of == nullptr) continue;
-    auto* lengths = slot.In<int32_t>(state.working_buffer);
-    for (uint32_t bag = 0; bag < slot.lengths_of->num_bags; ++bag)
-      lengths[bag] = static_cast<int32_t>(BagLength(*slot.lengths_of, bag));
+  for (const OutputLayout::Region& region : state.layout.working()) {
+    if (region.lengths_of == nullptr) continue;
+    auto* lengths = state.Locate<int32_t>(region);
+    for (uint32_t bag = 0; bag < region.lengths_of->num_bags; ++bag)
+      lengths[bag] = static_cast<int32_t>(BagLength(*region.lengths_of, bag));
   }
 }
 
@@ -24,11 +24,11 @@ void SetDestinations(RequestState& state, const Plan::Step& step, uint32_t first
   task.num_destinations = static_cast<uint32_t>(destinations.size());
   size_t plain = 0;
   for (const Plan::Place& place : step.places) {
-    const OutputLayout::Slot& slot = state.layout.values(place.output);
-    const bool repeated = request_only && slot.shape.per_candidate;
-    task.output_type = slot.shape.type;
+    const OutputLayout::Region& region = state.layout.values(place.output);
+    const bool repeated = request_only && region.shape.per_candidate;
+    task.output_type = region.shape.type;
     destinations[repeated ? destinations.size() - ++task.num_repeated : plain++] = {
-        slot.In<std::byte>(state.working_buffer), slot.shape.columns * SizeOf(slot.shape.type),
+        state.Locate<std::byte>(region), region.shape.columns * SizeOf(region.shape.type),
         place.column + first_column};
   }
   if (task.num_repeated > 0) task.repeats = state.inputs.first_candidates();

@@ -32,8 +32,7 @@ void WriteTopKPositions(const RequestState& state, int32_t* indices, int32_t* le
 
 absl::Status SelectTopK(RequestState& state) {
   const TopK& top_k = state.request.top_k;
-  const auto* scores =
-      state.layout.values(state.plan->FindRanking(top_k)).In<float>(state.working_buffer);
+  const auto* scores = state.Locate<float>(state.layout.values(state.plan->FindRanking(top_k)));
   // Ties keep their order, and NaN comes last.
   const auto rank = [scores](int32_t row) {
     return std::tuple(std::isnan(scores[row]), std::isnan(scores[row]) ? 0 : -scores[row], row);
@@ -55,25 +54,27 @@ absl::Status SelectTopK(RequestState& state) {
 absl::Status CopyToReply(RequestState& state) {
   absl::StatusOr<Lease> lease = state.allocator->Allocate(state.layout.reply_bytes());
   if (!lease.ok()) return lease.status();
-  const Lease& reply = state.result->lease = *std::move(lease);
+  state.result->lease = *std::move(lease);
+  const std::span<std::byte> reply = state.result->lease.bytes();
 
   const bool has_top_k = state.request.top_k.k > 0;
-  const std::span<const OutputLayout::Slot> slots = state.layout.reply();
-  const size_t copied = slots.size() - (has_top_k ? 2 : 0);
+  const std::span<const OutputLayout::Region> regions = state.layout.reply();
+  const size_t copied = regions.size() - (has_top_k ? 2 : 0);
   for (size_t i = 0; i < copied; ++i) {
-    const OutputLayout::Slot& source = state.layout.working()[i];
-    const std::span from(source.In<const std::byte>(state.working_buffer), source.bytes());
-    auto* to = slots[i].In<std::byte>(reply);
+    const OutputLayout::Region& source = state.layout.working()[i];
+    const std::span from(state.Locate<const std::byte>(source), source.bytes());
+    auto* to = regions[i].In<std::byte>(reply);
     if (!has_top_k || !source.shape.per_candidate) {
-      CopyAs(slots[i].shape.type, from, to);
+      CopyAs(regions[i].shape.type, from, to);
       continue;
     }
     const size_t row_bytes = source.row_elements() * SizeOf(source.shape.type);
     for (const int32_t row : state.top_rows)
-      to = CopyAs(slots[i].shape.type, from.subspan(row * row_bytes, row_bytes), to);
+      to = CopyAs(regions[i].shape.type, from.subspan(row * row_bytes, row_bytes), to);
   }
   if (has_top_k)
-    WriteTopKPositions(state, slots[copied].In<int32_t>(reply), slots.back().In<int32_t>(reply));
+    WriteTopKPositions(state, regions[copied].In<int32_t>(reply),
+                       regions.back().In<int32_t>(reply));
   return absl::OkStatus();
 }
 

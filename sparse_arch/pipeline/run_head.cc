@@ -51,12 +51,13 @@ absl::Status RunHead(RequestState& state) {
   const Schema& schema = state.model.schema;
   const Head& head = *state.model.head;
   const std::span<const Plan::Output> outputs = state.plan->outputs();
+  state.head_outputs = state.arena.Allocate<std::byte>(state.layout.head_bytes());
   std::vector<uint32_t> wanted;  // positions among the graph's outputs
   std::vector<float*> ends;      // where the next values of each go
   std::vector<HeadFeed::Embedding> embeddings;
   bool all_per_candidate = true;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    auto* values = state.layout.values(i).In<float>(state.working_buffer);
+    auto* values = state.Locate<float>(state.layout.values(i));
     if (outputs[i].head_output) {
       wanted.push_back(*outputs[i].head_output);
       ends.push_back(values);
@@ -64,7 +65,7 @@ absl::Status RunHead(RequestState& state) {
     } else if (i >= state.plan->reply_outputs().size()) {
       embeddings.push_back({values});
       if (outputs[i].sequence)
-        embeddings.back().lengths = state.layout.lengths(i).In<int32_t>(state.working_buffer);
+        embeddings.back().lengths = state.Locate<int32_t>(state.layout.lengths(i));
     }
   }
 

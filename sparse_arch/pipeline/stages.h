@@ -23,6 +23,13 @@ struct RequestState {
 
   const Limits& limits() const { return context.limits ? *context.limits : model.options.limits; }
 
+  // Returns the address of one of the layout's working regions.
+  template <typename T>
+  T* Locate(const OutputLayout::Region& region) const {
+    return region.In<T>(region.writer == OutputLayout::kHead ? head_outputs
+                                                             : working_buffer.bytes());
+  }
+
   const Model& model;
   PendingWork pending;
   Arena arena;
@@ -46,6 +53,7 @@ struct RequestState {
   std::vector<std::vector<PoolTask>> tasks;  // one list for each executor
   std::vector<Work> works;                   // one for each executor
   Lease working_buffer;
+  std::span<std::byte> head_outputs;
   std::span<const int32_t> top_rows;  // the candidates that a top k keeps, numbered across requests
 };
 
@@ -67,13 +75,13 @@ absl::Status FetchFallbackRows(RequestState& state);
 // Leases the working buffer, and starts each executor on the lookups of its tables.
 absl::Status PoolBags(RequestState& state);
 
-// Runs the head on its inputs in the working buffer, and writes its outputs there.
+// Runs the head on its inputs, which the kernels have written to the working buffer.
 absl::Status RunHead(RequestState& state);
 
 // Finds the best candidates of each ranking request.
 absl::Status SelectTopK(RequestState& state);
 
-// Copies the requested outputs from the working buffer to the reply's, in the requested type.
+// Copies the requested outputs to the reply's buffer, in the requested type.
 absl::Status CopyToReply(RequestState& state);
 
 // A kernel sees a sequence as one bag for each id. If `padded_length` is not 0, skipped ids fill

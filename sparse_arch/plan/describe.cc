@@ -11,7 +11,7 @@ namespace {
 void DescribeOutput(const Schema& schema, std::string_view name, std::span<const uint32_t> keys,
                     v1::OutputMetadata& out) {
   Plan plan;
-  plan.Compile(schema, {&name, 1}, {}).IgnoreError();  // CompileSchema has seen it succeed
+  plan.Compile(schema, {&name, 1}, {}).IgnoreError();  // CompileSchema has checked this output
   const Plan::Output& output = plan.outputs()[0];
   out.set_name(std::string(name));
   out.set_request_only(output.request_only);

@@ -33,7 +33,7 @@ class Plan {
   struct HeadInput {
     std::string name;
     std::vector<uint32_t> keys;
-    Output shape;  // it has no name, and is request-only unless it is repeated for each candidate
+    Output shape;  // its `name` is empty; `request_only` is false if the rows are repeated
   };
 
   struct Place {

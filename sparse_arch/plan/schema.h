@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "sparse_arch/plan/name_index.h"
-#include "sparse_arch/tables/info.h"
+#include "sparse_arch/tables/table_info.h"
 
 namespace sparch {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "sparch/v1/model_config.pb.h"
-#include "sparse_arch/tables/info.h"
+#include "sparse_arch/tables/table_info.h"
 
 namespace sparch {
 

@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "sparse_arch/tables/info.h"
+#include "sparse_arch/tables/table_info.h"
 
 namespace sparch {
 

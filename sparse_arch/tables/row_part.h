@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "sparse_arch/tables/info.h"
+#include "sparse_arch/tables/table_info.h"
 
 namespace sparch {
 

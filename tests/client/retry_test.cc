@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "client/backoff.h"
-#include "server/rpc/status.h"
+#include "server/rpc/convert.h"
 #include "sparch/client.h"
 #include "sparch/request_builder.h"
 #include "sparch/v1/inference.grpc.pb.h"

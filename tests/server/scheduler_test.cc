@@ -40,6 +40,8 @@ class Scheduling : public testing::Test {
     scheduler_->Submit(jobs_.emplace_back(*this, name, ticket, std::move(body)), ticket);
   }
 
+  Clock::time_point now_ = Clock::now();
+  const std::function<Clock::time_point()> fake_clock_ = [this] { return now_; };
   std::optional<Scheduler> scheduler_;
   std::list<Job> jobs_;
   std::string ran_;
@@ -103,15 +105,17 @@ TEST_F(Scheduling, OnlineJobsGoFirstAndBatchOnesGetHalfOfTheQueue) {
 }
 
 TEST_F(Scheduling, BatchJobsLeaveASlotOnlyWhileThereIsOnlineTraffic) {
-  scheduler_.emplace(Scheduler::Options{.slots = 2});
+  scheduler_.emplace(Scheduler::Options{.slots = 2, .now = fake_clock_});
   Submit('1', Batch(), [&] { Submit('2', Batch()); });
-  const Ticket recent{.arrival = Clock::now() + hours(1)};
+  const Ticket recent{.arrival = now_};
   Submit('a', recent);
   Submit('3', Batch(), [&] {
     Submit('4', Batch());
     Submit('b', recent);
   });
-  EXPECT_EQ(ran_, "21ab34");
+  now_ += std::chrono::seconds(1);
+  Submit('5', Batch(), [&] { Submit('6', Batch()); });
+  EXPECT_EQ(ran_, "21ab3465");
 }
 
 TEST_F(Scheduling, JobsThatWaitOnADeviceCountAgainstTheQueue) {
@@ -136,7 +140,8 @@ TEST_F(Scheduling, AResumedJobWakesAThreadInsteadOfRunningOnTheCaller) {
 }
 
 TEST_F(Scheduling, ResumedJobsKeepTheirPriorityAndGoBeforeNewOnes) {
-  scheduler_.emplace(Scheduler::Options{.wake_thread = [] { ADD_FAILURE() << "no slot is free"; }});
+  scheduler_.emplace(Scheduler::Options{.wake_thread = [] { ADD_FAILURE() << "no slot is free"; },
+                                        .now = fake_clock_});
   const Ticket online = Online();
   const Ticket batch = Batch();
   Submit('a', Online(), [&] {
@@ -146,6 +151,17 @@ TEST_F(Scheduling, ResumedJobsKeepTheirPriorityAndGoBeforeNewOnes) {
     scheduler_->Resume(online, [&] { ran_ += 'b'; });
   });
   EXPECT_EQ(ran_, "abc12");
+}
+
+TEST_F(Scheduling, OneResumedBatchJobASecondGoesBeforeOnlineJobs) {
+  scheduler_.emplace(Scheduler::Options{.now = fake_clock_});
+  const Ticket batch = Batch();
+  const auto take_600_ms = [&] { now_ += std::chrono::milliseconds(600); };
+  Submit('a', Online(), [&] {
+    for (const char name : {'1', '2', '3'}) scheduler_->Resume(batch, [&, name] { ran_ += name; });
+    for (const char name : {'b', 'c', 'd', 'e', 'f'}) Submit(name, Online(), take_600_ms);
+  });
+  EXPECT_EQ(ran_, "abc1de2f3");
 }
 
 TEST_F(Scheduling, ACancelledResumedJobDoesNotWaitForASlot) {

@@ -103,6 +103,8 @@ TEST_F(Stages, AWrongTopKIsRefusedBeforeAnyPooling) {
   EXPECT_TRUE(IsInvalid(RunTopK({"absent", 1}, result_), {"neither a group nor a key"}));
   request_.groups = {{"top_k.indices", {"item"}}};
   EXPECT_TRUE(IsInvalid(RunTopK({"score", 1}, result_), {"reserved"}));
+  request_.groups = {{"top_k", {"padded"}}};
+  EXPECT_TRUE(IsInvalid(RunTopK({"score", 1}, result_), {"reserved"}));
   EXPECT_EQ(pooled_, 0);
 }
 
@@ -114,6 +116,13 @@ TEST_F(Stages, ErrorsCarryTheirFeatureAndBag) {
   EXPECT_EQ(GetErrorDetails(RunTopK({}, result_)), (ErrorDetails{"user"}));
   request_.outputs = {"absent"};
   EXPECT_EQ(GetErrorDetails(RunTopK({}, result_)), ErrorDetails());
+}
+
+TEST_F(Stages, ALackOfMemoryIsRetryable) {
+  BufferPool full(1);
+  const absl::Status status = engine_->Run(EncodedRequest(request_).get(), full, result_);
+  EXPECT_TRUE(absl::IsResourceExhausted(status));
+  EXPECT_TRUE(GetErrorDetails(status).retryable);
 }
 
 TEST_F(Stages, AfterAStoreTheRestGoesToTheContextOrElseToTheEnginesDefault) {

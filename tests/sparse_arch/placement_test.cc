@@ -4,6 +4,7 @@
 #include <future>
 
 #include "sparch/devices.h"
+#include "sparch/errors.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/updates/update.h"
@@ -99,7 +100,7 @@ TEST_F(SplitModel, UpdateThatWaitsForAStoreLetsOtherRequestsThrough) {
 
 TEST_F(SplitModel, StoreFailureFailsTheRequest) {
   store_->Open(absl::UnavailableError("down"));
-  EXPECT_EQ(outcome_.get(), absl::UnavailableError("down"));
+  EXPECT_EQ(outcome_.get(), WithErrorDetails(absl::UnavailableError("down"), {.retryable = true}));
   EXPECT_TRUE(result_.outputs.empty());
 }
 

@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "base/object_pool.h"
-#include "server/rpc/event.h"
 
 namespace sparch::server {
+
+// Every tag on the server's completion queue points at one of these. It gets gRPC's `ok`.
+using Event = std::function<void(bool ok)>;
 
 // Makes one of the threads that read a completion queue call a function. It must outlive those
 // threads. Thread-safe.

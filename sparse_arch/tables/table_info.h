@@ -99,4 +99,7 @@ constexpr int64_t FallbackRow(int64_t id, const TableInfo& table) {
   return table.out_of_range == OutOfRange::kRowZero && id != -1 ? 0 : kSkippedId;
 }
 
+// Release 0.1 offers FallbackRow under this name.
+constexpr int64_t StandIn(int64_t id, const TableInfo& table) { return FallbackRow(id, table); }
+
 }  // namespace sparch

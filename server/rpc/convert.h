@@ -1,16 +1,23 @@
+// Converts between gRPC's types and the engine's.
 #pragma once
 
-#include <grpcpp/support/status.h>
+#include <grpcpp/server_context.h>
 
 #include <string>
 
 #include "absl/status/status.h"
 #include "base/text.h"
+#include "sparch/context.h"
 #include "sparch/errors.h"
-#include "sparch/limits.h"
 #include "sparch/v1/inference.pb.h"
 
 namespace sparch::server {
+
+inline Context::Clock::time_point DeadlineOf(const grpc::ServerContext& context) {
+  using Clock = Context::Clock;
+  const auto left = context.deadline() - std::chrono::system_clock::now();
+  return left > std::chrono::hours(24) ? Clock::time_point::max() : Clock::now() + left;
+}
 
 // Converts a status for the wire. Its ErrorDetails go in the trailer "grpc-status-details-bin".
 inline grpc::Status ToGrpc(const absl::Status& status) {
