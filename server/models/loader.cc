@@ -8,7 +8,6 @@
 #include "server/log.h"
 #include "server/models/follower.h"
 #include "sparse_arch/executors/executor.h"
-#include "sparse_arch/model/load_head.h"
 #include "sparse_arch/placement/place.h"
 
 namespace sparch::server {
@@ -24,18 +23,24 @@ void WarmUp(const Engine& engine, OutputAllocator& outputs) {
     return KeyedJagged{names, std::as_bytes(std::span(lengths).first(names.size()))};
   };
   const std::array bags = {empty_bags(keys[0]), empty_bags(keys[1])};
+  std::vector<DenseTensor> dense;
+  dense.reserve(engine.schema().dense.size());
+  for (const DenseFeature& feature : engine.schema().dense)
+    dense.push_back({feature.name, std::as_bytes(std::span(feature.defaults))});
   const int32_t candidates = 1;
+  Request request{{&candidates, 1}, {&bags[0], 1}, {&bags[1], 1}};
+  request.dense_features = dense;
   Result result;
-  // A model may refuse empty bags or need dense features, and a busy server may have no buffer.
-  engine.Run({{&candidates, 1}, {&bags[0], 1}, {&bags[1], 1}}, outputs, result).IgnoreError();
+  // A model may refuse empty bags, and a busy server may have no buffer.
+  engine.Run(request, outputs, result).IgnoreError();
 }
 
 }  // namespace
 
-absl::Status Loader::Plan(std::span<const ServedModel* const> staying) {
-  absl::StatusOr<ModelFolder> folder = ParseModelFolder(request_.folder);
-  absl::Status status = folder.ok() ? LoadHead(*folder) : folder.status();
-  if (!status.ok()) return status;
+absl::Status Loader::Prepare(std::span<const ServedModel* const> staying) {
+  // The head is started now, so that a version with a bad one evicts nothing.
+  absl::StatusOr<ModelFolder> folder = ModelFolder::Open(request_.folder, ModelFolder::kServing);
+  if (!folder.ok()) return folder.status();
   folder_ = *std::move(folder);
   verified_.resize(folder_.tables.size());
   for (TableFile& file : folder_.tables) {
@@ -46,7 +51,7 @@ absl::Status Loader::Plan(std::span<const ServedModel* const> staying) {
   // The first plan trusts the config, so that a version which cannot fit is refused unread.
   const TableCache kept(staying);
   const TableCache all(owner_.models());
-  status = PlanTables(kept, all);
+  absl::Status status = PlanTables(kept, all);
   // A table is shared only after its own file is verified, so that a new replica can load it too.
   for (size_t t = 0; t < checksums_.size() && status.ok(); ++t) {
     if (all.Find(Info(t), checksums_[t]) != nullptr) status = VerifyTable(t);

@@ -29,7 +29,7 @@ class Loader {
 
   // Parses the folder, loads the head, and places the tables as if only `staying` were in memory.
   // Returns RESOURCE_EXHAUSTED if the version would not fit even then.
-  absl::Status Plan(std::span<const ServedModel* const> staying);
+  absl::Status Prepare(std::span<const ServedModel* const> staying);
   // Returns RESOURCE_EXHAUSTED, with the room that is needed, if the plan does not fit right now.
   absl::Status CheckRoom() const;
   // Reads every table and checks its checksum, without keeping any rows.

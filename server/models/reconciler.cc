@@ -135,21 +135,21 @@ void Reconciler::Execute(const Action& action, RunningPass& pass) {
       return;
     case Action::kUnload:
       pass.unloaded_any = true;
-      return Release(action);
+      return UnloadVersion(action);
     case Action::kLoad:
       return FinishLoad(pass, pass.loader->Load(metrics_, outputs_));
     case Action::kRefuse:
       return FinishLoad(pass, pass.room);
-    case Action::kPlan:
+    case Action::kPrepare:
       pass.step = Pass::kNeedsRoom;
-      status = Plan(pass);
+      status = Prepare(pass);
       break;
     case Action::kVerify:
       pass.step = Pass::kVerified;
       status = pass.loader->VerifyTables();
       break;
     case Action::kEvict:
-      Release(action);
+      UnloadVersion(action);
       break;
     case Action::kDrain:
       owner_.FreeReleased(std::chrono::milliseconds(100));
@@ -182,7 +182,7 @@ bool Reconciler::CheckFiles(const Pass& pass) {
   return true;
 }
 
-absl::Status Reconciler::Plan(RunningPass& pass) {
+absl::Status Reconciler::Prepare(RunningPass& pass) {
   VersionState& version = Version(pass.model, pass.version);
   if (version.error.ok()) version.state = VersionStatus::LOADING;
   registry_.SetVersions(pass.model, ListVersions(snapshot_.models.at(pass.model)));
@@ -198,7 +198,7 @@ absl::Status Reconciler::Plan(RunningPass& pass) {
   std::vector<const ServedModel*> staying = LoadedVersions();
   for (const Action& eviction : AllowedEvictions(snapshot_, pass))
     std::erase(staying, Version(eviction.model, eviction.version).loaded.get());
-  return pass.loader.emplace(std::move(request), owner_).Plan(staying);
+  return pass.loader.emplace(std::move(request), owner_).Prepare(staying);
 }
 
 void Reconciler::FinishLoad(RunningPass& pass, absl::StatusOr<ServedModel> result) {
@@ -241,7 +241,7 @@ void Reconciler::RecordFailure(const Pass& pass, absl::Status error) {
   version.error = std::move(error);
 }
 
-void Reconciler::Release(const Action& action) {
+void Reconciler::UnloadVersion(const Action& action) {
   Log(Level::kInfo,
       Cat("unloading ", VersionLabel(action.model, action.version), " ", action.reason));
   VersionState& version = Version(action.model, action.version);

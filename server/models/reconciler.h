@@ -36,12 +36,12 @@ class Reconciler {
 
   void ReadRepository();
   void Execute(const Action& action, RunningPass& pass);
-  absl::Status Plan(RunningPass& pass);
+  absl::Status Prepare(RunningPass& pass);
   void FinishLoad(RunningPass& pass, absl::StatusOr<ServedModel> result);
   void RecordFailure(const Pass& pass, absl::Status error);
   // Returns true if the version's files have changed since the last check.
   bool CheckFiles(const Pass& pass);
-  void Release(const Action& action);
+  void UnloadVersion(const Action& action);
   void RetryVersionsWithoutRoom();
   absl::Status CheckExists(const std::string& name, int64_t number) const;
   absl::Status RunCommand(const std::string& name, int64_t number, VersionState::Command command);

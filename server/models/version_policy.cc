@@ -85,7 +85,7 @@ std::optional<Action> NextAction(const Snapshot& snapshot, const Pass& pass, Tim
   if (pass.step == Pass::kNeedsRoom || pass.step == Pass::kVerified)
     return MakeRoom(snapshot, pass);
   if (pass.step == Pass::kChecked && IsDue(snapshot, model.versions.at(pass.version), now))
-    return Action{Action::kPlan, pass.model, pass.version};
+    return Action{Action::kPrepare, pass.model, pass.version};
   for (const int64_t number : model.WantedVersions(pass.keep)) {
     if (pass.version == 0 || number < pass.version)
       return Action{Action::kCheckFiles, pass.model, number};

@@ -75,7 +75,7 @@ struct Pass {
 };
 
 struct Action {
-  enum Kind : uint8_t { kCheckFiles, kPlan, kVerify, kDrain, kEvict, kRefuse, kLoad, kUnload };
+  enum Kind : uint8_t { kCheckFiles, kPrepare, kVerify, kDrain, kEvict, kRefuse, kLoad, kUnload };
 
   Kind kind;
   std::string model;

@@ -29,7 +29,7 @@ absl::Status BadBag(std::string_view name, uint32_t bag, const Parts&... why) {
 
 // Returns an error if the lookup's table rejects out-of-range ids, such as `id`.
 inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup, int64_t id,
-                                      uint32_t bag) {
+                                      uint32_t bag, uint32_t num_bags) {
   const TableInfo& table = schema.tables[lookup.table];
   if (table.out_of_range != OutOfRange::kReject || table.unknown_row) return absl::OkStatus();
   const std::string& feature = schema.features[lookup.feature].name;
@@ -38,7 +38,9 @@ inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup
           ? Cat(" is not in the id map of table ", Quote(table.name))
           : Cat(" is outside table ", Quote(table.name), ", which has ", table.rows, " rows");
   return AboutFeature(feature,
-                      Invalid("feature ", Quote(feature), ": id ", id, " in bag ", bag, why), bag);
+                      Invalid("feature ", Quote(feature), ": id ", id,
+                              num_bags > 1 ? Cat(" in bag ", bag) : "", why),
+                      bag);
 }
 
 }  // namespace sparch

@@ -144,7 +144,8 @@ absl::Status Gather::Replace(const Use& use, std::span<const int32_t> replacemen
       const int32_t key = use.positions[i];
       if (found_[key]) continue;
       if (out_of_range++ == 0)
-        status = CheckOutOfRangeId(model_->schema, *use.lookup, keys_[key], bag);
+        status =
+            CheckOutOfRangeId(model_->schema, *use.lookup, keys_[key], bag, use.bags->num_bags);
       lacks_default |= keys_[key] == use.lookup->default_id;
       use.positions[i] = replacements[key];
     }

@@ -61,7 +61,7 @@ class Resolver {
         const int64_t id = IdAt(bags, i);
         if (id == lookup_.padding_id) continue;
         if (weights != nullptr) weights[count] = bags.weights[i];
-        rows[count++] = RowOf(id, bag);
+        rows[count++] = RowOf(id, bag, bags.num_bags);
       }
       if (lookup_.default_id && count == offsets[bag]) {
         if (weights != nullptr) weights[count] = 1;
@@ -110,9 +110,9 @@ class Resolver {
     return lookup_.keep_last ? std::pair(end - span, end) : std::pair(begin, begin + span);
   }
 
-  int64_t RowOf(int64_t id, uint32_t bag) {
+  int64_t RowOf(int64_t id, uint32_t bag, uint32_t num_bags) {
     if (const std::optional<int64_t> row = FindRow(id, table_, id_map_)) return *row;
-    if (out_of_range_++ == 0) status_ = CheckOutOfRangeId(schema_, lookup_, id, bag);
+    if (out_of_range_++ == 0) status_ = CheckOutOfRangeId(schema_, lookup_, id, bag, num_bags);
     return FallbackRow(id, table_);
   }
 

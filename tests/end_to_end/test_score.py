@@ -165,7 +165,7 @@ def test_saved_forms_give_the_clean_result(folder, form):
         (CLEAN.replace(",5,", ",5.5,"), 'rows: line 4, column "user": "5.5" is not an id'),
         (
             CLEAN.replace(",5,", ",1000,"),
-            'line 4, column "user": feature "user": id 1000 in bag 0 is outside',
+            'line 4, column "user": feature "user": id 1000 is outside',
         ),
         (CLEAN.replace(",7\n", ",1.23457E+18\n"), "has been through a float"),
         (CLEAN.replace(",7\n", ",9007199254740993.0\n"), "has been through a float"),
