@@ -48,7 +48,7 @@ absl::Status Loader::Prepare(std::span<const ServedModel* const> staying) {
     file_bytes_ += file.has_rows() ? file.info().bytes() : 0;
     checksums_.push_back(file.checksum());
   }
-  // The first plan trusts the config, so that a version which cannot fit is refused unread.
+  // The first placement trusts the config, so a version that cannot fit is refused unread.
   const TableCache kept(staying);
   const TableCache all(owner_.models());
   absl::Status status = PlanTables(kept, all);
@@ -58,8 +58,8 @@ absl::Status Loader::Prepare(std::span<const ServedModel* const> staying) {
   }
   if (status.ok()) status = PlanTables(kept, all);
   for (size_t t = 0; t < checksums_.size() && status.ok(); ++t) {
-    for (size_t s = 0; verified_[t] && s < plan_.tables[t].shards.size(); ++s) {
-      const Table* table = all.Find(Info(t), checksums_[t], &plan_.tables[t].shards[s]);
+    for (size_t s = 0; verified_[t] && s < placement_.tables[t].shards.size(); ++s) {
+      const Table* table = all.Find(Info(t), checksums_[t], &placement_.tables[t].shards[s]);
       if (table != nullptr) shared_[{t, s}] = *table;
     }
   }
@@ -69,8 +69,8 @@ absl::Status Loader::Prepare(std::span<const ServedModel* const> staying) {
 absl::Status Loader::PlanTables(const TableCache& staying, const TableCache& all) {
   const size_t budget = request_.memory_budget;
   Capacity capacity{.ram = budget - std::min(budget, staying.host_bytes()),
-                    .caches = UsualCacheBytes(std::min<size_t>(budget, UsableMemory())),
-                    .is_loaded = [&](size_t t, const ShardPlan& shard) {
+                    .caches = DefaultCacheBytes(std::min<size_t>(budget, UsableMemory())),
+                    .is_loaded = [&](size_t t, const ShardPlacement& shard) {
                       return staying.Find(Info(t), checksums_[t], &shard) != nullptr;
                     }};
   for (uint32_t gpu = 0; gpu < request_.engine.gpus.size(); ++gpu) {
@@ -79,12 +79,12 @@ absl::Status Loader::PlanTables(const TableCache& staying, const TableCache& all
     const Home home{Home::kGpu, gpu};
     capacity.gpus.push_back(*free + all.table_bytes(home) - staying.table_bytes(home));
   }
-  absl::StatusOr<MemoryPlan> plan = PlanMemory(folder_, capacity);
-  if (!plan.ok()) return plan.status();
-  plan_ = *std::move(plan);
-  if (plan_.fits()) return absl::OkStatus();
+  absl::StatusOr<ModelPlacement> chosen = ChoosePlacement(folder_, capacity);
+  if (!chosen.ok()) return chosen.status();
+  placement_ = *std::move(chosen);
+  if (placement_.fits()) return absl::OkStatus();
   return absl::ResourceExhaustedError(
-      Cat(DescribeNeed(plan_.ram_bytes, staying), "; ", plan_.Explain()));
+      Cat(DescribeNeed(placement_.ram_bytes, staying), "; ", placement_.Explain()));
 }
 
 absl::Status Loader::CheckRoom() const {
@@ -92,8 +92,8 @@ absl::Status Loader::CheckRoom() const {
   size_t bytes = OwnBytes();
   std::vector<std::vector<TableInfo>> by_gpu(request_.engine.gpus.size());
   for (size_t t = 0; t < checksums_.size(); ++t) {
-    for (size_t s = 0; s < plan_.tables[t].shards.size(); ++s) {
-      const ShardPlan& shard = plan_.tables[t].shards[s];
+    for (size_t s = 0; s < placement_.tables[t].shards.size(); ++s) {
+      const ShardPlacement& shard = placement_.tables[t].shards[s];
       // A shared table counts against this version once the version that loaded it is gone.
       const bool shared = shared_.contains({t, s});
       if (shard.home.kind == Home::kRam &&
@@ -131,7 +131,7 @@ absl::StatusOr<ServedModel> Loader::Load(Metrics& metrics, OutputAllocator& outp
                       .name_folder_in_errors = false,
                       .follow_updates = true,
                       .stop = request_.stop};
-  auto placements = Place(folder_, plan_, options.engine.gpus);
+  auto placements = OpenPlacement(folder_, placement_, options.engine.gpus);
   if (!placements.ok()) return placements.status();
   options.engine.placements = *std::move(placements);
   for (const auto& [position, table] : shared_)
@@ -156,7 +156,7 @@ absl::StatusOr<ServedModel> Loader::Load(Metrics& metrics, OutputAllocator& outp
                     own_bytes,
                     metrics.AddModel(request_.name, loaded->engine->schema()),
                     std::move(loaded->engine),
-                    plan_.tables,
+                    placement_.tables,
                     std::move(follower)};
   LogLoaded(model);
   return model;
@@ -175,9 +175,9 @@ absl::Status Loader::OnBlock(size_t bytes) {
 
 size_t Loader::OwnBytes() const {
   size_t bytes = folder_.head_bytes;
-  for (const TablePlan& table : plan_.tables) {
+  for (const TablePlacement& table : placement_.tables) {
     bytes += table.id_map_bytes;
-    for (const ShardPlan& shard : table.shards) bytes += shard.cache_bytes + shard.index_bytes;
+    for (const ShardPlacement& shard : table.shards) bytes += shard.cache_bytes + shard.index_bytes;
   }
   return bytes;
 }
@@ -190,8 +190,8 @@ std::string Loader::DescribeNeed(size_t bytes, const TableCache& others) const {
 
 void Loader::LogLoaded(const ServedModel& model) const {
   std::map<Home, size_t> by_device;
-  for (const TablePlan& table : model.tables) {
-    for (const ShardPlan& shard : table.shards) by_device[shard.home] += shard.weight_bytes;
+  for (const TablePlacement& table : model.tables) {
+    for (const ShardPlacement& shard : table.shards) by_device[shard.home] += shard.weight_bytes;
   }
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start_;
   std::string text = Cat("loaded ", label_, " in ", std::round(time.count() * 100) / 100,

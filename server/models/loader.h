@@ -30,7 +30,7 @@ class Loader {
   // Parses the folder, loads the head, and places the tables as if only `staying` were in memory.
   // Returns RESOURCE_EXHAUSTED if the version would not fit even then.
   absl::Status Prepare(std::span<const ServedModel* const> staying);
-  // Returns RESOURCE_EXHAUSTED, with the room that is needed, if the plan does not fit right now.
+  // Returns RESOURCE_EXHAUSTED, with the room that is needed, if the model does not fit now.
   absl::Status CheckRoom() const;
   // Reads every table and checks its checksum, without keeping any rows.
   absl::Status VerifyTables();
@@ -51,7 +51,7 @@ class Loader {
   const std::string label_ = VersionLabel(request_.name, request_.version);
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   ModelFolder folder_;
-  MemoryPlan plan_;
+  ModelPlacement placement_;
   // By table and shard. These copies keep the rows in memory even if their version is evicted.
   std::map<std::pair<size_t, size_t>, Table> shared_;
   // Until a table is verified, its checksum is the one that the config states.

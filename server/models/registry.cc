@@ -22,17 +22,17 @@ void Describe(const ServedModel& model, v1::VersionStatus& out) {
   if (model.follower != nullptr) *out.mutable_updates() = model.follower->status();
   for (size_t t = 0; t < model.tables.size(); ++t) {
     for (size_t s = 0; s < model.tables[t].shards.size(); ++s) {
-      const ShardPlan& plan = model.tables[t].shards[s];
+      const ShardPlacement& placement = model.tables[t].shards[s];
       v1::ShardStatus& shard = *out.add_shards();
       shard.set_table(engine.schema().tables[t].name);
-      shard.set_begin(plan.columns.begin);
-      shard.set_end(plan.columns.end);
-      shard.set_device(plan.home.name());
-      shard.set_weight_bytes(plan.weight_bytes);
+      shard.set_begin(placement.columns.begin);
+      shard.set_end(placement.columns.end);
+      shard.set_device(placement.home.name());
+      shard.set_weight_bytes(placement.weight_bytes);
       shard.set_id_map_bytes(s == 0 ? model.tables[t].id_map_bytes : 0);
-      shard.set_cache_bytes(plan.cache_bytes);
-      shard.set_index_bytes(plan.index_bytes);
-      if (!plan.home.is_store()) continue;
+      shard.set_cache_bytes(placement.cache_bytes);
+      shard.set_index_bytes(placement.index_bytes);
+      if (!placement.home.is_store()) continue;
       const RowStore::Counts counts = engine.shards(t)[s].store->counts();
       shard.set_cache_hits(counts.hits);
       shard.set_cache_misses(counts.misses);

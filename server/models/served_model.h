@@ -20,7 +20,7 @@ struct ServedModel {
   size_t own_bytes = 0;  // Host memory for id maps, caches, indexes and the head.
   std::unique_ptr<ModelMetrics> metrics;
   std::unique_ptr<Engine> engine;
-  std::vector<TablePlan> tables;       // Their shards match the engine's.
+  std::vector<TablePlacement> tables;  // Their shards match the engine's.
   std::shared_ptr<Follower> follower;  // Null unless the model has a mutable table.
 };
 

@@ -13,7 +13,7 @@ TableCache::TableCache(std::span<const ServedModel* const> models) {
     for (size_t t = 0; t < model->tables.size(); ++t) {
       const TableInfo& info = model->engine->schema().tables[t];
       for (size_t s = 0; s < model->tables[t].shards.size(); ++s) {
-        const ShardPlan& shard = model->tables[t].shards[s];
+        const ShardPlacement& shard = model->tables[t].shards[s];
         const Table& table = model->engine->shards(t)[s].resident;
         if (table.memory == nullptr || !seen.insert(table.memory.get()).second) continue;
         bytes_[shard.home] += table.bytes;
@@ -24,7 +24,7 @@ TableCache::TableCache(std::span<const ServedModel* const> models) {
 }
 
 const Table* TableCache::Find(const TableInfo& info, const std::string& checksum,
-                              const ShardPlan* shard) const {
+                              const ShardPlacement* shard) const {
   if (info.is_mutable) return nullptr;
   // "~" sorts after every checksum.
   const auto end = tables_.upper_bound(MakeKey(info, checksum.empty() ? "~" : checksum));

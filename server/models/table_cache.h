@@ -21,7 +21,7 @@ class TableCache {
   // Returns an immutable table with this shape and checksum that is placed like `shard`, or null.
   // An empty `checksum` matches any rows, and a null `shard` matches any placement.
   const Table* Find(const TableInfo& info, const std::string& checksum,
-                    const ShardPlan* shard = nullptr) const;
+                    const ShardPlacement* shard = nullptr) const;
 
  private:
   using Key = std::tuple<RowFormat, int64_t, uint32_t, size_t, size_t, std::string>;
@@ -29,7 +29,7 @@ class TableCache {
     return {info.format, info.rows, info.dim, info.stride, info.state_offset, checksum};
   }
 
-  std::multimap<Key, std::pair<const Table*, const ShardPlan*>> tables_;
+  std::multimap<Key, std::pair<const Table*, const ShardPlacement*>> tables_;
   std::map<Home, size_t> bytes_;
   size_t own_bytes_ = 0;
 };

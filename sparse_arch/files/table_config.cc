@@ -85,7 +85,7 @@ absl::Status CheckShards(const v1::TableConfig& config, const TableInfo& table) 
   }
   if (config.shards_size() > 0 && columns != table.dim)
     return Invalid("its shards have ", columns, " columns, but its dim is ", table.dim);
-  for (const auto& [range, home] : WantedShards(config, table.dim)) {
+  for (const auto& [range, home] : ConfiguredShards(config, table.dim)) {
     if (home.gpu && home.kind != Home::kGpu) return Invalid("\"gpu\" needs placement: GPU");
     if (home.is_store() && table.is_mutable) {
       return Invalid(
@@ -115,9 +115,9 @@ absl::Status CheckState(const TableInfo& table) {
 
 }  // namespace
 
-std::vector<WantedShard> WantedShards(const v1::TableConfig& config, uint32_t dim) {
+std::vector<ConfiguredShard> ConfiguredShards(const v1::TableConfig& config, uint32_t dim) {
   if (config.shards().empty()) return {{{0, dim}, HomeOf(config)}};
-  std::vector<WantedShard> shards;
+  std::vector<ConfiguredShard> shards;
   uint32_t begin = 0;
   for (const v1::ColumnShard& shard : config.shards()) {
     shards.push_back({{begin, begin + shard.columns()}, HomeOf(shard)});
@@ -127,8 +127,8 @@ std::vector<WantedShard> WantedShards(const v1::TableConfig& config, uint32_t di
 }
 
 bool HasTensor(const v1::TableConfig& config) {
-  const auto in_store = [](const WantedShard& shard) { return shard.home.is_store(); };
-  return !config.has_store() || !std::ranges::all_of(WantedShards(config, 0), in_store);
+  const auto in_store = [](const ConfiguredShard& shard) { return shard.home.is_store(); };
+  return !config.has_store() || !std::ranges::all_of(ConfiguredShards(config, 0), in_store);
 }
 
 absl::StatusOr<TableInfo> DescribeTable(const v1::TableConfig& config, const StoredTensor* tensor) {

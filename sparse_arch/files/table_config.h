@@ -12,13 +12,13 @@ namespace sparch {
 
 inline constexpr uint32_t kStoreFormatVersion = 1;
 
-struct WantedShard {
+struct ConfiguredShard {
   Columns columns;
   Home home;
 };
 
 // Returns the column shards in order. A table that is not sharded has one.
-std::vector<WantedShard> WantedShards(const v1::TableConfig& config, uint32_t dim);
+std::vector<ConfiguredShard> ConfiguredShards(const v1::TableConfig& config, uint32_t dim);
 
 // Returns false if the table was imported and every shard is in a store.
 bool HasTensor(const v1::TableConfig& config);

@@ -67,7 +67,7 @@ absl::StatusOr<v1::GoldenRequests> RenewGolden(const std::string& folder,
   const auto executor = std::make_shared<ReferenceExecutor>();
   const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder);
   if (!opened.ok()) return opened.status();
-  const auto placements = PlaceInFiles(*opened);
+  const auto placements = OpenAllRows(*opened);
   if (!placements.ok()) return placements.status();
   const auto engine = Engine::Load(*opened, {.executor = executor, .placements = *placements});
   if (!engine.ok()) return engine.status();

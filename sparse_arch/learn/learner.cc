@@ -39,7 +39,7 @@ void Optimize(Optimizer optimizer, const Learner::Rates& rates, std::span<const 
 absl::StatusOr<std::unique_ptr<Learner>> Learner::Open(const ModelFolder& folder,
                                                        const std::string& base,
                                                        const Limits& limits) {
-  auto placements = PlaceInFiles(folder);
+  auto placements = OpenAllRows(folder);
   if (!placements.ok()) return placements.status();
   std::unique_ptr<Learner> learner(new Learner(folder, base));
   absl::Status status =

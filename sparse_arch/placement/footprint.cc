@@ -85,7 +85,7 @@ std::vector<double> ExpectedLookups(const ModelFolder& folder) {
   return lookups;
 }
 
-size_t UsualOutputBytes(const ModelFolder& folder) {
+size_t ExpectedOutputBytes(const ModelFolder& folder) {
   const Schema& schema = folder.schema;
   Plan plan;
   plan.Compile(schema, {}, {}).IgnoreError();  // CompileSchema has already checked this.

@@ -29,6 +29,6 @@ size_t KeyBytes(const ModelFolder& folder, size_t table, Home::Kind home);
 std::vector<double> ExpectedLookups(const ModelFolder& folder);
 
 // Returns the size of a typical request's default outputs in fp32.
-size_t UsualOutputBytes(const ModelFolder& folder);
+size_t ExpectedOutputBytes(const ModelFolder& folder);
 
 }  // namespace sparch

@@ -11,11 +11,11 @@
 namespace sparch {
 namespace {
 
-absl::Status OpenTable(const ModelFolder& folder, size_t table, const TablePlan& chosen,
+absl::Status OpenTable(const ModelFolder& folder, size_t table, const TablePlacement& chosen,
                        std::span<const std::shared_ptr<Executor>> gpus,
                        std::vector<Placement>& shards) {
   std::map<Home::Kind, std::shared_ptr<RowStore>> stores;
-  for (const ShardPlan& shard : chosen.shards) {
+  for (const ShardPlacement& shard : chosen.shards) {
     Placement& placement = shards.emplace_back(Placement{.columns = shard.columns.size()});
     if (shard.home.kind == Home::kGpu) placement.executor = gpus[*shard.home.gpu];
     if (!shard.home.is_store()) continue;
@@ -33,8 +33,8 @@ absl::Status OpenTable(const ModelFolder& folder, size_t table, const TablePlan&
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::vector<Placement>>> Place(
-    const ModelFolder& folder, const MemoryPlan& chosen,
+absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(
+    const ModelFolder& folder, const ModelPlacement& chosen,
     std::span<const std::shared_ptr<Executor>> gpus) {
   std::vector<std::vector<Placement>> tables(chosen.tables.size());
   for (size_t t = 0; t < tables.size(); ++t) {
@@ -44,19 +44,19 @@ absl::StatusOr<std::vector<std::vector<Placement>>> Place(
   return tables;
 }
 
-absl::StatusOr<std::vector<std::vector<Placement>>> PlanAndPlace(
+absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(
     const ModelFolder& folder, std::span<const std::shared_ptr<Executor>> gpus) {
   Capacity capacity{.ram = UsableMemory()};
-  capacity.caches = UsualCacheBytes(capacity.ram);
+  capacity.caches = DefaultCacheBytes(capacity.ram);
   for (const std::shared_ptr<Executor>& gpu : gpus) {
     const absl::StatusOr<size_t> free = gpu->FreeBytes();
     if (!free.ok()) return free.status();
     capacity.gpus.push_back(*free);
   }
-  const absl::StatusOr<MemoryPlan> chosen = PlanMemory(folder, capacity);
+  const absl::StatusOr<ModelPlacement> chosen = ChoosePlacement(folder, capacity);
   if (!chosen.ok()) return chosen.status();
   if (!chosen->fits()) return absl::ResourceExhaustedError(chosen->Explain());
-  return Place(folder, *chosen, gpus);
+  return OpenPlacement(folder, *chosen, gpus);
 }
 
 }  // namespace sparch

@@ -11,12 +11,12 @@
 namespace sparch {
 
 // Returns a value for EngineOptions::placements. It opens the stores and allocates their caches.
-absl::StatusOr<std::vector<std::vector<Placement>>> Place(
-    const ModelFolder& folder, const MemoryPlan& chosen,
+absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(
+    const ModelFolder& folder, const ModelPlacement& chosen,
     std::span<const std::shared_ptr<Executor>> gpus);
 
 // Chooses a placement and opens it, assuming that the model may use all of `gpus` and of the RAM.
-absl::StatusOr<std::vector<std::vector<Placement>>> PlanAndPlace(
+absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(
     const ModelFolder& folder, std::span<const std::shared_ptr<Executor>> gpus);
 
 }  // namespace sparch

@@ -25,12 +25,12 @@ class Planner {
     for (size_t t = 0; t < tables_.size(); ++t) {
       result_.tables.push_back({.id_map_bytes = IdMapBytes(folder, t), .lookups = lookups[t]});
       result_.ram_bytes += result_.tables.back().id_map_bytes;
-      for (const WantedShard& shard : WantedShards(Config(t), tables_[t].dim))
+      for (const ConfiguredShard& shard : ConfiguredShards(Config(t), tables_[t].dim))
         pending_.push_back({t, shard.columns, shard.home});
     }
   }
 
-  absl::StatusOr<MemoryPlan> Run() && {
+  absl::StatusOr<ModelPlacement> Run() && {
     // Shards that the config places come first. The rest follow by lookups per byte, highest first.
     std::ranges::sort(pending_, {}, [this](const PendingShard& pending) {
       const auto& [t, columns, home] = pending;
@@ -42,8 +42,8 @@ class Planner {
       if (auto status = PlaceShard(pending); !status.ok())
         return At(status, "table ", Quote(tables_[pending.table].name));
     }
-    for (TablePlan& table : result_.tables)
-      std::ranges::sort(table.shards, {}, &ShardPlan::columns);
+    for (TablePlacement& table : result_.tables)
+      std::ranges::sort(table.shards, {}, &ShardPlacement::columns);
     SizeCaches();
     FindShortfalls();
     return std::move(result_);
@@ -69,10 +69,10 @@ class Planner {
   }
   size_t FreeBytes(const Home& home) { return Limit(home) - std::min(Limit(home), Used(home)); }
 
-  ShardPlan ShardAt(size_t table, Columns columns, const Home& home) const {
+  ShardPlacement ShardAt(size_t table, Columns columns, const Home& home) const {
     return {columns, home, WeightBytes(tables_[table], columns, home.kind)};
   }
-  size_t Cost(size_t table, const ShardPlan& shard) const {
+  size_t Cost(size_t table, const ShardPlacement& shard) const {
     if (shard.home.is_store()) return shard.index_bytes + shard.cache_bytes;
     return capacity_.is_loaded && capacity_.is_loaded(table, shard) ? 0 : shard.weight_bytes;
   }
@@ -80,16 +80,16 @@ class Planner {
   // A table's cache_bytes are divided among its shards in stores, in proportion to their columns.
   size_t ConfiguredCacheBytes(size_t table, Columns columns) const {
     size_t stored = 0;
-    for (const WantedShard& shard : WantedShards(Config(table), tables_[table].dim))
+    for (const ConfiguredShard& shard : ConfiguredShards(Config(table), tables_[table].dim))
       stored += shard.home.is_store() ? shard.columns.size() : 0;
     return RowCache::Bytes(Config(table).cache_bytes() / stored * columns.size(),
                            RowBytes(tables_[table].format, columns.size()));
   }
 
-  void Add(size_t table, ShardPlan shard) {
-    std::vector<ShardPlan>& shards = result_.tables[table].shards;
+  void Add(size_t table, ShardPlacement shard) {
+    std::vector<ShardPlacement>& shards = result_.tables[table].shards;
     if (shard.home.kind == Home::kSsd &&
-        std::ranges::count(shards, shard.home, &ShardPlan::home) == 0)
+        std::ranges::count(shards, shard.home, &ShardPlacement::home) == 0)
       shard.index_bytes = IndexBytes(folder_, table);
     if (shard.home.is_store()) shard.cache_bytes = ConfiguredCacheBytes(table, shard.columns);
     Used(shard.home) += Cost(table, shard);
@@ -127,7 +127,7 @@ class Planner {
   bool PlaceWhole(const PendingShard& pending, const std::vector<Home>& homes) {
     for (const bool only_if_loaded : {true, false}) {
       for (const Home& home : homes) {
-        const ShardPlan shard = ShardAt(pending.table, pending.columns, home);
+        const ShardPlacement shard = ShardAt(pending.table, pending.columns, home);
         if (Cost(pending.table, shard) > (only_if_loaded ? 0 : FreeBytes(home))) continue;
         Add(pending.table, shard);
         return true;
@@ -138,11 +138,11 @@ class Planner {
 
   // Each of `homes` in turn takes as many columns as it can.
   bool PlaceSplit(const PendingShard& pending, const std::vector<Home>& homes) {
-    std::vector<ShardPlan> shards;
+    std::vector<ShardPlacement> shards;
     Columns left = pending.columns;
     for (const Home& home : homes) {
       for (uint32_t count = left.size(); count > 0; count = (count - 1) / kSplitStep * kSplitStep) {
-        const ShardPlan shard = ShardAt(pending.table, {left.begin, left.begin + count}, home);
+        const ShardPlacement shard = ShardAt(pending.table, {left.begin, left.begin + count}, home);
         if (Cost(pending.table, shard) > FreeBytes(home)) continue;
         shards.push_back(shard);
         left.begin += count;
@@ -150,19 +150,19 @@ class Planner {
       }
     }
     if (left.size() > 0) return false;
-    for (const ShardPlan& shard : shards) Add(pending.table, shard);
+    for (const ShardPlacement& shard : shards) Add(pending.table, shard);
     return true;
   }
 
   void SizeCaches() {
     struct Cache {
-      ShardPlan* shard;
+      ShardPlacement* shard;
       size_t row_bytes;
       size_t wanted;
     };
     std::vector<Cache> unsized;
     for (size_t t = 0; t < tables_.size(); ++t) {
-      for (ShardPlan& shard : result_.tables[t].shards) {
+      for (ShardPlacement& shard : result_.tables[t].shards) {
         if (!shard.home.is_store() || Config(t).has_cache_bytes()) continue;
         const size_t row_bytes = RowBytes(tables_[t].format, shard.columns.size());
         // Cache a tenth of the rows. Cache all of a small table, with slack for uneven hashing.
@@ -202,7 +202,7 @@ class Planner {
     size_t caches = 0;
     std::pair<size_t, size_t> largest;  // (bytes, table)
     for (size_t t = 0; t < tables_.size(); ++t) {
-      for (const ShardPlan& shard : result_.tables[t].shards) {
+      for (const ShardPlacement& shard : result_.tables[t].shards) {
         caches += shard.cache_bytes;
         if (shard.home != home) continue;
         const size_t quantised =
@@ -212,7 +212,7 @@ class Planner {
           largest = std::max(largest, {shard.weight_bytes, t});
       }
     }
-    std::vector<std::string>& remedies = result_.ways_out;
+    std::vector<std::string>& remedies = result_.remedies;
     const std::string table =
         Cat("table ", Quote(tables_[largest.second].name), " (", FormatBytes(largest.first), ")");
     if (int8_saving > 0)
@@ -234,21 +234,22 @@ class Planner {
   const std::vector<TableInfo>& tables_;
   const Capacity& capacity_;
   std::vector<PendingShard> pending_;
-  MemoryPlan result_;
+  ModelPlacement result_;
 };
 
 }  // namespace
 
-std::string MemoryPlan::Explain() const {
+std::string ModelPlacement::Explain() const {
   const auto short_of = [](std::string* out, const Shortfall& shortfall) {
-    *out += Cat(shortfall.home.kind == Home::kRam ? "RAM" : shortfall.home.name(), " is short of ",
+    *out += Cat(shortfall.home.kind == Home::kRam ? "RAM" : shortfall.home.name(), " is short by ",
                 FormatBytes(shortfall.bytes));
   };
   return Cat(absl::StrJoin(shortfalls, ", and ", short_of),
-             ". Ways out: ", absl::StrJoin(ways_out, "; "));
+             ". To make it fit: ", absl::StrJoin(remedies, "; "));
 }
 
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelFolder& folder, const Capacity& capacity) {
+absl::StatusOr<ModelPlacement> ChoosePlacement(const ModelFolder& folder,
+                                               const Capacity& capacity) {
   return Planner(folder, capacity).Run();
 }
 

@@ -15,7 +15,7 @@ namespace sparch {
 
 struct ModelFolder;
 
-struct ShardPlan {
+struct ShardPlacement {
   Columns columns;
   Home home;                // This is never kAuto, and `gpu` is set for a GPU.
   size_t weight_bytes = 0;  // The size of the weights on `home`.
@@ -24,8 +24,8 @@ struct ShardPlan {
   size_t index_bytes = 0;
 };
 
-struct TablePlan {
-  std::vector<ShardPlan> shards;
+struct TablePlacement {
+  std::vector<ShardPlacement> shards;
   size_t id_map_bytes = 0;
   double lookups = 0;  // The rows that a typical request reads.
 };
@@ -38,10 +38,10 @@ struct Capacity {
   // The limit on the total size of the caches that have no cache_bytes in the config.
   size_t caches = 0;
   // Returns true if the shard is already loaded there, and so takes no more memory.
-  std::function<bool(size_t table, const ShardPlan&)> is_loaded;
+  std::function<bool(size_t table, const ShardPlacement&)> is_loaded;
 };
 
-struct MemoryPlan {
+struct ModelPlacement {
   bool fits() const { return shortfalls.empty(); }
   // Says how much memory is missing and what would help. Call it only if !fits().
   std::string Explain() const;
@@ -51,15 +51,15 @@ struct MemoryPlan {
     size_t bytes;
   };
 
-  std::vector<TablePlan> tables;
+  std::vector<TablePlacement> tables;
   // The memory that loading the model adds. RAM includes its id maps, caches, indexes and head.
   size_t ram_bytes = 0;
   std::vector<size_t> gpu_bytes;
   std::vector<Shortfall> shortfalls;
-  std::vector<std::string> ways_out;
+  std::vector<std::string> remedies;
 };
 
-constexpr size_t UsualCacheBytes(size_t ram) { return ram / 4; }
+constexpr size_t DefaultCacheBytes(size_t ram) { return ram / 4; }
 
 // Returns the GPU memory to leave free, for very large requests and for the driver's rounding.
 constexpr size_t GpuHeadroom(size_t free_bytes) {
@@ -68,6 +68,6 @@ constexpr size_t GpuHeadroom(size_t free_bytes) {
 
 // Fails only if the config names a GPU that does not exist. If there are no GPUs at all, tables
 // that the config places on one go to RAM.
-absl::StatusOr<MemoryPlan> PlanMemory(const ModelFolder& folder, const Capacity& capacity);
+absl::StatusOr<ModelPlacement> ChoosePlacement(const ModelFolder& folder, const Capacity& capacity);
 
 }  // namespace sparch

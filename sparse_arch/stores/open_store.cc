@@ -30,7 +30,7 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, si
   return OpenStore(folder, table, on_ssd ? Home::kSsd : Home::kRedis);
 }
 
-absl::StatusOr<std::vector<std::vector<Placement>>> PlaceInFiles(const ModelFolder& folder) {
+absl::StatusOr<std::vector<std::vector<Placement>>> OpenAllRows(const ModelFolder& folder) {
   std::vector<std::vector<Placement>> placements;
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     const absl::StatusOr<std::shared_ptr<RowStore>> rows = OpenRows(folder, t);

@@ -17,6 +17,6 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, s
 absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, size_t table);
 
 // Calls OpenRows for every table, and returns a value for EngineOptions::placements.
-absl::StatusOr<std::vector<std::vector<Placement>>> PlaceInFiles(const ModelFolder& folder);
+absl::StatusOr<std::vector<std::vector<Placement>>> OpenAllRows(const ModelFolder& folder);
 
 }  // namespace sparch

@@ -101,7 +101,7 @@ def test_a_model_that_cannot_fit_gets_the_shortfall_and_the_ways_out(tmp_path):
     flags = *LOCAL, "--device", "cpu"
     server = run("sparch-server", "--model", folder, "--memory-budget", "1536MiB", *flags)
     for words in (
-        "RAM is short of 512.0 MiB",
+        "RAM is short by 512.0 MiB",
         "`sparch quantize` to INT8 saves 1.5 GiB",
         "`sparch import`",
     ):

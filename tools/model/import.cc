@@ -26,8 +26,9 @@ struct TableImport {
 };
 
 bool IsPlaced(const v1::TableConfig& table, Home::Kind kind) {
-  return std::ranges::any_of(WantedShards(table, 0),
-                             [kind](const WantedShard& shard) { return shard.home.kind == kind; });
+  return std::ranges::any_of(ConfiguredShards(table, 0), [kind](const ConfiguredShard& shard) {
+    return shard.home.kind == kind;
+  });
 }
 
 bool IsInStore(const v1::TableConfig& table) {

@@ -16,7 +16,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 std::vector<std::string> PlanNotes(const PlanOptions& options, const ModelFolder& folder,
-                                   const MemoryPlan& plan) {
+                                   const ModelPlacement& plan) {
   std::vector<std::string> notes;
   for (const size_t bytes : options.gpu_memory) {
     if (bytes < GpuOptions().device_bytes())
@@ -26,7 +26,7 @@ std::vector<std::string> PlanNotes(const PlanOptions& options, const ModelFolder
   }
   for (size_t t = 0; t < plan.tables.size(); ++t) {
     const v1::TableConfig& table = folder.config.tables(static_cast<int>(t));
-    const auto waiting = [&](const ShardPlan& shard) {
+    const auto waiting = [&](const ShardPlacement& shard) {
       return shard.home.kind == Home::kSsd ? table.store().folder().empty()
                                            : shard.home.is_store() && table.store().redis().empty();
     };
@@ -72,7 +72,7 @@ Json ToJson(const ModelFolder& folder, const PlanReport& report,
          optimizer == v1::OPTIMIZER_UNKNOWN ? Json() : Json(v1::Optimizer_Name(optimizer))},
         {"optimizer_state_stored", info.state_offset > 0}};
     AddBytes(report.tables[t], table);
-    for (const ShardPlan& shard : report.plan.tables[t].shards) {
+    for (const ShardPlacement& shard : report.plan.tables[t].shards) {
       table["shards"].push_back({{"begin", shard.columns.begin},
                                  {"end", shard.columns.end},
                                  {"device", shard.home.name()},
@@ -90,7 +90,7 @@ Json ToJson(const ModelFolder& folder, const PlanReport& report,
                   {"shortfall_bytes", device.shortfall}});
     out["devices"].push_back(entry);
   }
-  out["ways_out"] = report.plan.ways_out;
+  out["ways_out"] = report.plan.remedies;
   out["notes"] = notes;
   return out;
 }
@@ -116,9 +116,9 @@ TextTable PlanTable(std::vector<std::string> cells) {
 void PrintText(const ModelFolder& folder, const PlanReport& report, std::ostream& out) {
   TextTable tables = PlanTable({"TABLE", "PLACE", "LOOKUPS"});
   for (size_t t = 0; t < report.tables.size(); ++t) {
-    const TablePlan& table = report.plan.tables[t];
+    const TablePlacement& table = report.plan.tables[t];
     const std::string place =
-        absl::StrJoin(table.shards, " ", [&](std::string* text, const ShardPlan& shard) {
+        absl::StrJoin(table.shards, " ", [&](std::string* text, const ShardPlacement& shard) {
           *text += shard.home.name();
           if (table.shards.size() > 1)
             *text += Cat("[", shard.columns.begin, ":", shard.columns.end, "]");

@@ -24,7 +24,7 @@ void Add(const Bytes& part, Bytes& sum) {
 }
 
 // Returns the bytes that a shard takes on its device, with its columns' share of optimizer state.
-Bytes BytesOnDevice(const TableInfo& table, const ShardPlan& shard) {
+Bytes BytesOnDevice(const TableInfo& table, const ShardPlacement& shard) {
   const auto saving = [&](RowFormat format) {
     return shard.weight_bytes - QuantisedBytes(table, shard.columns, shard.home.kind, format);
   };
@@ -40,7 +40,7 @@ Bytes BytesOnDevice(const TableInfo& table, const ShardPlan& shard) {
 }
 
 // Returns the RAM that a shard in a store takes: its cache, and the rows of a typical request.
-Bytes BytesInRam(const TableInfo& table, const TablePlan& plan, const ShardPlan& shard) {
+Bytes BytesInRam(const TableInfo& table, const TablePlacement& plan, const ShardPlacement& shard) {
   if (!shard.home.is_store()) return {};
   const auto rows =
       static_cast<size_t>(std::min(std::ceil(plan.lookups), static_cast<double>(table.rows)));
@@ -53,33 +53,33 @@ Bytes BytesInRam(const TableInfo& table, const TablePlan& plan, const ShardPlan&
 absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
                                             const std::vector<size_t>& gpus, size_t ram) {
   const GpuOptions slots;
-  Capacity capacity{.ram = ram, .caches = UsualCacheBytes(ram)};
+  Capacity capacity{.ram = ram, .caches = DefaultCacheBytes(ram)};
   for (const size_t bytes : gpus)
     capacity.gpus.push_back(bytes - std::min(bytes, slots.device_bytes()));
-  absl::StatusOr<MemoryPlan> plan = PlanMemory(folder, capacity);
+  absl::StatusOr<ModelPlacement> plan = ChoosePlacement(folder, capacity);
   if (!plan.ok()) return plan.status();
 
   PlanReport report{*std::move(plan)};
   std::map<Home, Device> devices;
   Device& host = devices[{Home::kRam}] = {.head_bytes = folder.head_bytes, .capacity = ram};
-  host.bytes.buffers = UsualOutputBytes(folder) + gpus.size() * slots.pinned_bytes();
+  host.bytes.buffers = ExpectedOutputBytes(folder) + gpus.size() * slots.pinned_bytes();
   for (uint32_t gpu = 0; gpu < gpus.size(); ++gpu)
     devices[{Home::kGpu, gpu}] = {
         .bytes = {.buffers = gpus[gpu] < slots.device_bytes() ? 0 : slots.device_bytes()},
         .capacity = gpus[gpu]};
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     const TableInfo& info = folder.schema.tables[t];
-    const TablePlan& table = report.plan.tables[t];
+    const TablePlacement& table = report.plan.tables[t];
     Bytes& sum = report.tables.emplace_back(Bytes{.id_maps = table.id_map_bytes});
     Add(sum, host.bytes);
-    for (const ShardPlan& shard : table.shards) {
+    for (const ShardPlacement& shard : table.shards) {
       const Bytes there = BytesOnDevice(info, shard);
       for (Bytes* to : {&sum, &devices[shard.home].bytes}) Add(there, *to);
       for (Bytes* to : {&sum, &host.bytes}) Add(BytesInRam(info, table, shard), *to);
       if (!shard.home.is_store()) continue;
       // A store has the whole rows, whichever columns are read from it.
       Device& store = devices[shard.home];
-      if (&shard != &*std::ranges::find(table.shards, shard.home, &ShardPlan::home)) continue;
+      if (&shard != &*std::ranges::find(table.shards, shard.home, &ShardPlacement::home)) continue;
       store.key_bytes += KeyBytes(folder, t, shard.home.kind);
       store.total += info.bytes();
     }

@@ -35,7 +35,7 @@ struct PlanReport {
   static absl::StatusOr<PlanReport> Make(const ModelFolder& folder, const std::vector<size_t>& gpus,
                                          size_t ram);
 
-  MemoryPlan plan;
+  ModelPlacement plan;
   std::vector<Bytes> tables;
   std::vector<Device> devices;
 };

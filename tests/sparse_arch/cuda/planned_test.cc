@@ -33,8 +33,8 @@ TEST_F(SimulatedGpu, PlannerPredictsMemoryAndTheCpuPoolsWhileTheGpusWork) {
     options.gpus.push_back(OpenGpu(options_).value().executor);
   engine_ = model.Load(options);
 
-  const MemoryPlan plan =
-      PlanMemory(ModelFolder::Open(model.path()).value(), {.gpus = {kFree, kFree}}).value();
+  const ModelPlacement plan =
+      ChoosePlacement(ModelFolder::Open(model.path()).value(), {.gpus = {kFree, kFree}}).value();
   EXPECT_EQ(plan.gpu_bytes, (std::vector<size_t>{19'200, 6'400 + 3'200}));
   EXPECT_EQ(plan.ram_bytes, 32'000U);
   for (size_t gpu = 0; gpu < 2; ++gpu)
