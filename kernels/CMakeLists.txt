@@ -17,6 +17,11 @@ set_property(SOURCE cpu/pool.cc cpu/scan.cc cpu/targets.cc PROPERTY SKIP_UNITY_B
 set_property(TARGET sparch_kernels PROPERTY SPARCH_PCH OFF)
 
 sparch_library(sparch_reference SOURCES reference.cc)
+if(SPARCH_SANITIZE)
+  # The sanitizer presets barely optimise, but the tests spend most of their time in these two.
+  target_compile_options(sparch_kernels PRIVATE -O1)
+  target_compile_options(sparch_reference PRIVATE -O2)
+endif()
 
 if(SPARCH_HAS_CUDA)
   add_library(sparch_cuda_kernel STATIC cuda/pool.cu cuda/scatter.cu)
