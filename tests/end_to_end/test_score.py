@@ -181,7 +181,7 @@ def test_saved_forms_give_the_clean_result(folder, form):
         (CLEAN.replace("item", "itme"), 'no column "item"'),
         (CLEAN.replace("id,", "user,"), '2 columns named "user"'),
         (CLEAN.split("\n", 1)[1], "--columns names those of a file with no header"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         (zipped(CLEAN), "workbook"),
         (CLEAN.encode("utf-16")[:-1], "ends inside a character"),
         ((CLEAN + "\udc00").encode("utf-16", "surrogatepass"), "starts as UTF-16, but is not"),
