@@ -32,4 +32,4 @@ target_link_libraries(stress_client PRIVATE sparch_client_tools sparch_model_too
 add_executable(head_driver head_driver.cc)
 target_link_libraries(head_driver PRIVATE sparse_arch)
 add_executable(stores_driver stores_driver.cc)
-target_link_libraries(stores_driver PRIVATE sparch_model_tools)
+target_link_libraries(stores_driver PRIVATE sparch_client sparch_model_tools)

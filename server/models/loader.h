@@ -21,7 +21,7 @@ struct LoadRequest {
 };
 
 // Loads one version in steps, sharing the tables that other versions have loaded. It never evicts.
-// Call Plan first, and Load once CheckRoom succeeds. Between them the caller may make room.
+// Call Prepare first, and Load once CheckRoom succeeds. Between them the caller may make room.
 class Loader {
  public:
   Loader(LoadRequest request, const ModelOwner& owner)

@@ -372,7 +372,7 @@ def test_only_the_learner_learns_and_only_what_it_can(tmp_path):
             ({"f@a": np.ones((1, 5), np.float32)}, 1, r'5 gradients.*"f@a" \[1, 4\]'),
             ({"f@a": np.full((1, 4), np.nan, np.float32)}, 1, "not finite"),
             ({"f@a": np.full((1, 4), 1e30, np.float32)}, 1, "would leave row 3"),
-            ({"out": np.ones((1, 12), np.float32)}, 1, "only a float table"),
+            ({"out": np.ones((1, 12), np.float32)}, 1, "only an FP32, FP16 or BF16 table"),
         ):
             with pytest.raises(InvalidRequest, match=why):
                 learn(client, gradients, rate)
