@@ -21,6 +21,8 @@ if(SPARCH_SANITIZE)
   # The sanitizer presets barely optimise, but the tests spend most of their time in these two.
   target_compile_options(sparch_kernels PRIVATE -O1)
   target_compile_options(sparch_reference PRIVATE -O2)
+  # GCC 12 crashes if it optimises more than it did for the precompiled header.
+  set_property(TARGET sparch_reference PROPERTY SPARCH_PCH OFF)
 endif()
 
 if(SPARCH_HAS_CUDA)
