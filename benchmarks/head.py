@@ -14,9 +14,9 @@ from timing import print_times, time_in_turn
 from torchrec.inference.modules import quantize_embeddings
 
 import sparch
+from sparch._calls import predict
 from sparch._protos import message
 from sparch._replies import read_outputs
-from sparch._requests import predict_request
 
 CANDIDATES, USER_FEATURES = 256, 8
 
@@ -36,9 +36,7 @@ def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]
         user = {name: ids[i, f, :1] for f, name in enumerate(users)}
         items = dict(zip(FEATURES[USER_FEATURES:], ids[i, USER_FEATURES:], strict=True))
         dense = {"dense_features": sparch.Dense(inputs[i][0])}
-        wire: bytes = predict_request(
-            size, user, items | dense, None, (), None, "fp32", None
-        ).SerializeToString()
+        wire: bytes = predict(size, user, items | dense).request.SerializeToString()
         return wire
 
     requests = [encode(i) for i in range(count)]

@@ -110,9 +110,11 @@ def write_model(tmp_path, case, **tensors):
     ]
     text = case.get("start", "") + "".join(line + case.get("newline", "\n") for line in lines)
     piece, count = case.get("repeat", ["", 0])
+    repeated = "".join(piece.replace("NUMBER", str(number)) for number in range(count))
     folder = tmp_path / "model"
     folder.mkdir()
-    (folder / "model.pbtxt").write_bytes(text.replace("REPEATED", piece * count).encode())
+    config = text.replace("REPEATED", repeated).encode().ljust(case.get("size", 0), b"#")
+    (folder / "model.pbtxt").write_bytes(config)
     save_file(TENSORS | tensors, folder / "tables.safetensors")
     return folder
 

@@ -14,7 +14,7 @@ from programs import sparch as run_sparch
 from stored_models import weights_of, write_model
 
 import sparch
-from sparch._requests import predict_request
+from sparch import _calls
 
 METHOD = "/sparch.v1.Inference/Predict"
 
@@ -28,9 +28,7 @@ def request(candidates=1, ids=1, copies=1):
     """Each candidate has `ids`, and gives 256 bytes for each of `copies`."""
     bags = sparch.Jagged(np.zeros(candidates * ids, np.int32), np.full(candidates, ids, np.int32))
     groups = {"wide": ["f@a", "f@b"] * copies}
-    return predict_request(
-        "m", None, {"f": bags}, None, (), groups, "fp32", None
-    ).SerializeToString()
+    return _calls.predict("m", None, {"f": bags}, groups=groups).request.SerializeToString()
 
 
 def test_a_full_queue_refuses_and_the_server_goes_on(folder):
@@ -125,13 +123,15 @@ def test_a_call_in_flight_finishes_while_the_server_drains(tmp_path):
         config = tmp_path / "m/model.pbtxt"
         config.write_text(config.read_text().replace("store {", "store { redis_timeout_ms: 60000"))
         with (
-            serve("--model", tmp_path / "m", "--drain-timeout", 60, metrics="127.0.0.1:0") as server,
+            serve(
+                "--model", tmp_path / "m", "--drain-timeout", 60, metrics="127.0.0.1:0"
+            ) as server,
             channel(server.target) as opened,
         ):
             misses = 'sparch_cache_lookups_total{model="m",outcome="miss",table="t",version="1"}'
             before = server.metrics()[misses]
             redis.nodes[0].process.send_signal(signal.SIGSTOP)
-            message = predict_request("m", None, {"f": [7]}, None, ["f"], None, "fp32", None)
+            message = _calls.predict("m", None, {"f": [7]}, outputs=["f"]).request
             call = opened.unary_unary(METHOD).future(message.SerializeToString())
             wait_until(lambda: server.metrics()[misses] > before)
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save, save_file
 from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from sparch._requests import predict_request
+from sparch._calls import predict
 
 CONFIG = """format_version: 1
 tables { name: "t" out_of_range: MODULO }
@@ -39,12 +39,12 @@ TENSORS = {
 def native_requests():
     user = {"a": {"ids": [1, 2], "weights": [1, 2]}, "s": [3]}
     for outputs, groups, dtype in (((), None, "fp32"), (["k"], {"x": ["k", "k"]}, "bf16")):
-        message = predict_request("m", user, {"b": [[1], []]}, None, outputs, groups, dtype, 1)
+        options = {"outputs": outputs, "groups": groups, "dtype": dtype, "version": 1}
+        message = predict("m", user, {"b": [[1], []]}, **options).request
         message.dense_features.add(name="d", values=bytes(8))
         yield message.SerializeToString()
-    yield predict_request(
-        "m", None, {"b": [1, 2, 3]}, None, ["one"], None, "fp16", 1, 2, "one"
-    ).SerializeToString()
+    top = {"outputs": ["one"], "dtype": "fp16", "version": 1, "top_k": 2, "top_k_output": "one"}
+    yield predict("m", None, {"b": [1, 2, 3]}, **top).request.SerializeToString()
 
 
 def oip_requests():

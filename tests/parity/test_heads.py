@@ -296,7 +296,7 @@ def test_an_edit_in_place_that_the_cut_would_lose_is_refused(folder):
         pooled.values().mul_(2)
         return (pooled["a"] * floats).sum(1)
 
-    with pytest.raises(package.ExportError, match="gives another 'score'"):
+    with pytest.raises(package.ExportError, match="disagree on 'score'"):
         package.export(
             Custom(forward, bags=bags("a", "b")),
             folder,

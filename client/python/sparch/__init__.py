@@ -3,6 +3,7 @@
 Only exporting, making updates and `sparch.torch` need PyTorch.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from sparch._client import AsyncClient, Client
@@ -50,12 +51,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports the functions that need PyTorch on first use."""
     if name in ("export", "export_checkpoint"):
-        from sparch._export import api
-
-        return getattr(api, name)
+        return getattr(importlib.import_module("sparch._export.api"), name)
     if name in ("update_from_checkpoints", "update_from_module"):
-        from sparch._export import update_api
-
-        return getattr(update_api, name)
+        return getattr(importlib.import_module("sparch._export.update_api"), name)
     raise AttributeError(f"module 'sparch' has no attribute {name!r}")

@@ -1,14 +1,13 @@
 """Scores Arrow tables, in which a row is a candidate and columns are features by name."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparch._features import Keyed, NamedDense, converting, first_rows, take_bags, validated
+from sparch._features import Keyed, NamedDense, converting, group_requests, take_bags, validated
 from sparch._replies import Metadata, Output, Outputs
 from sparch.errors import InvalidRequest, VersionMismatch
 
@@ -50,14 +49,14 @@ def read_bags(table: Any, name: str, weighted: bool) -> Keyed:
     return validated(Keyed([name], lengths[None], ids, weights))
 
 
-def read_dense(table: Any, name: str, defaults: Sequence[float]) -> Any:
+def read_dense(table: Any, name: str, defaults: Sequence[float]) -> NamedDense:
     lengths, items = flatten(table[name])
     if np.any((lengths != 0) & (lengths != len(defaults))):
         raise ValueError(f"each row needs {len(defaults)} values, or none")
     values = np.full((len(lengths), len(defaults)), np.nan, np.float32)
     given = numbers(items).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     values[lengths > 0] = given.reshape(-1, len(defaults))
-    return np.where(np.isnan(values), np.asarray(defaults, np.float32), values)
+    return NamedDense(name, np.where(np.isnan(values), np.asarray(defaults, np.float32), values))
 
 
 def to_column(output: Output, values: Any, lengths: Any, picks: Any) -> Any:
@@ -100,29 +99,21 @@ class TableJob:
             yield self.call(self.table.slice(start, rows))
 
     def call(self, table: Any) -> dict[str, Any]:
+        # These are keyed by whether the feature is request-only.
         bags: dict[bool, list[Keyed]] = {True: [], False: []}
-        dense: dict[bool, dict[str, Any]] = {True: {}, False: {}}
+        dense: dict[bool, list[NamedDense]] = {True: [], False: []}
         for name in self.features:
             with converting(name, "column"):
                 if feature := self.metadata.features.get(name):
                     bags[feature.request_only].append(read_bags(table, name, feature.weighted))
                 else:
                     declared = self.metadata.dense_features[name]
-                    dense[declared.request_only][name] = read_dense(table, name, declared.default)
-        firsts = first_rows(bags[True], len(table), dense[True].values())
-        counts = np.diff(firsts, append=len(table))
-        request: list[Keyed | NamedDense] = [feature.take(firsts) for feature in bags[True]]
-        request += [NamedDense(name, values[firsts]) for name, values in dense[True].items()]
-        if len(table) == 0:  # An RPC must have at least one request.
-            counts = np.zeros(1, int)
-            request = [replace(f, lengths=np.zeros((1, 1), np.int32)) for f in bags[True]]
-            request += [
-                NamedDense(n, np.zeros((1, v.shape[1]), v.dtype)) for n, v in dense[True].items()
-            ]
+                    dense[declared.request_only].append(read_dense(table, name, declared.default))
+        request, counts = group_requests(len(table), bags[True], dense[True])
         return {
             "model": self.metadata.model,
             "request": request,
-            "candidates": [*bags[False], *(NamedDense(*each) for each in dense[False].items())],
+            "candidates": [*bags[False], *dense[False]],
             "counts": counts,
             "outputs": self.outputs,
             "version": self.metadata.version,

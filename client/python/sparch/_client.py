@@ -1,41 +1,23 @@
-"""The blocking client and the asyncio client. BaseClient defines their calls once for both."""
+"""The blocking client and the asyncio client. Both take their calls from _calls.py."""
 
 import asyncio
 import functools
+import inspect
 import itertools
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, get_args
 
 import grpc
 
-from sparch import _replies
-from sparch._protos import message
-from sparch._replies import Metadata, Outputs, Step
-from sparch._requests import learn_request, names, predict_request
+from sparch import _calls
+from sparch._calls import Call, names
+from sparch._protos import reply_of
 from sparch._retries import Attempts
 from sparch._tls import Tls
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# The service and the reply type of each RPC.
-METHODS = {
-    "Predict": ("Inference", "PredictResponse"),
-    "GetModelMetadata": ("Inference", "ModelMetadata"),
-    "ListModels": ("Inference", "ListModelsResponse"),
-    "Learn": ("Admin", "LearnResponse"),
-}
-
-
-@dataclass
-class Call(Generic[T]):
-    """An RPC that is ready to be sent. `read` turns its reply into the caller's result."""
-
-    method: str
-    request: Any
-    read: Callable[[Any], T]
-    timeout: float | None = None
 
 
 def channel_options(target: str) -> list[tuple[str, Any]]:
@@ -97,78 +79,8 @@ class BaseClient:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turns=itertools.count())
 
-    def _predict(
-        self,
-        model: str,
-        request: Any = None,
-        candidates: Any = None,
-        *,
-        counts: Any = None,
-        outputs: Sequence[str] = (),
-        groups: Mapping[str, Sequence[str]] | None = None,
-        dtype: str = "fp32",
-        top_k: int | None = None,
-        top_k_output: str | None = None,
-        version: int | None = None,
-        timeout: float | None = None,
-    ) -> Call[Outputs]:
-        """Runs one ranking request, or several if `counts` lists their numbers of candidates.
-
-        `candidates` is a KeyedJaggedTensor or a list of them, a list with a dict per candidate, or
-        a dict by feature of: a list or array with an id or a bag per candidate,
-        {"ids": ..., "weights": ...} with two of those, or a `Jagged`. `request` is the same with a
-        bag per request, except that without `counts` a feature is simply its one bag.
-
-        `outputs` names groups or keys, and `groups` makes new groups of keys; by default the
-        model chooses. bf16 outputs arrive as float32. A dense feature is a `Dense`.
-
-        `top_k` keeps only each request's best candidates by `top_k_output`, or the first output,
-        and adds the outputs "top_k.indices" and "top_k.lengths".
-        """
-        wire = predict_request(
-            model, request, candidates, counts, outputs, groups, dtype, version, top_k, top_k_output
-        )
-        wire.priority = self._priority
-        return Call("Predict", wire, _replies.read_outputs, timeout)
-
-    def _learn(
-        self,
-        model: str,
-        request: Any = None,
-        candidates: Any = None,
-        *,
-        gradients: Mapping[str, Any],
-        learning_rate: float,
-        epsilon: float | None = None,
-        counts: Any = None,
-        groups: Mapping[str, Sequence[str]] | None = None,
-        version: int | None = None,
-        timeout: float | None = None,
-    ) -> Call[Step]:
-        """Takes one gradient step on the learner, and returns once it is published as an update.
-
-        The features are as for `predict`. `gradients` has an array or a tensor for each output that
-        takes part, shaped as `predict` returns it: any of the model's groups and keys, and all of
-        `groups`. `epsilon` applies to both kinds of Adagrad, and is 1e-8 by default.
-
-        A step that is sent twice is taken twice, so the client must have a single target, and never
-        retries. After `Unavailable` or `DeadlineExceeded` the step may have been taken.
-        """
-        wire = learn_request(
-            model, request, candidates, counts, groups, version, gradients, learning_rate, epsilon
-        )
-        return Call("Learn", wire, _replies.read_step, timeout)
-
-    def _metadata(self, model: str, version: int | None = None) -> Call[Metadata]:
-        wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
-        return Call("GetModelMetadata", wire, _replies.read_metadata)
-
-    def _models(self) -> Call[dict[str, list[int]]]:
-        """Returns the versions that are served, by model name."""
-        return Call("ListModels", message("ListModelsRequest")(), _replies.read_models)
-
     def _attempts(self, call: Call[T]) -> Attempts:
-        idempotent = call.method != "Learn"
+        idempotent = call.rpc != "Admin.Learn"
         if not idempotent and len(self._targets) > 1:
             raise ValueError(f"learn needs a client of the learner alone, not of {self._targets}")
         first = next(self._turns) % len(self._targets)
@@ -189,46 +101,58 @@ class BaseClient:
         # A channel opens on first use, so that an asyncio one belongs to the running loop.
         if target not in self._channels:
             self._channels.setdefault(target, self._connect(target))
-        service, reply = METHODS[call.method]
+        service, method = call.rpc.split(".")
         rpc = self._channels[target].unary_unary(
-            f"/sparch.v1.{service}/{call.method}", response_deserializer=message(reply).FromString
+            f"/sparch.v1.{service}/{method}", response_deserializer=reply_of(call.rpc).FromString
         )
+        if method == "Predict":
+            call.request.priority = self._priority
         metadata = self._admin_metadata if service == "Admin" else None
         payload = call.request.SerializeToString()
         return rpc(payload, timeout=attempts.time_left(), metadata=metadata)
 
 
-def blocking(
-    prepare: Callable[Concatenate[BaseClient, P], Call[T]],
-) -> Callable[Concatenate[BaseClient, P], T]:
+def describe(method: Any, owner: str, prepare: Callable[..., Any]) -> None:
+    """Gives `method` the name, docstring and signature that `help` and `pickle` should see."""
+    functools.update_wrapper(method, prepare, ("__name__", "__doc__"))
+    method.__qualname__ = f"{owner}.{prepare.__name__}"
+    signature = inspect.signature(prepare)
+    (result,) = get_args(signature.return_annotation)
+    self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = [self, *signature.parameters.values()]
+    method.__signature__ = inspect.Signature(parameters, return_annotation=result)
+    method.__annotations__ = prepare.__annotations__ | {"return": result}
+
+
+def blocking(prepare: Callable[P, Call[T]]) -> Callable[Concatenate[BaseClient, P], T]:
     """Returns a method with the arguments of `prepare` that sends its call, with retries."""
 
-    @functools.wraps(prepare)
     def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        attempts = self._attempts(call := prepare(self, *args, **kwargs))
+        attempts = self._attempts(call := prepare(*args, **kwargs))
         while True:
             try:
                 return call.read(self._start(call, attempts))
             except grpc.RpcError as failure:
                 time.sleep(attempts.failed(failure))
 
+    describe(method, "Client", prepare)
     return method
 
 
 def awaitable(
-    prepare: Callable[Concatenate[BaseClient, P], Call[T]],
+    prepare: Callable[P, Call[T]],
 ) -> Callable[Concatenate[BaseClient, P], Coroutine[Any, Any, T]]:
     """Does for asyncio what `blocking` does."""
 
-    @functools.wraps(prepare)
     async def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        attempts = self._attempts(call := prepare(self, *args, **kwargs))
+        attempts = self._attempts(call := prepare(*args, **kwargs))
         while True:
             try:
                 return call.read(await self._start(call, attempts))
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.failed(failure))
 
+    describe(method, "AsyncClient", prepare)
     return method
 
 
@@ -236,10 +160,10 @@ class Client(BaseClient):
     """Calls sparch servers. Threads may share one. Failures are subclasses of `sparch.Error`."""
 
     _grpc = grpc
-    predict = blocking(BaseClient._predict)
-    learn = blocking(BaseClient._learn)
-    metadata = blocking(BaseClient._metadata)
-    models = blocking(BaseClient._models)
+    predict = blocking(_calls.predict)
+    learn = blocking(_calls.learn)
+    metadata = blocking(_calls.metadata)
+    models = blocking(_calls.models)
 
     def score(
         self,
@@ -280,10 +204,10 @@ class AsyncClient(BaseClient):
     """The asyncio form of `Client`. Use each one from a single event loop."""
 
     _grpc = grpc.aio
-    predict = awaitable(BaseClient._predict)
-    learn = awaitable(BaseClient._learn)
-    metadata = awaitable(BaseClient._metadata)
-    models = awaitable(BaseClient._models)
+    predict = awaitable(_calls.predict)
+    learn = awaitable(_calls.learn)
+    metadata = awaitable(_calls.metadata)
+    models = awaitable(_calls.models)
 
     async def score(
         self,

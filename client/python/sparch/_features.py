@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,8 +77,17 @@ def take_bags(lengths: Integers, bags: Integers) -> tuple[Integers, Integers]:
     return np.arange(taken.sum()) + np.repeat(shifts, taken), taken
 
 
-def first_rows(features: Sequence[Keyed], rows: int, dense: Iterable[Any] = ()) -> Integers:
-    """Returns the rows that differ from the row before. Each of `features` has a single key."""
+def group_requests(
+    rows: int, features: Sequence[Keyed], dense: Sequence[NamedDense] = ()
+) -> tuple[list[Keyed | NamedDense], Integers]:
+    """Merges neighbouring rows with equal request-only features, each of a single key.
+
+    It returns those features with a row per request, and each request's number of candidates.
+    """
+    if rows == 0:  # An RPC must have at least one request.
+        empty = [replace(f, lengths=np.zeros((1, 1), np.int32)) for f in features]
+        zeros = [replace(d, values=np.zeros((1, d.values.shape[1]), np.float32)) for d in dense]
+        return [*empty, *zeros], np.zeros(1, int)
     starts = np.arange(rows) == 0
     for feature in features:
         lengths = feature.lengths[0]
@@ -88,9 +97,11 @@ def first_rows(features: Sequence[Keyed], rows: int, dense: Iterable[Any] = ()) 
         for values in (feature.values, feature.weights):
             if values is not None:
                 starts[row[values != values[before]]] = True
-    for values in dense:
-        starts[1:] |= (values[1:] != values[:-1]).any(axis=1)
-    return np.flatnonzero(starts)
+    for each in dense:
+        starts[1:] |= (each.values[1:] != each.values[:-1]).any(axis=1)
+    firsts = np.flatnonzero(starts)
+    kept = [replace(each, values=each.values[firsts]) for each in dense]
+    return [*(feature.take(firsts) for feature in features), *kept], np.diff(firsts, append=rows)
 
 
 def to_numpy(value: Any) -> Any:
@@ -259,7 +270,8 @@ def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
         except ValueError as error:
             raise InvalidRequest(f"the tensor of features {features.keys()}: {error}") from None
     if not isinstance(features, Mapping):
-        raise InvalidRequest(f"expected a dict or a KeyedJaggedTensor, not {type(features)}")
+        kind = type(features).__name__
+        raise InvalidRequest(f"expected a dict or a KeyedJaggedTensor, not {kind}")
     for name, value in features.items():
         with converting(name):
             tensors.append(from_feature(name, value, single_bag))

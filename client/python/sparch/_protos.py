@@ -17,6 +17,11 @@ def message(name: str) -> Any:
     return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"sparch.v1.{name}"))
 
 
+def reply_of(rpc: str) -> Any:
+    """Returns the class of the reply to "Service.Method"."""
+    return message(_pool.FindMethodByName(f"sparch.v1.{rpc}").output_type.name)
+
+
 def enum_of(parent: Any, field: str) -> str:
     """Returns the name of an enum field's value."""
     values = parent.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number

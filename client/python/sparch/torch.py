@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sparch._client import Client
-from sparch._features import Keyed, check_bags, converting, first_rows, read_side, take_bags
+from sparch._features import Keyed, check_bags, converting, group_requests, read_side, take_bags
 from sparch._replies import Outputs
 from sparch.errors import InvalidRequest, VersionMismatch
 
@@ -69,23 +69,18 @@ class RemoteSparseArch(torch.nn.Module):
         check_bags(tensors, rows, "rows")
         users, candidates = self._by_side(tensors)
         if request is None:
-            firsts = first_rows(users, rows)
-            counts = np.diff(firsts, append=rows)
-            users = [feature.take(firsts) for feature in users]
-            if rows == 0:  # An RPC must have at least one request.
-                counts = [0]
-                users = [replace(user, lengths=np.zeros((1, 1), np.int32)) for user in users]
+            request, counts = group_requests(rows, users)
         else:
-            given, misplaced = self._by_side(read_side(request, single_bag=counts is None))
+            request, misplaced = self._by_side(read_side(request, single_bag=counts is None))
             if users or misplaced:
                 name = (users or misplaced)[0].keys[0]
                 why = "is request-only, so it must" if users else "is per-candidate, so it cannot"
                 raise InvalidRequest(f"feature {name!r} {why} be in request=", feature=name)
-            users, counts = given, [rows] if counts is None else counts
+            counts = [rows] if counts is None else counts
 
         reply = self.client.predict(
             self.metadata.model,
-            users,
+            request,
             candidates,
             counts=counts,
             outputs=self.outputs,

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import inspect
 import pickle
 import threading
 import types
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -123,6 +125,29 @@ def test_metadata(client):
     assert metadata.fingerprint == client.predict("ranker", USER).fingerprint
     with pytest.raises(sparch.NotFound, match="no version 2"):
         client.predict("ranker", USER, version=2)
+
+
+@pytest.mark.parametrize("owner", [sparch.Client, sparch.AsyncClient])
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("predict", sparch.Outputs),
+        ("learn", sparch.Step),
+        ("metadata", sparch.Metadata),
+        ("models", dict[str, list[int]]),
+    ],
+)
+def test_help_shows_each_call_as_a_method(owner, name, result):
+    method = getattr(owner, name)
+    assert (method.__name__, method.__qualname__) == (name, f"{owner.__name__}.{name}")
+    assert inspect.signature(method).return_annotation == result
+    assert typing.get_type_hints(method)["return"] == result
+
+
+def test_a_bound_method_can_be_sent_to_another_process(client):
+    predict = pickle.loads(pickle.dumps(client.predict))
+    with predict.__self__:
+        assert predict("ranker", USER, {"item": [7, [9, 11], []]})["pair"].tolist() == PAIR
 
 
 def test_asyncio(target):

@@ -1,6 +1,5 @@
 """Exports a model folder from a module, or from a checkpoint and a config."""
 
-import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparch._calls import names
 from sparch._export import config as configs
 from sparch._export import formats, modules, optimizers, rules
-from sparch._export.cross_check import cross_check
 from sparch._export.folder import Report, write_folder
 from sparch._export.head.arguments import Arguments
 from sparch._export.head.head import HeadExport
 from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
 from sparch._export.state import StateFinder
-from sparch._requests import names
 from sparch.errors import ExportError
 
 Location = str | os.PathLike[str]
@@ -36,9 +34,9 @@ def find_tensors(
     entries = [(t, aliases.get(t.name) or [t.tensor or t.name]) for t in config.tables]
     vectors += [*(m.ids for m in maps), *(m.rows for m in maps)]
     entries += [(v, [v.tensor]) for v in vectors]
-    prefix, keys = find_prefix(source, [names for _, names in entries], prefix), set(source.keys())
+    prefix = find_prefix(source, [names for _, names in entries], prefix)
     for entry, known_as in entries:
-        entry.tensor = next(prefix + name for name in known_as if prefix + name in keys)
+        entry.tensor = next(prefix + name for name in known_as if prefix + name in source.names)
         entry.source = entry.source or entry.tensor.removeprefix(prefix)
     return prefix
 
@@ -63,7 +61,7 @@ def check_shape(table: modules.Table, own: torch.Tensor, source: Source, key: st
     spec, widths = source.spec(key), {table.dim}
     if not spec.dtype.is_floating_point and table.format is not None:
         exact = formats.row_bytes(table.format, table.dim)
-        if f"{key}_qscale" in source.keys():  # noqa: SIM118
+        if f"{key}_qscale" in source.names:
             widths = {exact - formats.HEADER_BYTES}
         else:
             widths = {exact, -(-exact // 16) * 16, getattr(own, "elem", own).shape[1]}
@@ -180,8 +178,8 @@ def export(
         if checkpoint is None:
             head.check_against_model()
         head.export(config, dense_default)
-    check = functools.partial(cross_check, found) if checkpoint is None else None
-    return write_folder(config, source, Path(path), quantize, states, check, head)
+    live_modules = found if checkpoint is None else None
+    return write_folder(config, source, Path(path), quantize, states, live_modules, head)
 
 
 def export_checkpoint(

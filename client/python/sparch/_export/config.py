@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sparch._calls import names as listed
 from sparch._export.modules import Inventory, Lookup, Table
 from sparch._protos import enum_of, message
-from sparch._requests import names as listed
 from sparch.errors import ExportError
 
 

@@ -1,7 +1,7 @@
 """Writes the folder for a config whose tensors are in a source, one table at a time."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,19 @@ import xxhash
 from google.protobuf import text_format
 
 from sparch._export import formats, golden, rules
-from sparch._export.config import LookupUse, choice, per_name, uses_by_key, uses_of
+from sparch._export.config import choice, per_name, uses_by_key, uses_of
+from sparch._export.cross_check import cross_check
 from sparch._export.head.head import HEAD_FILE, HeadExport
+from sparch._export.id_maps import IdMap
+from sparch._export.modules import Inventory
 from sparch._export.sources import Source, Spec
 from sparch._export.state import StateFinder
 from sparch._export.tables import TableExport
-from sparch._export.writer import SafetensorsWriter, staged_folder
+from sparch._export.writer import SafetensorsWriter, empty_destination, staged
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
 GOLDEN_FILE = "golden.binpb"
-# It is called with the first golden request, and each lookup's result on the source's own rows.
-CrossCheck = Callable[[golden.Request, list[tuple[LookupUse, golden.Expected]]], None]
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class FolderExport:
         ids, order = ids.sort(stable=True)
         if ((ids[1:] == ids[:-1]) & (ids[1:] != torch.iinfo(torch.int64).max)).any():
             raise table.error("its id map lists an id twice")
-        space.map_ids, space.map_rows = ids, rows[order]
+        space.id_map = IdMap(ids, rows[order])
         space.unknown_row = id_map.unknown_row if id_map.HasField("unknown_row") else None
         return space
 
@@ -202,15 +203,16 @@ def write_folder(
     path: Path,
     quantize: str | Mapping[str, str] | None,
     states: Mapping[str, StateFinder],
-    cross_check: CrossCheck | None = None,
+    live_modules: Inventory | None = None,
     head: HeadExport | None = None,
 ) -> Report:
-    with staged_folder(path) as folder:
+    with staged(empty_destination(path)) as folder:
+        folder.mkdir()
         export = FolderExport(config, source, quantize, states)
         export.write_tensors(folder / "tables.safetensors")
-        if cross_check is not None:
+        if live_modules is not None:
             expected = [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)]
-            cross_check(export.requests[0], expected)
+            cross_check(live_modules, export.requests[0], expected)
         if head is not None:
             (folder / HEAD_FILE).write_bytes(head.bytes)
         (folder / GOLDEN_FILE).write_bytes(export.golden_requests(head).SerializeToString())
@@ -219,6 +221,7 @@ def write_folder(
         # The version comes last, so that a half-copied file is never taken for a whole one.
         rest = text_format.MessageToString(export.config, as_utf8=True)
         text = f"{rest}format_version: 1\n".encode()
+        rules.check_config_size("the new config", len(text))
         (folder / "model.pbtxt").write_bytes(text)
     return Report(
         path,

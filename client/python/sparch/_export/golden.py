@@ -11,6 +11,7 @@ from torch import nn
 
 from sparch._export import formats
 from sparch._export.config import LookupUse
+from sparch._export.id_maps import IdMap
 from sparch._protos import enum_of
 from sparch.errors import ExportError
 
@@ -25,15 +26,11 @@ class IdSpace:
     rows: int
     rule: str
     unknown_row: int | None = None
-    # These hold the id map, sorted by id, if the table has one.
-    map_ids: torch.Tensor | None = None
-    map_rows: torch.Tensor | None = None
+    id_map: IdMap | None = None
 
     def own_row(self, id_: int) -> int | None:
-        if self.map_ids is None or self.map_rows is None:
-            return id_ if 0 <= id_ < self.rows else None
-        at = min(int(torch.searchsorted(self.map_ids, id_)), len(self.map_ids) - 1)
-        return int(self.map_rows[at]) if self.map_ids[at] == id_ else None
+        row = id_ if self.id_map is None else int(self.id_map.find(torch.tensor([id_])))
+        return row if 0 <= row < self.rows else None
 
     def row(self, id_: int) -> int | None:
         """Returns None if the id is rejected."""
@@ -45,9 +42,9 @@ class IdSpace:
         return {"SKIP": SKIPPED, "ROW_ZERO": SKIPPED, "MODULO": id_ % self.rows}.get(self.rule)
 
     def some_ids(self, generator: random.Random) -> list[int]:
-        count = self.rows if self.map_ids is None else len(self.map_ids)
+        count = self.rows if self.id_map is None else len(self.id_map.ids)
         picks = [0, count - 1, *(generator.randrange(count) for _ in range(30))]
-        return picks if self.map_ids is None else self.map_ids[picks].tolist()
+        return picks if self.id_map is None else self.id_map.ids[picks].tolist()
 
 
 @dataclass

@@ -12,7 +12,7 @@ ABSENT = -1
 
 @dataclass(frozen=True)
 class IdMap:
-    ids: torch.Tensor  # These are ascending and distinct.
+    ids: torch.Tensor  # These are ascending.
     rows: torch.Tensor
 
     @classmethod

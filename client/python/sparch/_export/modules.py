@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparch._calls import names as listed
 from sparch._export.formats import NAMES
-from sparch._requests import names as listed
 from sparch.errors import ExportError
 
 

@@ -7,10 +7,10 @@ from torch import nn
 
 from sparch._export.config import choice, per_name
 from sparch._export.modules import Inventory
+from sparch._export.state import PARTS
 from sparch.errors import ExportError
 
 UNKNOWN = "OPTIMIZER_UNKNOWN"
-NAMES = ["SGD", "ROWWISE_ADAGRAD", "ADAGRAD", "ADAM"]
 # These are classes of torch.optim and torchrec.optim. A subclass may have other state.
 CLASSES = {"SGD": "SGD", "RowWiseAdagrad": "ROWWISE_ADAGRAD", "Adagrad": "ADAGRAD", "Adam": "ADAM"}
 # These are members of FBGEMM's EmbOptimType.
@@ -69,8 +69,8 @@ def set_optimizers(
     stated = per_name("optimizer", optimizer, seen)
     for table in config.tables:
         if table.name in stated:
-            name = choice("optimizer", stated[table.name], [*NAMES, "UNKNOWN"])
+            name = choice("optimizer", stated[table.name], [*PARTS, "UNKNOWN"])
         else:
             # Tied tables may disagree.
             name = seen[table.name].pop() if len(seen[table.name]) == 1 else UNKNOWN
-        table.optimizer = name if name in NAMES else UNKNOWN
+        table.optimizer = name if name in PARTS else UNKNOWN

@@ -14,14 +14,22 @@ from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
 MAX_COLUMNS = 2**24
+MAX_CONFIG_BYTES = 2**24
 MAX_IDS = 2**30
+MAX_OUTPUT_KEYS = 1_000_000
 MAX_TABLE_BYTES = 2**50
 NAME_RULE = "printable names of 1 to 1,024 bytes"
+
+
+def check_config_size(name: object, size: int) -> None:
+    if size > MAX_CONFIG_BYTES:
+        raise ExportError(f"{name} is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
 
 
 def read_config(path: Path) -> tuple[Any, str]:
     """Returns a model.pbtxt and its fingerprint, which does not cover a byte-order mark."""
     try:
+        check_config_size(path, path.stat().st_size)
         text = path.read_bytes().decode("utf-8-sig")
         config = text_format.Parse(re.sub("\r\n?", "\n", text), message("ModelConfig")())
     except UnicodeDecodeError:
@@ -97,22 +105,29 @@ def check_shards(table: Any, dim: int, row_format: str) -> None:
 def check_outputs(config: Any, dims: Mapping[str, int]) -> None:
     """Checks every key and group. `dims` has the tables whose dim is known."""
     uses = uses_of(config)
-    keys, groups = uses_by_key(config, uses), {g.name: g.keys for g in config.groups}
-    for name, members in [*((key, [key]) for key in keys), *groups.items()]:
-        if not members:
-            raise ExportError(f"group {name!r} has no keys")
-        if unknown := sorted(set(members) - set(keys)):
-            raise ExportError(f"group {name!r} has unknown keys {unknown}; there are {list(keys)}")
-        inside = [uses[index] for key in members for index in keys[key]]
-        shapes = {u.sequence and (u.request_only, u.padded_length) for u in inside}
-        columns, lengths = sum(dims.get(u.lookup.table, 0) for u in inside), f"{name}.lengths"
-        clashes = inside[0].sequence and (lengths in keys or lengths in groups)
-        faults = {
-            "it joins a sequence to something of another shape": len(shapes) > 1,
-            f"it has over {MAX_COLUMNS} columns": columns > MAX_COLUMNS,
-            f"the output {lengths!r} clashes with its lengths": clashes,
-        }
-        raise_first(f"output {name!r}", faults)
+    keys = {key: [uses[i] for i in indices] for key, indices in uses_by_key(config, uses).items()}
+    groups = {}
+    for group in config.groups:
+        if not group.keys:
+            raise ExportError(f"group {group.name!r} has no keys")
+        if unknown := sorted(set(group.keys) - keys.keys()):
+            why = f"has unknown keys {unknown}; there are {list(keys)}"
+            raise ExportError(f"group {group.name!r} {why}")
+        groups[group.name] = [use for key in group.keys for use in keys[key]]
+    # The default outputs are the groups and the sequences in no group, or with no groups, all keys.
+    grouped = {key for group in config.groups for key in group.keys}
+    sequences = {key: own for key, own in keys.items() if own[0].sequence and key not in grouped}
+    defaults = sequences | groups if groups else keys
+    if sum(map(len, defaults.values())) > MAX_OUTPUT_KEYS:
+        raise ExportError(f"the outputs hold over {MAX_OUTPUT_KEYS} keys")
+    for name, inside in defaults.items():
+        if inside[0].sequence and (lengths := f"{name}.lengths") in defaults:
+            raise ExportError(f"output {lengths!r} clashes with the lengths of sequence {name!r}")
+    for name, inside in [*keys.items(), *groups.items()]:
+        if len({use.sequence and (use.request_only, use.padded_length) for use in inside}) > 1:
+            raise ExportError(f"output {name!r} joins a sequence to something of another shape")
+        if sum(dims.get(use.lookup.table, 0) for use in inside) > MAX_COLUMNS:
+            raise ExportError(f"output {name!r} has over {MAX_COLUMNS} columns")
 
 
 def check(config: Any) -> None:

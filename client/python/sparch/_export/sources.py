@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,7 @@ class Spec:
 
 
 class Source(abc.ABC):
-    @abc.abstractmethod
-    def keys(self) -> list[str]: ...
+    names: Collection[str]  # The keys of its tensors.
 
     @abc.abstractmethod
     def spec(self, key: str) -> Spec: ...
@@ -53,9 +52,7 @@ def flatten(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 class StateDict(Source):
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self.tensors = dict(flatten(state))
-
-    def keys(self) -> list[str]:
-        return list(self.tensors)
+        self.names = self.tensors.keys()
 
     def plain(self, key: str) -> torch.Tensor:
         tensor = self.tensors[key]
@@ -113,15 +110,13 @@ class Safetensors(Source):
                     shape = tuple(view.get_shape())
                     dtype = (view[:0] if shape else file.get_tensor(key)).dtype
                     self.specs[key] = Spec(shape, dtype)
+        self.names = self.files.keys()
 
     @staticmethod
     def open(path: Path) -> Any:
         import safetensors
 
         return safetensors.safe_open(path, framework="pt")
-
-    def keys(self) -> list[str]:
-        return list(self.files)
 
     def spec(self, key: str) -> Spec:
         return self.specs[key]
@@ -161,10 +156,8 @@ class Distributed(Source):
         metadata: Any = FileSystemReader(folder).read_metadata()
         entries = metadata.state_dict_metadata.items()
         self.tensors = {key: entry for key, entry in entries if hasattr(entry, "chunks")}
+        self.names = self.tensors.keys()
         self.storage = {(i.fqn, tuple(i.offset or ())): s for i, s in metadata.storage_data.items()}
-
-    def keys(self) -> list[str]:
-        return list(self.tensors)
 
     def spec(self, key: str) -> Spec:
         return Spec(tuple(self.tensors[key].size), self.tensors[key].properties.dtype)
@@ -224,7 +217,7 @@ def find_prefix(source: Source, needed: list[list[str]], given: str | None) -> s
     It infers only the prefixes that training code wraps a whole model in. Any other prefix could
     belong to another module of the same name, or to optimizer state.
     """
-    keys = set(source.keys())
+    keys = set(source.names)
 
     def lacking(prefix: str) -> list[str]:
         return [prefix + names[0] for names in needed if keys.isdisjoint(prefix + n for n in names)]

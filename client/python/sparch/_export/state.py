@@ -43,9 +43,9 @@ class StateFinder:
 
     def __init__(self, source: Source, weights: Source, prefix: str) -> None:
         self.source, self.prefix = source, prefix
-        self.weights = set(map(unwrapped, weights.keys()))
+        self.weights = set(map(unwrapped, weights.names))
         self.by_ending: dict[str, list[str]] = {}
-        for key in source.keys():  # noqa: SIM118
+        for key in source.names:
             _, found, ending = f".{key}".partition(".state.")
             if found:
                 self.by_ending.setdefault(unwrapped(ending), []).append(key)

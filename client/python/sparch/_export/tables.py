@@ -43,7 +43,7 @@ class TableExport:
         self.dim: int = config.dim if config.HasField("dim") else width
         if not 0 < self.dim <= MAX_COLUMNS:
             raise self.error(f"dim {self.dim} is not from 1 to {MAX_COLUMNS}")
-        self.split = f"{self.key}_qscale" in source.keys()  # noqa: SIM118
+        self.split = f"{self.key}_qscale" in source.names
 
         own = {dtype: name for name, dtype in formats.FLOATS.items()}
         if spec.dtype == torch.uint8 and stated and config.dim:
@@ -56,7 +56,7 @@ class TableExport:
         self.source_bytes = formats.row_bytes(self.source_format, self.dim)
         stored = width * spec.dtype.itemsize + formats.HEADER_BYTES * self.split
         if stored < self.source_bytes:
-            raise self.error(f"dim {self.dim} in {self.source_format} needs over {stored} bytes")
+            raise self.error(f"dim {self.dim} in {self.source_format} does not fit {stored} bytes")
         self.format = quantize or stated or self.source_format
         if self.format != self.source_format and self.source_format not in formats.FLOATS:
             raise self.error(f"it is {self.source_format} already; quantise the float model")

@@ -36,7 +36,7 @@ def add_changed_rows(update: UpdateFile, old: TableExport, new: TableExport) -> 
 
 def differs(old: Source, old_key: str, new: Source, new_key: str) -> bool:
     """Returns False if either lacks the tensor, since a checkpoint may hold only trained ones."""
-    if old_key not in old.keys() or new_key not in new.keys():  # noqa: SIM118
+    if old_key not in old.names or new_key not in new.names:
         return False
     spec = new.spec(new_key)
     if spec != old.spec(old_key):
@@ -117,7 +117,7 @@ def add_rows_at(
 ) -> None:
     whole = table.checked_reader(source, prefix, with_state=False)
     check_size(len(rows) * whole.row_bytes)
-    keys = [whole.key + end for end in ENDINGS if whole.key + end in source.tensors]
+    keys = [whole.key + end for end in ENDINGS if whole.key + end in source.names]
     for numbers in torch.split(rows, whole.chunk_rows) if len(rows) else []:
         part = table.reader(StateDict({key: source.plain(key)[numbers] for key in keys}), prefix)
         update.add_rows(part, numbers, next(part.source_chunks()))

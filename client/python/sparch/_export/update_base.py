@@ -36,7 +36,7 @@ class MutableTable:
         self.name: str = config.name
         self.mapped: bool = config.HasField("id_map")
         file, key = file_of(folder, config), config.tensor or config.name
-        if key not in file.keys():  # noqa: SIM118
+        if key not in file.names:
             raise self.error(f"{folder} has no tensor {key}")
         own = TableExport(self.config_for(key), file, None, None)
         self.rows, self.dim, self.format = own.rows, own.dim, own.format
@@ -89,11 +89,10 @@ class MutableTable:
         evict, admit = f"{self.name}.evict_ids", f"{self.name}.admit_ids"
         for path in published(self.folder):
             update = open_checkpoint(path)
-            keys = update.keys()
-            if evict in keys:
+            if evict in update.names:
                 evicted = update.read(evict)
                 layers.append((evicted, torch.full_like(evicted, ABSENT)))
-            if admit in keys:
+            if admit in update.names:
                 layers.append((update.read(admit), update.read(f"{self.name}.admit_rows")))
         return IdMap.of(layers[::-1])
 

@@ -11,7 +11,7 @@ from sparch._export.id_maps import IdMap
 from sparch._export.sources import Spec
 from sparch._export.tables import TableExport
 from sparch._export.update_base import BaseModel
-from sparch._export.writer import SafetensorsWriter, staged_file
+from sparch._export.writer import SafetensorsWriter, staged
 from sparch.errors import ExportError
 
 MAX_BYTES = 1 << 30
@@ -86,7 +86,7 @@ class UpdateFile:
             name: Spec((sum(map(len, chunks)), *chunks[0].shape[1:]), chunks[0].dtype)
             for name, chunks in self.chunks.items()
         }
-        with staged_file(self.path) as file:
+        with staged(self.path) as staging, staging.open("wb") as file:
             writer = SafetensorsWriter(file, specs, {"sparch.base": self.base.fingerprint})
             check_size(size := writer.start + self.size)
             for name, chunks in self.chunks.items():

@@ -4,8 +4,7 @@ import contextlib
 import json
 import math
 import os
-import shutil
-import uuid
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -34,64 +33,26 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder that is renamed to `path` if the block succeeds, and removed if not."""
+def staged(path: Path) -> Iterator[Path]:
+    """Yields the place for a file or a folder, which replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".sparch-staging-", dir=path.parent) as hidden:
+        staging = Path(hidden, "new")
+        yield staging
+        for written in [*staging.glob("*"), staging]:
+            sync(written)
+        staging.replace(path)
+        sync(path.parent)
+
+
+def empty_destination(path: Path) -> Path:
+    """Resolves the path of a new folder, and checks that the folder would replace nothing."""
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ExportError(f"{path} exists, and is not an empty folder")
     if path == Path.cwd():
         raise ExportError(f"{path} is the current folder, which the new one would replace")
-    staging = path.with_name(f".sparch-staging-{uuid.uuid4().hex}")
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        for written in [*staging.iterdir(), staging]:
-            sync(written)
-        staging.rename(path)
-        sync(path.parent)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def staged_file(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that replaces `path` if the block succeeds, and is removed if not."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = path.with_name(f".sparch-staging-{uuid.uuid4().hex}")
-    try:
-        with staging.open("wb") as file:
-            yield file
-        sync(staging)
-        staging.replace(path)
-        sync(path.parent)
-    finally:
-        staging.unlink(missing_ok=True)
-
-
-class Checksum:
-    """Hashes the hashes of a tensor's blocks. A block is as many whole rows as fit in 1 MiB."""
-
-    def __init__(self, row_bytes: int) -> None:
-        self.block_bytes = self.room = max(2**20 // row_bytes, 1) * row_bytes
-        self.block, self.whole = xxhash.xxh3_128(), xxhash.xxh3_128()
-
-    def update(self, data: memoryview) -> None:
-        while data:
-            part, data = data[: self.room], data[self.room :]
-            self.block.update(part)
-            self.room -= len(part)
-            if self.room == 0:
-                self.end_block()
-
-    def end_block(self) -> None:
-        self.whole.update(self.block.digest())
-        self.block.reset()
-        self.room = self.block_bytes
-
-    def finish(self) -> str:
-        if self.room < self.block_bytes:
-            self.end_block()
-        return self.whole.hexdigest()
+    return path
 
 
 class SafetensorsWriter:
@@ -117,14 +78,22 @@ class SafetensorsWriter:
         self.start = file.tell()
 
     def write(self, name: str, chunks: Iterable[torch.Tensor]) -> str:
-        """Returns the tensor's checksum."""
+        """Returns the tensor's checksum, which is the hash of the hashes of its blocks."""
         begin, end = self.ranges[name]
-        checksum = Checksum((end - begin) // self.specs[name].shape[0])
+        # A block is as many whole rows as fit in 1 MiB.
+        row_bytes = (end - begin) // self.specs[name].shape[0]
+        block_bytes = max(2**20 // row_bytes, 1) * row_bytes
+        checksum, unhashed = xxhash.xxh3_128(), bytearray()
         self.file.seek(self.start + begin)
         for chunk in chunks:
             data = chunk.contiguous().view(-1).view(torch.uint8).numpy().data
-            checksum.update(data)
             self.file.write(data)
+            unhashed += data
+            while len(unhashed) >= block_bytes:
+                checksum.update(xxhash.xxh3_128_digest(unhashed[:block_bytes]))
+                del unhashed[:block_bytes]
+        if unhashed:
+            checksum.update(xxhash.xxh3_128_digest(unhashed))
         if self.file.tell() != self.start + end:
             raise ExportError(f"the source of {name} does not have the size that it stated")
-        return checksum.finish()
+        return checksum.hexdigest()

@@ -13,11 +13,11 @@ def graphs_in(graph: Any) -> Iterator[Any]:
                 yield from graphs_in(inner)
 
 
-def rename(graph: Any, ports: Mapping[str, str]) -> None:
-    """Gives inputs and outputs these names. All other values get a prefix, so that none clashes."""
+def rename(graph: Any, public: Mapping[str, str]) -> None:
+    """Gives inputs and outputs their `public` names. Other values get a prefix, so none clashes."""
 
     def new(name: str) -> str:
-        return name and ports.get(name, f"/{name}")
+        return name and public.get(name, f"/{name}")
 
     for each in graphs_in(graph):
         for value in (*each.input, *each.output, *each.initializer, *each.value_info):

@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from sparch._export import config as configs
 from sparch._export import golden, modules
 from sparch._export.head import graph, portable
 from sparch._export.head.arguments import MAPPING, Arguments
-from sparch._export.head.cut import HeadModel, Input, Lengths, LookupInput
+from sparch._export.head.model import HeadModel, Input, Lengths, LookupInput
 from sparch._export.sources import Source
 from sparch.errors import ExportError
 
@@ -33,38 +33,41 @@ def tolerance_of(values: torch.Tensor) -> float:
 
 def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
     """Loads weights into a copy of the user's model, which has its own dicts of tensors."""
-    keys = set(source.keys())
     for path, module in model.named_modules(remove_duplicate=False):
         tensors: Any
         for tensors in (module._parameters, module._buffers):
             for name, own in tensors.items():
                 key = prefix + modules.join(path, name)
-                # A counter, such as a batch norm's, plays no part in eval mode.
-                counter = name == "num_batches_tracked"
                 if own is None or name in module._non_persistent_buffers_set:
                     continue
-                if not counter and (
-                    key not in keys or source.spec(key).shape != tuple(own.shape) or not own.ndim
-                ):
+                # A counter, such as a batch norm's, plays no part in eval mode.
+                if name == "num_batches_tracked":
+                    tensors[name] = torch.tensor(0)
+                    continue
+                if key not in source.names or source.spec(key).shape != own.shape or not own.ndim:
                     raise ExportError(
                         f"the head needs {key}, of the shape {list(own.shape)}, which cannot be "
                         "read from the checkpoint; load the model, and leave out checkpoint="
                     )
-                value = torch.tensor(0) if counter else source.read(key).to(own.dtype)
+                value = source.read(key).to(own.dtype)
                 tensors[name] = nn.Parameter(value) if isinstance(own, nn.Parameter) else value
 
 
+def without_lengths(input_: Input) -> LookupInput | str:
+    """Returns the sequence that a `Lengths` belongs to, and any other input as it is."""
+    return input_.of if isinstance(input_, Lengths) else input_
+
+
 class Traced(nn.Module):
-    def __init__(self, cut: HeadModel, inputs: list[Input], unexpanded: bool) -> None:
+    def __init__(self, head: HeadModel, inputs: list[Input], unexpanded: bool) -> None:
         super().__init__()
-        self.model = cut.model  # As a submodule, its weights are found by torch.export.
-        self.run: Callable[[list[torch.Tensor]], dict[str, torch.Tensor]] = lambda tensors: cut.run(
-            dict(zip(inputs, tensors, strict=True)).__getitem__, unexpanded
-        )
+        self.model = head.module  # As a submodule, its weights are found by torch.export.
+        self.head, self.inputs, self.unexpanded = head, inputs, unexpanded
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        feed = dict(zip(self.inputs, tensors, strict=True)).__getitem__
         # The values are copied, because an ONNX output cannot be an input or another output.
-        return [value.clone() for value in self.run(tensors).values()]
+        return [value.clone() for value in self.head.run(feed, self.unexpanded).values()]
 
 
 class HeadExport:
@@ -79,22 +82,21 @@ class HeadExport:
         """`checkpoint` has the weights, under a prefix, if the model does not."""
         if not importlib.util.find_spec("onnxscript"):
             raise ExportError("exporting a head needs onnxscript: pip install 'sparch[export]'")
-        self.cut = HeadModel(model, found, arguments, request_only)
+        self.model = HeadModel(model, found, arguments, request_only)
         self.dense, self.request_only = arguments.dense, request_only
         if checkpoint is not None:
-            load_weights(self.cut.model, *checkpoint)
-        for name, tensor in modules.tensors_of(self.cut.model).items():
+            load_weights(self.model.module, *checkpoint)
+        for name, tensor in modules.tensors_of(self.model.module).items():
             if tensor.device.type != "cpu":
                 raise ExportError(f"the head's {name} must be on the CPU, not on {tensor.device}")
         self.inputs: list[Input] = []
         self.names: dict[Input, str] = {}
         self.outputs_per_request: list[str] = []
         self.outputs = self.discover(unexpanded=True)
-        ports = [each.of if isinstance(each, Lengths) else each for each in self.inputs]
-        # Sequences are never repeated for the head, so it needs to know whose they are.
-        self.unexpanded = self.cut.takes_mapping or any(
-            isinstance(p, LookupInput) and p.sequence and p.request_only for p in ports
-        )
+        lookups = [x for x in map(without_lengths, self.inputs) if isinstance(x, LookupInput)]
+        # Sequences are never repeated for the head, so it needs each candidate's request.
+        has_history = any(x.sequence and x.request_only for x in lookups)
+        self.unexpanded = self.model.takes_mapping or has_history
         self.discover(self.unexpanded)
         self.bytes = b""
 
@@ -109,7 +111,7 @@ class HeadExport:
 
         try:
             with torch.no_grad():
-                outputs = self.cut.run(feed, unexpanded)
+                outputs = self.model.run(feed, unexpanded)
         except (RuntimeError, IndexError) as error:
             raise ExportError(
                 f"the model fails on another batch than the example: {error}. A sequence may have "
@@ -121,10 +123,9 @@ class HeadExport:
         return list(outputs)
 
     def per_request(self, input_: Input) -> bool:
-        if isinstance(input_, str):
-            return self.unexpanded and input_ in self.request_only
-        port = input_.of if isinstance(input_, Lengths) else input_
-        return self.unexpanded and port.request_only
+        own = without_lengths(input_)
+        request_only = own in self.request_only if isinstance(own, str) else own.request_only
+        return self.unexpanded and request_only
 
     def dummy_input(self, input_: Input, counts: Sequence[int]) -> torch.Tensor:
         request_of = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
@@ -145,44 +146,44 @@ class HeadExport:
 
     def check_against_model(self) -> None:
         with torch.no_grad():
-            fed, expected = self.cut.run_original()
-            actual = self.cut.run(
-                lambda input_: fed[input_].cpu(), unexpanded=self.cut.takes_mapping
-            )
+            fed, expected = self.model.run_original()
+            actual = self.model.run(lambda input_: fed[input_].cpu(), self.model.takes_mapping)
         for name, values in expected.items():
             if values.shape != actual[name].shape or not torch.allclose(
                 actual[name], values, 0, tolerance_of(values), True
             ):
-                raise ExportError(f"the head alone gives another {name!r} than the whole model")
+                raise ExportError(f"the head alone and the whole model disagree on {name!r}")
 
-    def name_port(self, port: LookupInput, config: Any) -> str:
+    def name_input(self, embedding: LookupInput, config: Any) -> str:
         """Returns the input's key. If that key means something else, it adds a new lookup."""
         uses = configs.uses_of(config)
-        own = port.collection or "model"
+        own = embedding.collection or "model"
         collections = (own, f"{own} (request)", f"{own} (candidate)")
-        use = next(u for u in uses if u.key == port.key and u.collection in collections)
+        use = next(u for u in uses if u.key == embedding.key and u.collection in collections)
         taken = [*(u.key for u in uses), *(group.name for group in config.groups), *self.outputs]
         # A tensor of ids keeps its positions, so its padding ids must not be dropped.
-        drops = port.padded_length > 0 and use.lookup.HasField("padding_id")
-        if taken.count(port.key) == 1 and use.padded_length == port.padded_length and not drops:
-            return port.key
-        name = f"{port.key}@head"
+        drops = embedding.padded_length > 0 and use.lookup.HasField("padding_id")
+        same = use.padded_length == embedding.padded_length and not drops
+        if same and taken.count(embedding.key) == 1:
+            return embedding.key
+        name = f"{embedding.key}@head"
         while name in taken:
             name += "'"
-        lookup = config.collections.add(name=name, request_only=port.request_only).lookups.add()
+        collection = config.collections.add(name=name, request_only=embedding.request_only)
+        lookup = collection.lookups.add()
         lookup.CopyFrom(use.lookup)
-        lookup.key, lookup.padded = name, port.padded_length > 0
-        lookup.max_length = port.padded_length or lookup.max_length
+        lookup.key, lookup.padded = name, embedding.padded_length > 0
+        lookup.max_length = embedding.padded_length or lookup.max_length
         if drops:
             lookup.ClearField("padding_id")
         return name
 
     def export(self, config: Any, defaults: Any) -> None:
         for input_ in self.inputs:
-            port = input_.of if isinstance(input_, Lengths) else input_
-            if port not in self.names:
-                self.names[port] = port if isinstance(port, str) else self.name_port(port, config)
-            self.names.setdefault(input_, f"{self.names[port]}.lengths")
+            own = without_lengths(input_)
+            if own not in self.names:
+                self.names[own] = own if isinstance(own, str) else self.name_input(own, config)
+            self.names.setdefault(input_, f"{self.names[own]}.lengths")
         uses = configs.uses_of(config)
         taken = {*(u.key for u in uses), *(group.name for group in config.groups)}
         features = {u.lookup.feature for u in uses}
@@ -193,7 +194,7 @@ class HeadExport:
         model = self.trace()
         groups: dict[tuple[str, ...], str] = {}
         pooled = {
-            name for p, name in self.names.items() if isinstance(p, LookupInput) and not p.sequence
+            name for e, name in self.names.items() if isinstance(e, LookupInput) and not e.sequence
         }
         graph.fuse_concatenations(
             model.graph, pooled, lambda keys: groups.setdefault(tuple(keys), f"head.{len(groups)}")
@@ -207,14 +208,14 @@ class HeadExport:
         for name, example in self.dense.items():
             values = torch.tensor(chosen.get(name, []), dtype=torch.float32).flatten().tolist()
             if len(values) not in (0, 1, dim := example[0].numel()):
-                raise ExportError(f"dense_default: {name!r} needs 1 or {dim} values, not {values}")
+                raise ExportError(f"dense_default: {name!r} needs 1 or {dim} values")
             config.dense_features.add(
                 name=name, dim=dim, request_only=name in self.request_only, default_value=values
             )
         config.head.file, config.head.checksum = HEAD_FILE, xxhash.xxh3_128_hexdigest(self.bytes)
 
     def trace(self) -> Any:
-        traced = Traced(self.cut, self.inputs, self.unexpanded).eval()
+        traced = Traced(self.model, self.inputs, self.unexpanded).eval()
         example = [self.dummy_input(input_, TRACED) for input_ in self.inputs]
         shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in example],)
         # The exporter warns of every optional package that is not installed.
@@ -254,21 +255,21 @@ class HeadExport:
             if isinstance(input_, str):
                 whole = self.dummy_input(input_, counts)[own[self.per_request(input_)]]
                 return whole * 0 if input_ == MAPPING else whole
-            port = input_.of if isinstance(input_, Lengths) else input_
-            answer, bags = answers[self.names[port]], own[port.request_only]
+            embedding = input_.of if isinstance(input_, Lengths) else input_
+            answer, bags = answers[self.names[embedding]], own[embedding.request_only]
             lengths = torch.tensor(answer.lengths)
             offsets = portable.offsets_of(lengths)
             if isinstance(input_, Lengths):
                 return lengths[bags]
-            if port.padded_length:
-                return portable.pad(answer.values, offsets, port.padded_length)[bags]
-            if port.sequence:
+            if embedding.padded_length:
+                return portable.pad(answer.values, offsets, embedding.padded_length)[bags]
+            if embedding.sequence:
                 return answer.values[offsets[bags.start] : offsets[bags.stop]]
-            repeated = port.request_only and not self.unexpanded
+            repeated = embedding.request_only and not self.unexpanded
             return answer.values[bags].repeat(counts[request] if repeated else 1, 1)
 
         with torch.no_grad():
-            return self.cut.run(feed, self.unexpanded)
+            return self.model.run(feed, self.unexpanded)
 
     def add_golden(self, entry: Any, answers: Mapping[str, golden.Expected]) -> None:
         """Adds the head's inputs and outputs to a GoldenRequest whose keys have these `answers`."""

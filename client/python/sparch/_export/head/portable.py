@@ -1,6 +1,7 @@
 """Rewrites FBGEMM's jagged and regrouping operators with PyTorch operators that ONNX has."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -78,30 +79,29 @@ def regroup(tensors: Sequence[Any], groups: Sequence[Sequence[str]]) -> list[tor
 
 
 @contextlib.contextmanager
-def portable_operators(torchrec: Any) -> Iterator[None]:
-    """`torchrec` is the package, or None if the model does not use it."""
+def portable_operators() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(Portable())
         # The fused kernels of multi-head attention have no ONNX form.
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        if torchrec is not None:
+        if torchrec := sys.modules.get("torchrec"):
             patch = mock.patch.object(torchrec.KeyedTensor, "regroup", staticmethod(regroup))
             stack.enter_context(patch)
         yield
 
 
-def keyed_tensor(torchrec: Any, parts: Mapping[str, torch.Tensor]) -> Any:
+def keyed_tensor(parts: Mapping[str, torch.Tensor]) -> Any:
     """Makes a KeyedTensor that returns `parts` as they are, which saves a concat and a split."""
     widths = [part.shape[1] for part in parts.values()]
     methods = {"to_dict": lambda _: dict(parts), "__getitem__": lambda _, key: parts[key]}
-    subclass = type("Pooled", (torchrec.KeyedTensor,), methods)
+    subclass = type("Pooled", (sys.modules["torchrec"].KeyedTensor,), methods)
     return subclass(list(parts), widths, torch.cat([*parts.values()], 1))
 
 
 def jagged_tensor(
-    torchrec: Any, values: torch.Tensor, lengths: torch.Tensor, request_of: torch.Tensor | None
+    values: torch.Tensor, lengths: torch.Tensor, request_of: torch.Tensor | None
 ) -> Any:
     """Makes a lazily computed JaggedTensor. If given, `request_of` has the bag of each row."""
     offsets = offsets_of(lengths)
@@ -122,5 +122,5 @@ def jagged_tensor(
 
     own = of_rows(lengths)
     methods = {"values": flat, "to_padded_dense": padded}
-    subclass = type("Sequences", (torchrec.JaggedTensor,), methods)
+    subclass = type("Sequences", (sys.modules["torchrec"].JaggedTensor,), methods)
     return subclass(values, lengths=own, offsets=offsets_of(own))

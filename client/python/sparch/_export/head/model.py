@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -101,14 +100,14 @@ class HeadModel:
         request_only: Collection[str],
     ) -> None:
         self.original, self.found, self.arguments = model, found, arguments
-        self.request_only, self.torchrec = request_only, sys.modules.get("torchrec")
+        self.request_only = request_only
         # A model that takes the mapping repeats its request-only rows itself.
         self.takes_mapping = MAPPING in arguments.leaves
         functions = {id(c.module): self.lookups_of(c) for c in found.collections}
         for module in model.modules():
             if type(module).__name__ == "KTRegroupAsDict":
                 functions[id(module)] = self.regroup_of(module)
-        self.model = replaced(model, functions)
+        self.module = replaced(model, functions)
         # The remaining attributes belong to the current run.
         self.feed: Feed
         self.unexpanded = True
@@ -121,8 +120,8 @@ class HeadModel:
         self.feed = lambda input_: feed(input_).clone()
         self.unexpanded, self.given = unexpanded, {}
         try:
-            with portable.portable_operators(self.torchrec):
-                return name_outputs(self.arguments.call(self.model, self.argument))
+            with portable.portable_operators():
+                return name_outputs(self.arguments.call(self.module, self.argument))
         finally:
             del self.feed
             self.dense_args.clear()
@@ -134,11 +133,12 @@ class HeadModel:
 
     def rows(self, input_: Input, request_only: bool) -> torch.Tensor:
         request_of = self.request_of(request_only)
-        return (
-            self.feed(input_)
-            if request_of is None
-            else self.feed(input_).index_select(0, request_of)
-        )
+        values = self.feed(input_)
+        return values if request_of is None else values.index_select(0, request_of)
+
+    def sequences(self, input_: LookupInput) -> Any:
+        values, lengths = self.feed(input_), self.feed(Lengths(input_))
+        return portable.jagged_tensor(values, lengths, self.request_of(input_.request_only))
 
     def argument(self, name: str, example: Any) -> Any:
         if name == MAPPING:
@@ -156,15 +156,15 @@ class HeadModel:
         for collection in self.found.collections:
             for lookup in collection.lookups:
                 if lookup.feature == name and lookup.pooling == "NONE":
-                    port = self.port(collection, lookup)
-                    lengths = self.rows(Lengths(port), port.request_only)
+                    embedding = self.input_for(collection, lookup)
+                    lengths = self.rows(Lengths(embedding), embedding.request_only)
                     offsets = portable.offsets_of(lengths)
                     return OpaqueIds(
                         f"the ids of {name!r}", lengths=lengths.clone, offsets=offsets.clone
                     )
         return OpaqueIds(f"feature {name!r}")
 
-    def port(
+    def input_for(
         self, collection: modules.Collection, lookup: modules.Lookup, padded_length: int = 0
     ) -> LookupInput:
         request_only, sequence = lookup.feature in self.request_only, lookup.pooling == "NONE"
@@ -202,30 +202,21 @@ class HeadModel:
                 self.check_input(collection, f"the offsets of {lookup.key}", offsets)
             self.check_weights(collection, lookup, per_sample_weights)
             shape = input.example.shape[1:] if lookup.pooling == "NONE" else None
-            port = self.port(collection, lookup, 0 if shape is None else math.prod(shape))
-            values = self.rows(port, port.request_only)
-            return values if shape is None else values.reshape(-1, *shape, port.dim)
+            embedding = self.input_for(collection, lookup, 0 if shape is None else math.prod(shape))
+            values = self.rows(embedding, embedding.request_only)
+            return values if shape is None else values.reshape(-1, *shape, embedding.dim)
 
         def torchrec(features: Any) -> Any:
-            ports = [self.port(collection, lookup) for lookup in collection.lookups]
-            self.check_input(collection, ports[0].key, features)
-            result: Any
-            if ports[0].sequence:
-                result = {
-                    p.key: portable.jagged_tensor(
-                        self.torchrec,
-                        self.feed(p),
-                        self.feed(Lengths(p)),
-                        self.request_of(p.request_only),
-                    )
-                    for p in ports
-                }
+            inputs = [self.input_for(collection, lookup) for lookup in collection.lookups]
+            self.check_input(collection, inputs[0].key, features)
+            if inputs[0].sequence:
+                result = {x.key: self.sequences(x) for x in inputs}
+            elif self.takes_mapping and len({x.request_only for x in inputs}) > 1:
+                why = f"with {MAPPING}, it cannot mix request-only and other features"
+                raise collection.error(why)
             else:
-                if self.takes_mapping and len({port.request_only for port in ports}) > 1:
-                    why = f"with {MAPPING}, it cannot mix request-only and other features"
-                    raise collection.error(why)
-                parts = {port.key: self.rows(port, port.request_only) for port in ports}
-                result = portable.keyed_tensor(self.torchrec, parts)
+                parts = {x.key: self.rows(x, x.request_only) for x in inputs}
+                result = portable.keyed_tensor(parts)
             returns_pair = "ManagedCollision" in type(collection.module).__name__
             return (result, None) if returns_pair else result
 
@@ -258,16 +249,16 @@ class HeadModel:
                 if isinstance(result, torch.Tensor):
                     lookup = feature_lookup(collection, names.get(id(ids), ""))
                     steps = math.prod(ids.shape[1:]) if lookup.pooling == "NONE" else 0
-                    port = self.port(collection, lookup, steps)
-                    shape = (len(result), -1, port.dim) if port.sequence else result.shape
-                    fed[port] = result.reshape(shape).clone()
+                    embedding = self.input_for(collection, lookup, steps)
+                    shape = (len(result), -1, embedding.dim) if embedding.sequence else result.shape
+                    fed[embedding] = result.reshape(shape).clone()
                     return result
                 by_key = result[0] if isinstance(result, tuple) else result
                 for lookup in collection.lookups:
-                    port, value = self.port(collection, lookup), by_key[lookup.key]
-                    fed[port] = (value.values() if port.sequence else value).clone()
-                    if port.sequence:
-                        fed[Lengths(port)] = value.lengths().long()
+                    embedding, value = self.input_for(collection, lookup), by_key[lookup.key]
+                    fed[embedding] = (value.values() if embedding.sequence else value).clone()
+                    if embedding.sequence:
+                        fed[Lengths(embedding)] = value.lengths().long()
                 return result
 
             return record

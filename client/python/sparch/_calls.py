@@ -1,10 +1,12 @@
-"""Builds the request messages."""
+"""Defines the clients' calls. Each function turns its arguments into an RPC, but sends nothing."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from sparch import _replies
 from sparch._features import (
     Keyed,
     NamedDense,
@@ -15,7 +17,20 @@ from sparch._features import (
     to_numpy,
 )
 from sparch._protos import message
+from sparch._replies import Metadata, Outputs, Step
 from sparch.errors import InvalidRequest
+
+T = TypeVar("T")
+
+
+@dataclass
+class Call(Generic[T]):
+    """An RPC that is ready to be sent. `read` turns its reply into the caller's result."""
+
+    rpc: str  # "Service.Method"
+    request: Any
+    read: Callable[[Any], T]
+    timeout: float | None = None
 
 
 def to_proto(tensor: Keyed) -> dict[str, object]:
@@ -41,18 +56,33 @@ def names(value: Iterable[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def predict_request(
+def predict(
     model: str,
-    request: Any,
-    candidates: Any,
-    counts: Any,
-    outputs: Sequence[str],
-    groups: Mapping[str, Sequence[str]] | None,
-    dtype: str,
-    version: int | None,
+    request: Any = None,
+    candidates: Any = None,
+    *,
+    counts: Any = None,
+    outputs: Sequence[str] = (),
+    groups: Mapping[str, Sequence[str]] | None = None,
+    dtype: str = "fp32",
     top_k: int | None = None,
     top_k_output: str | None = None,
-) -> Any:
+    version: int | None = None,
+    timeout: float | None = None,
+) -> Call[Outputs]:
+    """Runs one ranking request, or several if `counts` lists their numbers of candidates.
+
+    `candidates` is a KeyedJaggedTensor or a list of them, a list with a dict per candidate, or
+    a dict by feature of: a list or array with an id or a bag per candidate,
+    {"ids": ..., "weights": ...} with two of those, or a `Jagged`. `request` is the same with a
+    bag per request, except that without `counts` a feature is simply its one bag.
+
+    `outputs` names groups or keys, and `groups` makes new groups of keys; by default the
+    model chooses. bf16 outputs arrive as float32. A dense feature is a `Dense`.
+
+    `top_k` keeps only each request's best candidates by `top_k_output`, or the first output,
+    and adds the outputs "top_k.indices" and "top_k.lengths".
+    """
     if dtype not in ("fp32", "fp16", "bf16"):
         raise InvalidRequest(f'dtype must be "fp32", "fp16" or "bf16", not {dtype!r}')
     if top_k is not None and not 0 < top_k < 2**31:
@@ -74,7 +104,7 @@ def predict_request(
         if each.values.ndim > 1 and len(each.values) != sizes.sum():
             why = f"has {len(each.values)} rows, not {sizes.sum()}"
             raise InvalidRequest(f"dense feature {each.name!r} {why}", feature=each.name)
-    return message("PredictRequest")(
+    wire = message("PredictRequest")(
         model=model,
         version=version or 0,
         candidates=sizes.tolist(),
@@ -88,19 +118,31 @@ def predict_request(
         ],
         top_k={"k": top_k, "output": top_k_output} if top_k or top_k_output else None,
     )
+    return Call("Inference.Predict", wire, _replies.read_outputs, timeout)
 
 
-def learn_request(
+def learn(
     model: str,
-    request: Any,
-    candidates: Any,
-    counts: Any,
-    groups: Mapping[str, Sequence[str]] | None,
-    version: int | None,
+    request: Any = None,
+    candidates: Any = None,
+    *,
     gradients: Mapping[str, Any],
     learning_rate: float,
-    epsilon: float | None,
-) -> Any:
+    epsilon: float | None = None,
+    counts: Any = None,
+    groups: Mapping[str, Sequence[str]] | None = None,
+    version: int | None = None,
+    timeout: float | None = None,
+) -> Call[Step]:
+    """Takes one gradient step on the learner, and returns once it is published as an update.
+
+    The features are as for `predict`. `gradients` has an array or a tensor for each output that
+    takes part, shaped as `predict` returns it: any of the model's groups and keys, and all of
+    `groups`. `epsilon` applies to both kinds of Adagrad, and is 1e-8 by default.
+
+    A step that is sent twice is taken twice, so the client must have a single target, and never
+    retries. After `Unavailable` or `DeadlineExceeded` the step may have been taken.
+    """
     if not isinstance(gradients, Mapping) or not gradients:
         raise InvalidRequest("gradients must be a dict by output name, with at least one entry")
     groups = groups or {}
@@ -113,10 +155,24 @@ def learn_request(
             parts.append(np.asarray(to_numpy(gradients[name]), "<f4").tobytes())
         except (ValueError, TypeError) as error:
             raise InvalidRequest(f"the gradient of {name!r}: {error}") from None
-    forward = predict_request(model, request, candidates, counts, outputs, groups, "fp32", version)
-    return message("LearnRequest")(
-        request=forward.SerializeToString(),
+    forward = predict(
+        model, request, candidates, counts=counts, outputs=outputs, groups=groups, version=version
+    )
+    wire = message("LearnRequest")(
+        request=forward.request.SerializeToString(),
         gradients=b"".join(parts),
         learning_rate=learning_rate,
         epsilon=epsilon,
     )
+    return Call("Admin.Learn", wire, _replies.read_step, timeout)
+
+
+def metadata(model: str, version: int | None = None) -> Call[Metadata]:
+    """Describes a model's features and outputs. By default, the version is the newest."""
+    wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
+    return Call("Inference.GetModelMetadata", wire, _replies.read_metadata)
+
+
+def models() -> Call[dict[str, list[int]]]:
+    """Returns the versions that are served, by model name."""
+    return Call("Inference.ListModels", message("ListModelsRequest")(), _replies.read_models)
