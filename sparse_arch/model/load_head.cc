@@ -24,7 +24,7 @@ absl::Status ReadAndBindHead(ModelFolder& folder) {
 absl::Status LoadHead(ModelFolder& folder, ModelFolder::Use use) {
   if (!folder.config.has_head() || folder.head != nullptr) return absl::OkStatus();
   if (use == ModelFolder::kServing) folder.head_provider = folder.config.head().provider();
-  const absl::Status status = ReadAndBindHead(folder);
+  absl::Status status = ReadAndBindHead(folder);
   if (status.ok()) return status;
   return At(status, Escape(PathInside(folder.path, kConfigFile).value_or(folder.path)), ": head ",
             Quote(folder.config.head().file()));

@@ -193,7 +193,7 @@ def test_it_logs_in(tmp_path, monkeypatch, masters):
             )
         monkeypatch.setenv("SPARCH_REDIS_PASSWORD", "open sesame")
         folder = put(tmp_path, cluster.addresses)
-        for password, why in (("", "needs SPARCH_REDIS_PASSWORD"), ("wrong one", "it refuses")):
+        for password, why in (("", "needs SPARCH_REDIS_PASSWORD"), ("wrong one", "it rejected")):
             monkeypatch.setenv("SPARCH_REDIS_PASSWORD", password)
             error = run("sparch", "rows", folder, "--table", "t", 0).stderr
             assert why in error

@@ -69,7 +69,7 @@ TEST_P(Served, BuilderRequestGetsItsTensors) {
   const std::span<const float> values = *client::Floats(pair);
   EXPECT_EQ(std::vector(values.begin(), values.end()),
             (std::vector<float>{3, 3, 3, 3, 8, 8, 8, 8, 3, 3, 3, 3, 0, 0, 0, 0}));
-  EXPECT_TRUE(IsInvalid(client::HalfBits(pair).status(), {"\"pair\" is TYPE_FP32"}));
+  EXPECT_TRUE(IsInvalid(client::HalfBits(pair).status(), {"\"pair\" has the type TYPE_FP32"}));
   EXPECT_EQ(client::FindOutput(reply_, "nope"), nullptr);
   // One of them warms the model.
   EXPECT_EQ(simulator::GetCounts().launches, GetParam() == "cuda" ? 2U : 0U);

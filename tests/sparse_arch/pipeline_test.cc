@@ -68,7 +68,7 @@ TEST_F(Stages, TopKKeepsTheBestRowsOfEveryOutputInEveryType) {
   ASSERT_TRUE(IsOk(RunTopK({}, fp32)));
   const std::span<const float> scores = fp32.Find("score")->As<float>();
   std::vector<int32_t> order = {0, 1, 2, 3};
-  std::ranges::stable_sort(order, std::greater(), [&](int32_t row) { return scores[row]; });
+  std::ranges::sort(order, {}, [&](int32_t row) { return std::pair(-scores[row], row); });
   // The last request's two candidates tie, and so keep their order.
   const std::vector<int32_t> indices = {order[0], order[1], order[2], 0, 1};
   const std::vector<int32_t> rows = {order[0], order[1], order[2], 4, 5};
