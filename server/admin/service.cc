@@ -17,9 +17,9 @@ absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& 
                               const Context& context, v1::LearnResponse& response) {
   using Stream = google::protobuf::io::ArrayInputStream;
   const std::string& bytes = request.request();
-  const std::unique_ptr<Protocol> protocol = MakeNativeProtocol(*context.limits);
+  const Protocol protocol = MakeNativeProtocol(*context.limits);
   Stream header_stream(bytes.data(), static_cast<int>(bytes.size()));
-  const absl::StatusOr<RequestHeader> header = protocol->ParseHeader({header_stream, bytes.size()});
+  const absl::StatusOr<RequestHeader> header = protocol.parse_header({header_stream, bytes.size()});
   if (!header.ok()) return header.status();
   const absl::StatusOr<ModelHandle> found = registry.Find(header->model, header->version);
   if (!found.ok()) return found.status();
@@ -27,7 +27,7 @@ absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& 
   if (model.follower == nullptr)
     return Invalid("model ", Quote(model.name), " has no mutable table");
 
-  const std::unique_ptr<Codec> codec = protocol->NewCodec();
+  const std::unique_ptr<Codec> codec = protocol.new_codec();
   Stream body_stream(bytes.data(), static_cast<int>(bytes.size()));
   const absl::StatusOr<const Request*> decoded =
       codec->Decode({body_stream, bytes.size()}, model.engine->schema());

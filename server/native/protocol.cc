@@ -49,39 +49,27 @@ class NativeCodec final : public Codec {
   RequestDecoder decoder_;
 };
 
-class NativeProtocol final : public Protocol {
- public:
-  explicit NativeProtocol(const Limits& limits) : limits_(limits) {}
-
-  absl::StatusOr<RequestHeader> ParseHeader(const WireInput& input) const override {
-    using Message = v1::PredictRequest;
-    WireReader in(input);
-    RequestHeader header;
-    int priority = v1::ONLINE;
-    absl::Status status = in.ReadAll(kPredictRequest, [&](uint32_t tag) {
-      if (tag == Delimited(Message::kModelFieldNumber)) return in.ReadName(header.model);
-      if (tag == Varint(Message::kVersionFieldNumber)) return in.ReadVarint(header.version);
-      if (tag == Varint(Message::kPriorityFieldNumber)) return in.ReadVarint(priority);
-      return in.Skip(tag);
-    });
-    if (!status.ok()) return status;
-    if (!v1::Priority_IsValid(priority)) return Invalid("unknown priority ", priority);
-    if (priority == v1::BATCH) header.priority = Priority::kBatch;
-    return header;
-  }
-
-  std::unique_ptr<Codec> NewCodec() const override {
-    return std::make_unique<NativeCodec>(limits_);
-  }
-
- private:
-  const Limits limits_;
-};
+absl::StatusOr<RequestHeader> ParsePredictHeader(const WireInput& input) {
+  using Message = v1::PredictRequest;
+  WireReader in(input);
+  RequestHeader header;
+  int priority = v1::ONLINE;
+  absl::Status status = in.ReadAll(kPredictRequest, [&](uint32_t tag) {
+    if (tag == Delimited(Message::kModelFieldNumber)) return in.ReadName(header.model);
+    if (tag == Varint(Message::kVersionFieldNumber)) return in.ReadVarint(header.version);
+    if (tag == Varint(Message::kPriorityFieldNumber)) return in.ReadVarint(priority);
+    return in.Skip(tag);
+  });
+  if (!status.ok()) return status;
+  if (!v1::Priority_IsValid(priority)) return Invalid("unknown priority ", priority);
+  if (priority == v1::BATCH) header.priority = Priority::kBatch;
+  return header;
+}
 
 }  // namespace
 
-std::unique_ptr<Protocol> MakeNativeProtocol(const Limits& limits) {
-  return std::make_unique<NativeProtocol>(limits);
+Protocol MakeNativeProtocol(const Limits& limits) {
+  return {ParsePredictHeader, [limits] { return std::make_unique<NativeCodec>(limits); }};
 }
 
 }  // namespace sparch::server

@@ -300,28 +300,10 @@ class OipCodec final : public Codec {
   std::vector<Region> regions_;
 };
 
-class OipProtocol final : public Protocol {
- public:
-  OipProtocol(size_t max_input_bytes, const SharedMemory* shared)
-      : max_input_bytes_(max_input_bytes), shared_(shared) {}
-
-  absl::StatusOr<RequestHeader> ParseHeader(const WireInput& input) const override {
-    return ParseInferHeader(input);
-  }
-
-  std::unique_ptr<Codec> NewCodec() const override {
-    return std::make_unique<OipCodec>(max_input_bytes_, shared_);
-  }
-
- private:
-  const size_t max_input_bytes_;
-  const SharedMemory* shared_;
-};
-
 }  // namespace
 
-std::unique_ptr<Protocol> MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared) {
-  return std::make_unique<OipProtocol>(max_input_bytes, shared);
+Protocol MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared) {
+  return {ParseInferHeader, [=] { return std::make_unique<OipCodec>(max_input_bytes, shared); }};
 }
 
 absl::Status SharedMemoryIsOff() {

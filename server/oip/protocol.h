@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "server/oip/shared_memory.h"
 #include "server/wire/protocol.h"
 
@@ -9,7 +7,7 @@ namespace sparch::server {
 
 // Handles the messages of inference.GRPCInferenceService/ModelInfer. `max_input_bytes` bounds the
 // inputs that are not raw bytes in the message. `shared` is null if shared memory is off.
-std::unique_ptr<Protocol> MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared);
+Protocol MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared);
 
 // Returns the error for a use of shared memory while it is off.
 absl::Status SharedMemoryIsOff();

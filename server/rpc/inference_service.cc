@@ -39,7 +39,7 @@ Level LevelOfFailure() {
 
 // Holds the memory that a request needs only while it runs.
 struct Workspace {
-  explicit Workspace(const Protocol& protocol) : codec(protocol.NewCodec()) {}
+  explicit Workspace(const Protocol& protocol) : codec(protocol.new_codec()) {}
 
   std::unique_ptr<Codec> codec;
   Result result;
@@ -49,7 +49,7 @@ struct Workspace {
 
 struct InferenceService::State {
   const Backend backend;
-  const std::unique_ptr<Protocol> protocol;
+  const Protocol protocol;
   grpc::ServerCompletionQueue* queue = nullptr;
   ObjectPool<Workspace> workspaces;
   ObjectPool<Call> calls;
@@ -68,7 +68,7 @@ class InferenceService::Call final : public Scheduler::Job {
 
   void Run() override {
     rpc_->time.queue = TakeElapsed();
-    rpc_->workspace = state_.workspaces.Take(*state_.protocol);
+    rpc_->workspace = state_.workspaces.Take(state_.protocol);
     absl::StatusOr<const Request*> request;
     {
       grpc::ProtoBufferReader reader(&rpc_->request);
@@ -119,7 +119,7 @@ class InferenceService::Call final : public Scheduler::Job {
   absl::Status Route() {
     const size_t size = rpc_->request.Length();
     grpc::ProtoBufferReader reader(&rpc_->request);
-    absl::StatusOr<RequestHeader> header = state_.protocol->ParseHeader({reader, size});
+    absl::StatusOr<RequestHeader> header = state_.protocol.parse_header({reader, size});
     if (!header.ok()) return header.status();
     rpc_->model_name = std::move(header->model);
     absl::StatusOr<ModelHandle> model = backend_.registry.Find(rpc_->model_name, header->version);
@@ -211,7 +211,7 @@ class InferenceService::Call final : public Scheduler::Job {
   std::optional<Rpc> rpc_;
 };
 
-InferenceService::InferenceService(const Backend& backend, std::unique_ptr<Protocol> protocol)
+InferenceService::InferenceService(const Backend& backend, Protocol protocol)
     : state_(new State{backend, std::move(protocol)}) {}
 
 InferenceService::~InferenceService() = default;

@@ -45,7 +45,7 @@ class InferenceService {
  protected:
   using Responder = grpc::ServerAsyncResponseWriter<grpc::ByteBuffer>;
 
-  InferenceService(const Backend& backend, std::unique_ptr<Protocol> protocol);
+  InferenceService(const Backend& backend, Protocol protocol);
 
   // Asks gRPC, through the generated code, for the method's next call.
   virtual void RequestCall(grpc::ServerContext& context, grpc::ByteBuffer& request,

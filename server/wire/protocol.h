@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -33,14 +34,11 @@ class Codec {
   virtual void Clear() = 0;
 };
 
-// Thread-safe.
-class Protocol {
- public:
-  virtual ~Protocol() = default;
-
-  // Steps over the tensors, so that a request which is refused costs little.
-  virtual absl::StatusOr<RequestHeader> ParseHeader(const WireInput& input) const = 0;
-  virtual std::unique_ptr<Codec> NewCodec() const = 0;
+// Both functions are thread-safe.
+struct Protocol {
+  // It steps over the tensors, so that a request which is refused costs little.
+  absl::StatusOr<RequestHeader> (*parse_header)(const WireInput& input);
+  std::function<std::unique_ptr<Codec>()> new_codec;
 };
 
 }  // namespace sparch::server

@@ -4,6 +4,6 @@
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const auto kProtocol = sparch::server::MakeNativeProtocol(sparch::test::kFuzzLimits);
-  sparch::test::ServeMessage<sparch::v1::PredictResponse>(*kProtocol, data, size);
+  sparch::test::ServeMessage<sparch::v1::PredictResponse>(kProtocol, data, size);
   return 0;
 }

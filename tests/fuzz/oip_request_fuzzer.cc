@@ -25,6 +25,6 @@ const server::SharedMemory& Regions() {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const auto kProtocol = sparch::server::MakeOipProtocol(1 << 16, &sparch::test::Regions());
-  sparch::test::ServeMessage<inference::ModelInferResponse>(*kProtocol, data, size);
+  sparch::test::ServeMessage<inference::ModelInferResponse>(kProtocol, data, size);
   return 0;
 }

@@ -25,13 +25,13 @@ void ServeMessage(const server::Protocol& protocol, const uint8_t* data, size_t 
       .name = "model",
       .version = 1,
       .engine = Engine::Load(FuzzModelFolder(), {kFuzzLimits}).value()};
-  static const std::unique_ptr<server::Codec> kCodec = protocol.NewCodec();
+  static const std::unique_ptr<server::Codec> kCodec = protocol.new_codec();
   static BufferPool outputs(4 << 20);
   const auto serve = [&]() -> absl::Status {
     // In odd slices, as gRPC may deliver it.
     google::protobuf::io::ArrayInputStream first(data, static_cast<int>(size), 13);
     google::protobuf::io::ArrayInputStream second(data, static_cast<int>(size), 13);
-    if (auto status = protocol.ParseHeader({first, size}).status(); !status.ok()) return status;
+    if (auto status = protocol.parse_header({first, size}).status(); !status.ok()) return status;
     const absl::StatusOr<const Request*> request =
         kCodec->Decode({second, size}, kModel.engine->schema());
     if (!request.ok()) return request.status();

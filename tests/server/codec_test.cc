@@ -22,7 +22,7 @@ absl::Status Decode(const std::string& bytes, server::RequestDecoder& decoder, i
 
 absl::StatusOr<server::RequestHeader> ParseHeader(const std::string& bytes) {
   google::protobuf::io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
-  return server::MakeNativeProtocol({})->ParseHeader({stream, bytes.size()});
+  return server::MakeNativeProtocol({}).parse_header({stream, bytes.size()});
 }
 
 TEST(RequestHeader, HasTheModelTheVersionAndThePriority) {
@@ -98,7 +98,7 @@ TEST(Reply, HasTheResultsOwnBytes) {
   Result result;
   ASSERT_TRUE(IsOk(served.engine->Run(EncodedRequest(SmallRequest()).get(), outputs, result)));
   server::Reply encoded;
-  ASSERT_TRUE(IsOk(server::MakeNativeProtocol({})->NewCodec()->Encode(served, result, encoded)));
+  ASSERT_TRUE(IsOk(server::MakeNativeProtocol({}).new_codec()->Encode(served, result, encoded)));
   EXPECT_EQ(encoded.pieces().at(0).data.data(), result.outputs[0].data.data());
   EXPECT_EQ(encoded.pieces().at(1).data.data(), result.outputs[1].data.data());
   std::string bytes;
