@@ -102,6 +102,8 @@ std::vector<Action> AllowedEvictions(const Snapshot& snapshot, const Pass& pass)
   const std::string reason = "to make room for " + VersionLabel(pass.model, pass.version);
   std::vector<Action> evictions;
   for (const auto& [name, model] : snapshot.models) {
+    // The model's own versions go first.
+    ptrdiff_t position = name == pass.model ? 0 : std::ssize(evictions);
     for (const auto& [number, version] : std::views::reverse(model.versions)) {
       if (version.loaded == nullptr) continue;
       // A default version gives way only within its own model, once it is removed or disabled.
@@ -109,11 +111,10 @@ std::vector<Action> AllowedEvictions(const Snapshot& snapshot, const Pass& pass)
       const bool stays = model.IsEligible(version)
                              ? is_default || version.command == VersionState::kPin
                              : is_default && name != pass.model;
-      if (!stays) evictions.push_back({Action::kEvict, name, number, reason});
+      if (!stays)
+        evictions.insert(evictions.begin() + position++, {Action::kEvict, name, number, reason});
     }
   }
-  std::stable_partition(evictions.begin(), evictions.end(),
-                        [&](const Action& eviction) { return eviction.model == pass.model; });
   return evictions;
 }
 

@@ -6,7 +6,7 @@ absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(const GpuOptions& options) {
   absl::StatusOr<Stream> stream = Stream::Create(options.device);
   if (!stream.ok()) return stream.status();
   std::unique_ptr<Slot> slot(new Slot(options.device, *std::move(stream)));
-  const absl::Status status = slot->Grow(options.slot_input_bytes, options.slot_output_bytes);
+  absl::Status status = slot->Grow(options.slot_input_bytes, options.slot_output_bytes);
   if (!status.ok()) return status;
   slot->results_.reserve(options.max_waiting);
   return slot;
