@@ -62,7 +62,8 @@ def assemble(nvcc: list[str], ptx: Path) -> tuple[int, int]:
 
 def check(compiler: str, architecture: str, file: Path) -> list[str]:
     nvcc = [compiler, f"-arch=sm_{architecture}"]
-    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-Werror=all-warnings", f"-I{ROOT}"]
+    flags = ["-std=c++17", "--expt-relaxed-constexpr", "-Werror=all-warnings"]
+    flags += [f"-I{ROOT}", f"-I{ROOT}/include"]
     subprocess.run([*nvcc, *flags, "-ptx", ROOT / "kernels/cuda/pool.cu", "-o", file], check=True)
     ptx = file.read_text()
     registers, local_bytes = assemble(nvcc, file)
