@@ -13,7 +13,7 @@
 
 namespace sparch::server {
 
-enum class Priority : uint8_t { kOnline, kBatch };
+using Priority = Context::Priority;
 
 // Lets a fixed number of jobs run at once, and keeps a bounded queue of the rest.
 //

@@ -18,6 +18,7 @@ sparch_library(sparse_arch
     loader/load_model.cc
     memory/arena.cc
     memory/buffer_pool.cc
+    memory/memory_limit.cc
     memory/pages.cc
     model/build_model.cc
     model/load_head.cc

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <optional>
 
@@ -25,6 +26,7 @@ using Resume = std::function<void(std::function<void()> task)>;
 
 struct Context {
   using Clock = std::chrono::steady_clock;
+  enum class Priority : uint8_t { kOnline, kBatch };
 
   // Returns OK unless the deadline has passed or the request was cancelled.
   absl::Status Check() const {
@@ -37,6 +39,12 @@ struct Context {
     return absl::OkStatus();
   }
 
+  // Long work calls this every few milliseconds, while it holds no lock.
+  absl::Status Checkpoint() const {
+    if (yield) yield();
+    return Check();
+  }
+
   Clock::time_point deadline = Clock::time_point::max();
   // Setting this flag cancels the request. It may be null, and must outlive the request.
   const std::atomic<bool>* cancelled = nullptr;
@@ -45,6 +53,11 @@ struct Context {
   // After the request has waited for a store, a GPU or an update, the rest of its computing is
   // passed to this. If it is empty, EngineOptions::defer is used.
   Resume resume;
+  // Stores and GPUs serve online requests before batch ones.
+  Priority priority = Priority::kOnline;
+  // If set, it is called between the slices of long work, on any thread that works for the request.
+  // It may run other requests on that thread before it returns.
+  std::function<void()> yield;
 };
 
 }  // namespace sparch

@@ -101,6 +101,12 @@ class BufferPool final : public OutputAllocator {
   absl::StatusOr<Lease> Allocate(size_t bytes) override;
 
   size_t leased_bytes() const;
+  size_t idle_bytes() const;
+
+  // Frees all idle buffers.
+  void FreeIdle();
+  // Frees the buffers that have been idle ever since the previous call.
+  void FreeUnused();
 
  private:
   class State;

@@ -12,6 +12,7 @@
 namespace sparch {
 
 class Executor;
+class MemoryLimit;
 class OutputAllocator;
 class RowStore;
 struct Table;
@@ -44,6 +45,12 @@ struct EngineOptions {
   // The default for Context::resume. If both are empty, a request that has waited goes on
   // computing on the thread of the store, the GPU or the update.
   Resume defer;
+  // Holds a request's rewritten ids and repeated inputs. Null means a pool without a cap.
+  std::shared_ptr<OutputAllocator> scratch_memory;
+  // Holds the tensors between the operators of the head. Null means the same pool.
+  std::shared_ptr<OutputAllocator> head_memory;
+  // If set, updates, id maps that grow and the buffers of stores are reserved against it.
+  std::shared_ptr<MemoryLimit> memory_limit;
 };
 
 }  // namespace sparch

@@ -134,7 +134,7 @@ class InferenceService::Call final : public Scheduler::Job {
     rpc_->ticket = {header->priority,
                     size,
                     rpc_->stage_start,
-                    {.deadline = deadline, .cancelled = &rpc_->cancelled, .resume = resume},
+                    {.deadline = deadline, .cancelled = &rpc_->cancelled, .resume = resume, .priority = header->priority},
                     rpc_->model->engine->has_stores()};
     return absl::OkStatus();
   }

@@ -28,6 +28,8 @@ class CpuExecutor final : public Executor {
  public:
   explicit CpuExecutor(int cores) : cores_(cores), team_(cores) {}
 
+  ThreadTeam* team() override { return &team_; }
+
   absl::StatusOr<Table> Load(const TableFile& file) override {
     const TableInfo& info = file.info();
 

@@ -11,6 +11,8 @@
 
 namespace sparch {
 
+class ThreadTeam;
+
 // One executor's part of a request. Every pointer is to host memory, except those to the rows of
 // tables that this executor loaded.
 struct Work {
@@ -36,6 +38,9 @@ class Executor {
 
   // Returns true if Pool is asynchronous. A request starts such executors before the others.
   virtual bool works_apart() const { return false; }
+
+  // Returns the threads that other work of a request may share, or null if there are none.
+  virtual ThreadTeam* team() { return nullptr; }
 
   // Reads the rows into this device's memory. The table may outlive the executor.
   virtual absl::StatusOr<Table> Load(const TableFile& file) = 0;

@@ -48,6 +48,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
       }
       buffer = std::make_unique<PooledBuffer>(*std::move(memory), size);
     }
+    buffer->unused = false;
     buffer->pool = shared_from_this();
     return Lease(buffer.release());
   }
@@ -55,6 +56,30 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
   size_t leased_bytes() {
     const MutexLock lock(mutex_);
     return leased_bytes_;
+  }
+
+  size_t idle_bytes() {
+    const MutexLock lock(mutex_);
+    return idle_bytes_;
+  }
+
+  void FreeIdle() {
+    Buffers evicted;
+    const MutexLock lock(mutex_);
+    evicted = Evict(0);
+  }
+
+  void FreeUnused() {
+    Buffers evicted;
+    const MutexLock lock(mutex_);
+    for (auto& [size, idle] : idle_) {
+      for (std::unique_ptr<PooledBuffer>& buffer : idle) {
+        if (!std::exchange(buffer->unused, true)) continue;
+        idle_bytes_ -= size;
+        evicted.push_back(std::move(buffer));
+      }
+      std::erase(idle, nullptr);
+    }
   }
 
  private:
@@ -69,6 +94,7 @@ class BufferPool::State : public std::enable_shared_from_this<State> {
 
     Memory memory;
     std::shared_ptr<State> pool;  // Set only while the buffer is leased.
+    bool unused = false;          // It was idle at the last FreeUnused, and has been since.
   };
   using Buffers = std::vector<std::unique_ptr<PooledBuffer>>;
 
@@ -114,5 +140,11 @@ BufferPool::BufferPool(size_t max_bytes, Source source, size_t max_idle_bytes)
 absl::StatusOr<Lease> BufferPool::Allocate(size_t bytes) { return state_->Allocate(bytes); }
 
 size_t BufferPool::leased_bytes() const { return state_->leased_bytes(); }
+
+size_t BufferPool::idle_bytes() const { return state_->idle_bytes(); }
+
+void BufferPool::FreeIdle() { state_->FreeIdle(); }
+
+void BufferPool::FreeUnused() { state_->FreeUnused(); }
 
 }  // namespace sparch

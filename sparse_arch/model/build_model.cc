@@ -13,13 +13,11 @@ namespace {
 
 using Placements = std::vector<std::vector<Placement>>;
 
-absl::Status PlaceTables(const Placements& placements, std::shared_ptr<Executor> own,
-                         Model& model) {
+absl::Status PlaceTables(const Placements& placements, Model& model) {
   if (placements.size() != model.schema.tables.size())
     return Invalid("each table needs its placements");
-  if (own == nullptr) own = MakeCpuExecutor();
   const auto executor_of = [&](const Placement& placement) {
-    return placement.executor != nullptr ? placement.executor : own;
+    return placement.executor != nullptr ? placement.executor : model.options.executor;
   };
   for (const std::vector<Placement>& table : placements) {
     for (const Placement& placement : table) {
@@ -119,8 +117,10 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
 absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options, Model& model) {
   model.schema = folder.schema;
   model.is_mutable = model.schema.is_mutable();
-  model.options = {
-      .limits = options.limits, .gather_memory = options.gather_memory, .defer = options.defer};
+  model.options = options;
+  // They may point at another engine's tables, and are not needed after the load.
+  model.options.placements.clear();
+  if (model.options.executor == nullptr) model.options.executor = MakeCpuExecutor();
   model.head = folder.head;
   model.default_plan = std::make_unique<Plan>();
   if (auto status = model.default_plan->CompileRequest(model.schema, Request(),
@@ -130,7 +130,7 @@ absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options,
   const absl::StatusOr<Placements> placements =
       options.placements.empty() ? PlaceModel(folder, options.gpus) : options.placements;
   if (!placements.ok()) return placements.status();
-  if (auto status = PlaceTables(*placements, options.executor, model); !status.ok()) return status;
+  if (auto status = PlaceTables(*placements, model); !status.ok()) return status;
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     absl::StatusOr<std::unique_ptr<IdMap>> map = folder.LoadIdMap(t);
     const absl::Status status =

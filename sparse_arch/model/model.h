@@ -28,7 +28,7 @@ struct Model {
   };
 
   Schema schema;
-  EngineOptions options;             // only `limits`, `gather_memory` and `defer` are kept
+  EngineOptions options;             // it has an executor, and no placements
   std::shared_ptr<const Head> head;  // null if it has none
   // It serves requests for the default outputs, and includes the inputs of the head.
   std::unique_ptr<Plan> default_plan;
