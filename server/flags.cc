@@ -56,6 +56,9 @@ void AddModelFlags(CLI::App& app, ServerOptions& options) {
              "How often the repository is checked for changes", 0.001);
   AddSize(app, "--memory-budget", options.memory_budget,
           "RAM for the tables, id maps and caches of all versions");
+  app.add_flag_callback(
+      "--no-verify-ssd", [&options] { options.verify_stores = false; },
+      "Serves a version without first reading its tables on SSD in full");
   app.add_option("--device", options.device, "Where tables live")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
 }

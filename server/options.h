@@ -30,6 +30,8 @@ struct ServerOptions {
   std::string model_repository;
   size_t keep_versions = 2;
   double poll_seconds = 1;
+  // Whether a version's tables on SSD are read in full, and checked, before it is served.
+  bool verify_stores = true;
   // Limits the RAM of tables, id maps, caches and heads.
   size_t memory_budget = SIZE_MAX;
 

@@ -23,6 +23,9 @@
 namespace sparch::server {
 namespace {
 
+// These threads run the blocking methods, which are all methods except inference.
+constexpr int kMaxBlockingThreads = 256;
+
 std::chrono::milliseconds Duration(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
@@ -115,6 +118,8 @@ class GrpcServer final : public Server {
                     [this] { waker_.Wake(*queue_); }}),
         send_watchdog_([this] { return SendTimeout(); }, [this] { metrics_.CountUnreadReply(); }) {
     *health_slot_ = &health_;
+    quota_.Resize(2 * (options_.max_queued_bytes + options_.max_request_bytes) + (size_t{64} << 20));
+    quota_.SetMaxThreads(kMaxBlockingThreads);
   }
 
   ~GrpcServer() override {
@@ -161,8 +166,8 @@ class GrpcServer final : public Server {
                      .gpus = devices_.gpus,
                      .gather_memory =
                          std::make_shared<BufferPool>(options_.limits.max_gathered_bytes)},
-
-                    options_.memory_budget},
+                    options_.memory_budget,
+                    options_.verify_stores},
          .on_serving = [this](const std::string& name,
                               bool serving) { health_.Set(name, serving); }},
         registry_, metrics_, outputs_);
@@ -190,6 +195,7 @@ class GrpcServer final : public Server {
     inference_.push_back(
         MakeOipService(backend, options_.max_request_bytes, shared_memory(), access));
     grpc::ServerBuilder builder;
+    builder.SetResourceQuota(quota_);
     for (const auto& service : inference_) builder.RegisterService(&service->service());
     builder.RegisterService(AddAdminService(access));
     // All threads share one queue, so that the calls of a single connection reach every core.
@@ -212,6 +218,7 @@ class GrpcServer final : public Server {
     grpc::EnableDefaultHealthCheckService(false);
     const AdminAccess access{true, endpoints.token};
     grpc::ServerBuilder builder;
+    builder.SetResourceQuota(quota_);
     builder.RegisterService(AddAdminService(access));
     builder.RegisterService(
         other_services_.emplace_back(MakeOipControlService(registry_, shared_memory(), access))
@@ -251,6 +258,7 @@ class GrpcServer final : public Server {
   const std::shared_ptr<std::atomic<Health*>> health_slot_;
   std::string metrics_address_;
   // Each of these outlives those after it.
+  grpc::ResourceQuota quota_;
   Metrics metrics_;
   BufferPool outputs_;
   BatchAllocator batch_outputs_;

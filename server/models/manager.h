@@ -26,6 +26,7 @@ class Manager {
     struct {
       EngineOptions engine;  // It must have an executor.
       size_t memory_budget = SIZE_MAX;
+      bool verify_stores = true;
     } loader;
     // Called on the manager's thread when a model starts or stops being served. An empty name
     // stands for the server's readiness.

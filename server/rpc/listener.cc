@@ -2,16 +2,12 @@
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
-#include <grpcpp/resource_quota.h>
 
 #include "base/text.h"
 #include "server/log.h"
 
 namespace sparch::server {
 namespace {
-
-// These threads run the blocking methods, which are all methods except inference.
-constexpr int kMaxBlockingThreads = 256;
 
 int Milliseconds(double seconds) { return static_cast<int>(seconds * 1000); }
 
@@ -28,11 +24,6 @@ absl::StatusOr<Listener> Listen(grpc::ServerBuilder& builder, const ListenAddres
   // gRPC would inflate a message in full before it looks at its size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  // Bounds the messages that are still arriving, which the scheduler cannot see. Past it gRPC
-  // cancels calls, so it is well above what the scheduler admits.
-  grpc::ResourceQuota quota;
-  quota.Resize(2 * (options.max_queued_bytes + options.max_request_bytes) + (size_t{64} << 20));
-  builder.SetResourceQuota(quota.SetMaxThreads(kMaxBlockingThreads));
   // Cancelling a call does not free what is stuck in the socket of a client that has stopped; this
   // closes it. Stock clients allow a server's pings at any rate.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
