@@ -44,7 +44,7 @@ HWY_INLINE float ReadWeight(const Bags& bags, size_t position) {
 template <RowFormat kFormat, size_t kVectors, bool kWeighted>
 class Accumulator {
  public:
-  HWY_INLINE explicit Accumulator(size_t first_vector) : first_vector_(first_vector) {
+  HWY_INLINE explicit Accumulator(size_t first_vector = 0) : first_vector_(first_vector) {
 #pragma GCC unroll 16
     for (Floats& sum : sums_) sum = hn::Zero(F32());
   }

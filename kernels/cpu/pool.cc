@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/pool.cc"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
+#include "kernels/cpu/long_bag-inl.h"
 #include "kernels/cpu/pool-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -94,12 +95,20 @@ namespace sparch::cpu {
 namespace {
 
 HWY_EXPORT(PoolRun);
+HWY_EXPORT(PoolLongBag);
 
-}  // namespace
+// Returns where the piece of `run` that starts at `begin` ends. That is `begin` for a long bag.
+uint32_t EndOfPiece(const Run& run, uint32_t begin) {
+  uint32_t end = begin;
+  for (uint32_t step = std::bit_floor(run.end_bag - begin); step > 0; step /= 2) {
+    if (step <= run.end_bag - end && Cost(*run.task, begin, end + step) <= kPieceBytes) end += step;
+  }
+  return end;
+}
 
-void Pool(std::span<const PoolTask> tasks, Share share) {
-  if (tasks.empty()) return;
-  const Part part = PartOf(tasks, share);
+// Runs that are at most a piece are pooled here. For each other run it calls `cut`.
+template <typename Cut>
+bool PoolPart(const Part& part, Pacer& pacer, const Cut& cut) {
   // Each run asks for as many rows of later heads as its own head had, so the walk through the
   // heads stays ahead by what is asked for here.
   uint32_t lead = 0;
@@ -113,8 +122,31 @@ void Pool(std::span<const PoolTask> tasks, Share share) {
     Run run = RunOf(part, index);
     heads.Take(std::span(rows).first(HeadSize(run)));
     run.beyond = rows.data();
-    HWY_DYNAMIC_DISPATCH(PoolRun)(run);
+    const uint64_t cost = Cost(*run.task, run.begin_bag, run.end_bag);
+    if (cost > kPieceBytes ? !cut(run) : !pacer.Allow(cost)) return false;
+    if (cost <= kPieceBytes) HWY_DYNAMIC_DISPATCH(PoolRun)(run);
   }
+  return true;
+}
+
+bool PoolInPieces(const Run& run, Pacer& pacer) {
+  const auto never = [](const Run& /*piece*/) { return false; };
+  for (uint32_t bag = run.begin_bag; bag < run.end_bag;) {
+    const uint32_t end = EndOfPiece(run, bag);
+    const bool done = end > bag ? PoolPart({{run.task, 1}, bag, end}, pacer, never)
+                                : HWY_DYNAMIC_DISPATCH(PoolLongBag)(*run.task, bag, pacer);
+    if (!done) return false;
+    bag = std::max(end, bag + 1);
+  }
+  return true;
+}
+
+}  // namespace
+
+bool Pool(std::span<const PoolTask> tasks, Share share, const std::function<bool()>& keep_going) {
+  Pacer pacer(keep_going);
+  const auto cut = [&](const Run& run) { return PoolInPieces(run, pacer); };
+  return tasks.empty() || PoolPart(PartOf(tasks, share), pacer, cut);
 }
 
 }  // namespace sparch::cpu

@@ -16,14 +16,19 @@ struct Share {
   uint32_t count = 1;
 };
 
-// About the bytes that a task reads and writes; never 0.
-inline uint64_t Cost(const PoolTask& task) {
+// About the bytes that a task reads and writes for its bags from `begin` to `end`; never 0.
+inline uint64_t Cost(const PoolTask& task, uint32_t begin, uint32_t end) {
   const uint64_t row = std::max<uint64_t>(RowBytes(task.table.format, task.table.dim), 64);
-  uint64_t rows_out = uint64_t{task.bags.num_bags} * (task.num_destinations - task.num_repeated);
+  uint64_t rows_out = uint64_t{end - begin} * (task.num_destinations - task.num_repeated);
   if (task.num_repeated > 0)
-    rows_out += uint64_t{task.repeats[task.bags.num_bags]} * task.num_repeated;
-  return 1 + task.bags.num_ids * row + rows_out * task.table.dim * SizeOf(task.output_type);
+    rows_out += uint64_t{task.repeats[end] - task.repeats[begin]} * task.num_repeated;
+  const uint32_t ids = end - begin == task.bags.num_bags
+                           ? task.bags.num_ids
+                           : BagStart(task.bags, end) - BagStart(task.bags, begin);
+  return 1 + ids * row + rows_out * task.table.dim * SizeOf(task.output_type);
 }
+
+inline uint64_t Cost(const PoolTask& task) { return Cost(task, 0, task.bags.num_bags); }
 
 // All bags of `tasks`, but the first task's from `begin_bag` and the last one's up to `end_bag`.
 struct Part {

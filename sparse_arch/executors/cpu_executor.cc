@@ -69,9 +69,11 @@ class CpuExecutor final : public Executor {
   void Pool(const Work& work, const Context& context, Done done) override {
     const uint32_t shares = CountShares(work);
     std::atomic<bool> abandoned = false;
+    const std::function<bool()> keep_going = [&] { return context.Checkpoint().ok(); };
     team_.For(shares, [&](uint32_t share) {
-      if (share > 0 && !context.Check().ok()) abandoned = true;
-      if (!abandoned) cpu::Pool(work.tasks, {share, shares});
+      if (abandoned || (share > 0 && !keep_going()) ||
+          !cpu::Pool(work.tasks, {share, shares}, keep_going))
+        abandoned = true;
     });
     absl::Status status;
     if (abandoned) {

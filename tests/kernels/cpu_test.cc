@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/cpu/pacer.h"
 #include "kernels/cpu/pool.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/targets.h"
@@ -99,6 +100,70 @@ TEST_P(CpuKernel, LongQuantisedBagKeepsItsPrecision) {
   // Running sums stay below 32, where an fp32 addition is off by at most 2^-20.
   EXPECT_NEAR(out[0], reference::PoolBag(task.table, task.bags, 0, false)[0].exact,
               20'000 * 0x1p-20);
+}
+
+// Repeating a bag for many candidates makes it a long one, without changing its sum.
+TEST_P(CpuKernel, ALongBagGetsTheSameBitsAsAShortOne) {
+  Random random(3);
+  const std::vector<uint32_t> offsets = {0, 53, 53, 70};
+  std::vector<int64_t> ids(70);
+  std::vector<float> weights(70);
+  for (int64_t& id : ids) id = random.Int(-1, 8);
+  for (float& weight : weights) weight = random.Float(-2, 2);
+  for (const RowFormat format : kFormats) {
+    for (const uint32_t dim : {200U, 1100U}) {
+      const TestTable table = RandomTable(format, dim, 9, random);
+      const auto pool = [&, weighted = random.OneIn(2), mean = random.OneIn(2),
+                         type = random.Pick(kOutputTypes)](uint32_t repeats) {
+        std::vector<std::byte> out((3 + 1) * sizeof(float) * dim);
+        const std::array destinations = {Destination{out.data(), sizeof(float) * dim},
+                                         Destination{&out[3 * sizeof(float) * dim], 0}};
+        const std::array firsts = {0U, repeats, repeats + 1, 2 * repeats + 1};
+        const PoolTask task{
+            table.view(),
+            {ids.data(), offsets.data(), weighted ? weights.data() : nullptr, 3, 70},
+            destinations.data(),
+            2,
+            1,
+            firsts.data(),
+            type,
+            mean};
+        cpu::Pool({&task, 1});
+        return out;
+      };
+      EXPECT_EQ(pool(1), pool(cpu::kPieceBytes / 2 / dim + 1))
+          << "format " << static_cast<int>(format) << ", dim " << dim;
+    }
+  }
+}
+
+TEST_P(CpuKernel, ItStopsInsideABagAndBetweenBags) {
+  Random random(4);
+  const TestTable table = RandomTable(RowFormat::kFp32, 4096, 1, random);
+  const std::vector<int32_t> ids(100'000);
+  const std::array<uint32_t, 2> offsets = {0, 100'000};
+  std::vector<std::byte> out(4096 * sizeof(float));
+  const Destination destination{out.data()};
+  for (const Bags& bags :
+       {Bags{ids.data(), offsets.data(), nullptr, 1, 100'000, DataType::kInt32},
+        Bags{ids.data(), nullptr, nullptr, 100'000, 100'000, DataType::kInt32}}) {
+    const PoolTask task{table.view(), bags, &destination, 1};
+    int calls = 0;
+    EXPECT_FALSE(cpu::Pool({&task, 1}, {}, [&] { return ++calls < 3; }));
+    EXPECT_EQ(calls, 3);
+  }
+}
+
+TEST_P(CpuKernel, PiecesCoverEveryBag) {
+  Random random(5);
+  const TestTable table = RandomTable(RowFormat::kFp32, 16, 9, random);
+  std::vector<uint32_t> offsets = {0};
+  for (const uint32_t length : {3, 70'000, 70'000, 0, 140'000, 1, 2})
+    offsets.push_back(offsets.back() + length);
+  std::vector<int64_t> ids(offsets.back());
+  for (int64_t& id : ids) id = random.Int(0, 8);
+  EXPECT_TRUE(
+      PoolsRight({table.view(), {ids.data(), offsets.data(), nullptr, 7, offsets.back()}}, 2));
 }
 
 TEST_P(CpuKernel, RowAddressesAre64Bit) {
