@@ -13,6 +13,7 @@ sparch_library(sparse_arch
     golden/renew.cc
     head/feed.cc
     head/head.cc
+    head/watchdog.cc
     learn/backward.cc
     learn/learner.cc
     loader/load_model.cc

@@ -6,81 +6,113 @@
 namespace sparch {
 namespace {
 
-template <typename T>
-T* NewCopy(std::vector<std::vector<std::byte>>& copies, size_t count) {
-  // One element is added, so that even an empty copy has an address.
-  return reinterpret_cast<T*>(copies.emplace_back((count + 1) * sizeof(T)).data());
-}
+// Makes the inputs of one slice.
+class SliceFeed {
+ public:
+  SliceFeed(const HeadFeed& feed, const Slice& slice, Arena& arena)
+      : feed_(feed), slice_(slice), arena_(arena) {}
+
+  Graph::Value ValueOf(size_t input) {
+    const auto [kind, index, flat] = feed_.head.inputs[input];
+    if (kind == InputKind::kDense) return Dense(index);
+    if (kind == InputKind::kMapping) {
+      return Integers(input, slice_.candidates, [&](auto* next) {
+        for (uint32_t r = 0; r < slice_.requests; ++r) next = std::fill_n(next, CandidatesOf(r), r);
+      });
+    }
+    const Plan::Output& shape = feed_.head.embeddings[index].shape;
+    const HeadFeed::Embedding& embedding = feed_.embeddings[index];
+    const uint32_t first = shape.request_only ? slice_.first_request : slice_.first_candidate;
+    const uint32_t bags = shape.request_only ? slice_.requests : slice_.candidates;
+    const int64_t columns = shape.columns;
+    const int64_t steps = shape.padded_length;
+    if (kind == InputKind::kLengths) {
+      return Integers(input, bags, [&](auto* lengths) {
+        for (uint32_t i = 0; i < bags; ++i)
+          lengths[i] = static_cast<int32_t>(BagLength(*embedding.sequence, first + i));
+      });
+    }
+    if (!shape.sequence) return {embedding.rows + first * columns, {bags, columns}};
+    if (steps > 0) return {embedding.rows + first * steps * columns, {bags, steps, columns}};
+    const uint32_t start = BagStart(*embedding.sequence, first);
+    return {embedding.rows + start * columns,
+            {BagStart(*embedding.sequence, first + bags) - start, columns}};
+  }
+
+ private:
+  uint32_t CandidatesOf(uint32_t request) const {
+    return slice_.requests == 1 ? slice_.candidates
+                                : feed_.candidates[slice_.first_request + request];
+  }
+
+  Graph::Value Dense(uint32_t index) {
+    const DenseFeature& feature = feed_.schema.dense[index];
+    const int64_t dim = feature.dim;
+    if (!feature.request_only)
+      return {feed_.dense[index] + slice_.first_candidate * dim, {slice_.candidates, dim}};
+    const float* row = feed_.dense[index] + slice_.first_request * dim;
+    if (feed_.head.takes_mapping) return {row, {slice_.requests, dim}};
+    float* const repeated = arena_.Allocate<float>(slice_.candidates * dim).data();
+    float* next = repeated;
+    for (uint32_t r = 0; r < slice_.requests; ++r, row += dim) {
+      for (uint32_t c = 0; c < CandidatesOf(r); ++c) next = std::copy_n(row, dim, next);
+    }
+    return {repeated, {slice_.candidates, dim}};
+  }
+
+  // Calls `fill` with room for `count` integers of the type that the input declares.
+  template <typename Fill>
+  Graph::Value Integers(size_t input, uint32_t count, const Fill& fill) {
+    const auto filled = [&](auto values) {
+      fill(values.data());
+      return Graph::Value{values.data(), {count}};
+    };
+    return feed_.head.graph->inputs()[input].type == DataType::kInt32
+               ? filled(arena_.Allocate<int32_t>(count))
+               : filled(arena_.Allocate<int64_t>(count));
+  }
+
+  const HeadFeed& feed_;
+  const Slice& slice_;
+  Arena& arena_;
+};
 
 }  // namespace
 
-std::span<const Graph::Value> HeadFeed::Next(std::span<const int32_t> candidates) {
-  const int64_t total = std::reduce(candidates.begin(), candidates.end(), int64_t{0});
-  values_.clear();
-  copies_.clear();
-  for (size_t i = 0; i < head_.inputs.size(); ++i) {
-    values_.push_back(ValueOf(i, candidates, total));
-    if (head_.inputs[i].flat) values_.back().shape.pop_back();
+std::span<const Slice> CutIntoSlices(const Head& head, std::span<const int32_t> candidates,
+                                     Arena& arena) {
+  const uint32_t most = head.slice_candidates;
+  const auto total = std::reduce(candidates.begin(), candidates.end(), size_t{0});
+  const std::span<Slice> slices = arena.Allocate<Slice>(candidates.size() + total / most);
+  size_t count = 0;
+  uint32_t first = 0;
+  bool has_room = false;  // another request may join the last slice
+  for (uint32_t r = 0; r < candidates.size(); first += candidates[r++]) {
+    const auto own = static_cast<uint32_t>(candidates[r]);
+    if (has_room && slices[count - 1].candidates + own <= most) {
+      slices[count - 1].candidates += own;
+      has_room = ++slices[count - 1].requests < most;
+      continue;
+    }
+    const uint32_t parts = head.independent_rows && own > most ? (own + most - 1) / most : 1;
+    for (uint32_t part = 0; part < parts; ++part) {
+      const uint32_t begin = own * part / parts;
+      slices[count++] = {r, 1, first + begin, own * (part + 1) / parts - begin, part > 0};
+    }
+    has_room = parts == 1 && !head.one_request_at_a_time;
   }
-  for (size_t e = 0; e < embeddings_.size(); ++e) {
-    if (!head_.embeddings[e].shape.sequence) continue;
-    const bool request_only = head_.embeddings[e].shape.request_only;
-    const int32_t* first = embeddings_[e].lengths + (request_only ? requests_ : candidates_);
-    ids_[e] = std::reduce(first, first + (request_only ? std::ssize(candidates) : total), ids_[e]);
-  }
-  requests_ += std::ssize(candidates);
-  candidates_ += total;
-  return values_;
+  return slices.first(count);
 }
 
-Graph::Value HeadFeed::ValueOf(size_t input, std::span<const int32_t> candidates, int64_t total) {
-  const auto [kind, index, flat] = head_.inputs[input];
-  if (kind == InputKind::kDense) return DenseValue(input, candidates, total);
-  if (kind == InputKind::kMapping) {
-    std::vector<int32_t> owners;
-    for (size_t r = 0; r < candidates.size(); ++r)
-      owners.insert(owners.end(), candidates[r], static_cast<int32_t>(r));
-    return Integers(input, owners);
+std::vector<Graph::Value> HeadFeed::Inputs(const Slice& slice, Arena& arena) const {
+  SliceFeed feed(*this, slice, arena);
+  std::vector<Graph::Value> values;
+  values.reserve(head.inputs.size());
+  for (size_t i = 0; i < head.inputs.size(); ++i) {
+    values.push_back(feed.ValueOf(i));
+    if (head.inputs[i].flat) values.back().shape.pop_back();
   }
-  const Plan::Output& shape = head_.embeddings[index].shape;
-  const auto [rows, lengths] = embeddings_[index];
-  const int64_t first = shape.request_only ? requests_ : candidates_;
-  const int64_t bags = shape.request_only ? std::ssize(candidates) : total;
-  const int64_t columns = shape.columns;
-  const int64_t steps = shape.padded_length;
-  if (kind == InputKind::kLengths)
-    return Integers(input, {lengths + first, lengths + first + bags});
-  if (!shape.sequence) return {rows + first * columns, {bags, columns}};
-  if (steps > 0) return {rows + first * steps * columns, {bags, steps, columns}};
-  return {rows + ids_[index] * columns,
-          {std::reduce(lengths + first, lengths + first + bags, int64_t{0}), columns}};
-}
-
-Graph::Value HeadFeed::DenseValue(size_t input, std::span<const int32_t> candidates,
-                                  int64_t total) {
-  const uint32_t index = head_.inputs[input].index;
-  const DenseFeature& feature = schema_.dense[index];
-  const int64_t dim = feature.dim;
-  if (!feature.request_only) return {dense_[index] + candidates_ * dim, {total, dim}};
-  const float* row = dense_[index] + requests_ * dim;
-  if (head_.takes_mapping) return {row, {std::ssize(candidates), dim}};
-  auto* const repeated = NewCopy<float>(copies_, total * dim);
-  float* next = repeated;
-  for (const int32_t count : candidates) {
-    for (int32_t c = 0; c < count; ++c) next = std::copy_n(row, dim, next);
-    row += dim;
-  }
-  return {repeated, {total, dim}};
-}
-
-Graph::Value HeadFeed::Integers(size_t input, const std::vector<int32_t>& values) {
-  const auto as = [&]<typename T>(T* copy) {
-    std::ranges::copy(values, copy);
-    return Graph::Value{copy, {std::ssize(values)}};
-  };
-  return head_.graph->inputs()[input].type == DataType::kInt32
-             ? as(NewCopy<int32_t>(copies_, values.size()))
-             : as(NewCopy<int64_t>(copies_, values.size()));
+  return values;
 }
 
 }  // namespace sparch

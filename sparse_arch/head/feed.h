@@ -1,51 +1,44 @@
+// Cuts a request's tensors into slices, each of which is one run of the graph.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "kernels/pool_task.h"
 #include "sparse_arch/head/head.h"
+#include "sparse_arch/memory/arena.h"
 
 namespace sparch {
 
-// Cuts a request's tensors into inputs for the graph, a few ranking requests at a time. Embeddings
-// are never copied. Not thread-safe.
-class HeadFeed {
- public:
+// Either some whole ranking requests, or some of the candidates of one.
+struct Slice {
+  uint32_t first_request = 0;
+  uint32_t requests = 0;
+  uint32_t first_candidate = 0;
+  uint32_t candidates = 0;
+  bool continues = false;  // an earlier slice has the request's first candidates
+};
+
+// Small ranking requests share a slice, if the head allows that. A large one is cut only if the
+// head's rows are independent. The slices depend on nothing else, so neither do the scores.
+std::span<const Slice> CutIntoSlices(const Head& head, std::span<const int32_t> candidates,
+                                     Arena& arena);
+
+// It points at a request's tensors, which have all been checked. Thread-safe.
+struct HeadFeed {
   struct Embedding {
     const float* rows = nullptr;
-    const int32_t* lengths = nullptr;  // for a sequence
+    const Bags* sequence = nullptr;  // it gives the lengths, if the embedding is a sequence
   };
 
-  // `dense` is in the schema's order, and `embeddings` in the head's. All have been checked.
-  HeadFeed(const Head& head, const Schema& schema, std::span<const Embedding> embeddings,
-           std::span<const float* const> dense)
-      : head_(head),
-        schema_(schema),
-        embeddings_(embeddings),
-        dense_(dense),
-        ids_(embeddings.size()) {}
+  // Returns the graph's inputs. Embeddings are never copied, and other copies go in `arena`.
+  std::vector<Graph::Value> Inputs(const Slice& slice, Arena& arena) const;
 
-  // Returns the graph's inputs for the next ranking requests, given the number of candidates of
-  // each. They are valid until the next call.
-  std::span<const Graph::Value> Next(std::span<const int32_t> candidates);
-
- private:
-  Graph::Value ValueOf(size_t input, std::span<const int32_t> candidates, int64_t total);
-  Graph::Value DenseValue(size_t input, std::span<const int32_t> candidates, int64_t total);
-  // Copies `values` into the integer type that the input declares.
-  Graph::Value Integers(size_t input, const std::vector<int32_t>& values);
-
-  const Head& head_;
-  const Schema& schema_;
-  std::span<const Embedding> embeddings_;
-  std::span<const float* const> dense_;
-  // These count what earlier calls of Next have used up.
-  int64_t requests_ = 0;
-  int64_t candidates_ = 0;
-  std::vector<int64_t> ids_;  // one for each embedding
-
-  std::vector<Graph::Value> values_;
-  std::vector<std::vector<std::byte>> copies_;
+  const Head& head;
+  const Schema& schema;
+  std::span<const Embedding> embeddings;  // in the head's order
+  std::span<const float* const> dense;    // in the schema's order
+  std::span<const int32_t> candidates;    // the count of each ranking request
 };
 
 }  // namespace sparch

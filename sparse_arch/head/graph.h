@@ -11,7 +11,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "sparch/context.h"
 #include "sparch/data_type.h"
+#include "sparch/memory.h"
 
 namespace sparch {
 
@@ -46,11 +48,16 @@ class Graph {
 
   virtual const std::vector<Port>& inputs() const = 0;
   virtual const std::vector<Port>& outputs() const = 0;
+  virtual size_t file_bytes() const = 0;
+  // Returns a value from the file's metadata, or "" if it has no such key.
+  virtual std::string Metadata(const std::string& key) const = 0;
 
   // Runs on the calling thread. `inputs` has a value of the declared type for each port, and is
-  // read in place.
+  // read in place. It stops between two operators once `context` has expired. Its tensors come from
+  // `memory`, or from the default pool if that is null.
   virtual absl::Status Run(std::span<const Value> inputs, std::span<const uint32_t> outputs,
-                           OnOutput on_output) const = 0;
+                           OnOutput on_output, const Context& context,
+                           OutputAllocator* memory) const = 0;
 };
 
 }  // namespace sparch

@@ -4,9 +4,13 @@
 #include <numeric>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "sparse_arch/head/graph.h"
+#include "sparse_arch/head/onnx_allocator.h"
+#include "sparse_arch/head/watchdog.h"
+#include "sparse_arch/memory/arena.h"
 
 namespace sparch {
 namespace {
@@ -20,8 +24,19 @@ constexpr std::array kElementTypes = {
 // It is never destroyed, because sessions may outlive static objects. Errors come back as
 // exceptions, so its own log would only repeat them.
 Ort::Env& Environment() {
-  static auto* const kEnvironment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "sparch");
+  static auto* const kEnvironment = [] {
+    auto* environment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "sparch");
+    Ort::ThrowOnError(Ort::GetApi().RegisterAllocator(*environment, TensorScope::Allocator()));
+    return environment;
+  }();
   return *kEnvironment;
+}
+
+// ONNX Runtime keeps only the text of an exception that one of its operators throws.
+absl::Status FromException(const std::exception& error) {
+  if (absl::StrContains(error.what(), "std::bad_alloc"))
+    return absl::ResourceExhaustedError("the server has no memory for it");
+  return Invalid(Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
 }
 
 Graph::Port DescribePort(const Ort::AllocatedStringPtr& name, const Ort::TypeInfo& info) {
@@ -57,7 +72,7 @@ absl::Status AddProvider(const std::string& name, Ort::SessionOptions& options) 
 class OnnxGraph final : public Graph {
  public:
   OnnxGraph(std::span<const std::byte> bytes, const Ort::SessionOptions& options)
-      : session_(Environment(), bytes.data(), bytes.size(), options) {
+      : session_(Environment(), bytes.data(), bytes.size(), options), file_bytes_(bytes.size()) {
     Ort::AllocatorWithDefaultOptions allocator;
     for (size_t i = 0; i < session_.GetInputCount(); ++i)
       inputs_.push_back(
@@ -70,9 +85,33 @@ class OnnxGraph final : public Graph {
 
   const std::vector<Port>& inputs() const override { return inputs_; }
   const std::vector<Port>& outputs() const override { return outputs_; }
+  size_t file_bytes() const override { return file_bytes_; }
+
+  std::string Metadata(const std::string& key) const override {
+    Ort::AllocatorWithDefaultOptions allocator;
+    const auto value =
+        session_.GetModelMetadata().LookupCustomMetadataMapAllocated(key.c_str(), allocator);
+    return value != nullptr ? value.get() : "";
+  }
 
   absl::Status Run(std::span<const Value> inputs, std::span<const uint32_t> outputs,
-                   OnOutput on_output) const override try {
+                   OnOutput on_output, const Context& context,
+                   OutputAllocator* memory) const override {
+    const TensorScope tensors(OrDefaultPool(memory));
+    try {
+      Ort::RunOptions options;
+      const Watchdog watchdog(context, [&options] { options.SetTerminate(); });
+      return RunOrThrow(inputs, outputs, on_output, options);
+    } catch (const std::exception& error) {
+      if (!tensors.refusal().ok()) return tensors.refusal();
+      if (auto status = context.Check(); !status.ok()) return status;
+      return At(FromException(error), "the head fails");
+    }
+  }
+
+ private:
+  absl::Status RunOrThrow(std::span<const Value> inputs, std::span<const uint32_t> outputs,
+                          OnOutput on_output, const Ort::RunOptions& options) const {
     std::vector<Ort::Value> values;
     values.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -87,21 +126,17 @@ class OnnxGraph final : public Graph {
     std::vector<const char*> names;
     names.reserve(outputs.size());
     for (const uint32_t output : outputs) names.push_back(outputs_[output].name.c_str());
-    const std::vector<Ort::Value> results =
-        session_.Run(Ort::RunOptions(), input_names_.data(), values.data(), values.size(),
-                     names.data(), names.size());
+    const std::vector<Ort::Value> results = session_.Run(
+        options, input_names_.data(), values.data(), values.size(), names.data(), names.size());
     absl::Status status;
     for (size_t i = 0; i < results.size() && status.ok(); ++i)
       status = on_output(
           i, {results[i].GetTensorRawData(), results[i].GetTensorTypeAndShapeInfo().GetShape()});
     return status;
-  } catch (const std::exception& error) {
-    return Invalid("the head fails: ",
-                   Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
   }
 
- private:
   mutable Ort::Session session_;  // Run is thread-safe, though not const
+  const size_t file_bytes_;
   Ort::MemoryInfo host_ = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
   std::vector<Port> inputs_;
   std::vector<Port> outputs_;
@@ -120,11 +155,12 @@ absl::StatusOr<std::unique_ptr<Graph>> Graph::Load(std::span<const std::byte> by
   // Both of these would keep memory for every size of request that they have seen.
   options.DisableCpuMemArena();
   options.DisableMemPattern();
+  options.AddConfigEntry("session.use_env_allocators", "1");
   options.AddConfigEntry("session.model_external_initializers_file_folder_path", folder.c_str());
   if (auto status = AddProvider(provider, options); !status.ok()) return status;
   return std::make_unique<OnnxGraph>(bytes, options);
 } catch (const std::exception& error) {
-  return Invalid(Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
+  return FromException(error);
 }
 
 std::string Graph::Library() { return "ONNX Runtime " + Ort::GetVersionString(); }

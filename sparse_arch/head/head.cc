@@ -19,6 +19,13 @@ constexpr int32_t kTrialRows = 7;
 constexpr uint32_t kLongestTrialBag = 3;
 constexpr size_t kMaxTrialFloats = size_t{1} << 28;
 
+// A slice should take a few milliseconds, and a few megabytes for each of its tensors. With fewer
+// rows than the least, matrix products get slow.
+constexpr size_t kSliceMultiplications = size_t{1} << 27;
+constexpr size_t kSliceValues = size_t{1} << 20;
+constexpr size_t kMinSliceCandidates = 128;
+constexpr size_t kMaxSliceCandidates = 1024;
+
 std::string ShapeText(std::span<const int64_t> shape) {
   const auto size = [](std::string* out, int64_t each) { *out += each < 0 ? "any" : Cat(each); };
   return Cat("[", absl::StrJoin(shape, ", ", size), "]");
@@ -71,61 +78,109 @@ class Binder {
     for (std::vector<int32_t> candidates : {std::vector{3, 4}, {2, 1, 2}}) {
       const int32_t total = std::reduce(candidates.begin(), candidates.end());
       if (head_.one_request_at_a_time) candidates = {total};
+      const Slice all{0, static_cast<uint32_t>(candidates.size()), 0, static_cast<uint32_t>(total)};
       absl::Status status =
-          RunTrial({candidates}, /*uneven=*/false, [&](size_t i, const Graph::Value& value) {
+          RunTrial(candidates, all, /*uneven=*/false, [&](size_t i, const Graph::Value& value) {
             return LearnOutput(i, value.shape, std::ssize(candidates), total);
           });
       if (!status.ok()) return status;
     }
+    return absl::OkStatus();
+  }
+
+  // A trial cannot prove that rows are independent, but it can show that they are not.
+  absl::Status ChooseSlices() {
+    const std::string declared = head_.graph->Metadata(kIndependentRowsKey);
+    head_.independent_rows = declared == "true";
+    if (!head_.independent_rows && !declared.empty() && declared != "false") {
+      return Invalid("its metadata has ", kIndependentRowsKey, " = ", Quote(declared),
+                     ", not \"true\" or \"false\"");
+    }
+    // The wider tolerance keeps a sensitive graph's rounding from failing the load.
+    if (head_.independent_rows &&
+        Differ({7}, {{0, 1, 0, 7}}, {{0, 1, 0, 3}, {0, 1, 3, 4, true}}, 1e-3F)) {
+      return Invalid("its metadata has ", kIndependentRowsKey,
+                     ", but a candidate's outputs change with the other candidates");
+    }
     head_.one_request_at_a_time =
-        head_.one_request_at_a_time || MixesRequests(false) || MixesRequests(true);
+        head_.one_request_at_a_time ||
+        Differ({3, 4}, {{0, 2, 0, 7}}, {{0, 1, 0, 3}, {1, 1, 3, 4}}, 1e-5F);
+    head_.slice_candidates = CandidatesPerSlice();
     return absl::OkStatus();
   }
 
  private:
-  // Runs the graph on each list of requests in turn. Unless `uneven`, every bag has one id.
-  absl::Status RunTrial(const std::vector<std::vector<int32_t>>& runs, bool uneven,
+  uint32_t CandidatesPerSlice() const {
+    size_t values = 1;
+    bool shares_request_rows = false;
+    for (const Plan::HeadInput& each : head_.embeddings) {
+      values += size_t{each.shape.columns} * std::max(each.shape.padded_length, 1U);
+      shares_request_rows |= each.shape.request_only;
+    }
+    for (const DenseFeature& dense : schema_.dense) values += dense.used ? dense.dim : 0;
+    const size_t weights = head_.graph->file_bytes() / sizeof(float) + 1;
+    // What the graph computes once for each request is computed again for each slice.
+    const size_t least = shares_request_rows ? kMaxSliceCandidates / 2 : kMinSliceCandidates;
+    return static_cast<uint32_t>(
+        std::clamp(std::min(kSliceMultiplications / weights, kSliceValues / values), least,
+                   kMaxSliceCandidates));
+  }
+
+  // Runs the graph on a slice of requests with these candidates. Unless `uneven`, every bag has one
+  // id.
+  absl::Status RunTrial(std::span<const int32_t> candidates, const Slice& slice, bool uneven,
                         Graph::OnOutput on_output) const {
-    static constexpr std::array<int32_t, kTrialRows> kOnes = {1, 1, 1, 1, 1, 1, 1};
-    static constexpr std::array<int32_t, kTrialRows> kUneven = {1, 2, 1, 1, kLongestTrialBag, 1, 2};
+    static constexpr std::array<uint32_t, kTrialRows + 1> kOffsets = {0, 1, 3, 4, 5, 8, 9, 11};
+    static constexpr Bags kOnes;
+    static constexpr Bags kUneven{.offsets = kOffsets.data()};
     std::vector<HeadFeed::Embedding> embeddings;
     for (const Plan::HeadInput& each : head_.embeddings) {
       const bool room =
           each.shape.padded_length == 0 || each.shape.padded_length >= kLongestTrialBag;
-      embeddings.push_back({values_.data(), uneven && room ? kUneven.data() : kOnes.data()});
+      embeddings.push_back({values_.data(), uneven && room ? &kUneven : &kOnes});
     }
     const std::vector<const float*> dense(schema_.dense.size(), values_.data());
     std::vector<uint32_t> all(head_.graph->outputs().size());
     std::iota(all.begin(), all.end(), 0);
-    HeadFeed feed(head_, schema_, embeddings, dense);
-    absl::Status status;
-    for (const std::vector<int32_t>& candidates : runs)
-      status.Update(head_.graph->Run(feed.Next(candidates), all, on_output));
-    return status;
+    Arena arena;
+    const HeadFeed feed{head_, schema_, embeddings, dense, candidates};
+    return head_.graph->Run(feed.Inputs(slice, arena), all, on_output, {}, nullptr);
   }
 
-  // Returns true if two ranking requests get different results together than apart, as they do from
-  // a softmax over candidates.
-  bool MixesRequests(bool uneven) const {
-    const auto results = [&](const std::vector<std::vector<int32_t>>& runs) {
-      std::vector<std::vector<float>> outputs(schema_.head_outputs.size());
-      const absl::Status status = RunTrial(runs, uneven, [&](size_t i, const Graph::Value& value) {
+  // Returns every output of a trial in slices, or none if one fails.
+  std::vector<std::vector<float>> Results(std::span<const int32_t> candidates,
+                                          const std::vector<Slice>& slices, bool uneven) const {
+    std::vector<std::vector<float>> outputs(schema_.head_outputs.size());
+    for (const Slice& slice : slices) {
+      const auto append = [&](size_t i, const Graph::Value& value) {
+        if (slice.continues && schema_.head_outputs[i].request_only) return absl::OkStatus();
         const auto* first = static_cast<const float*>(value.data);
         outputs[i].insert(outputs[i].end(), first,
                           first + std::reduce(value.shape.begin(), value.shape.end(), int64_t{1},
                                               std::multiplies()));
         return absl::OkStatus();
-      });
-      if (!status.ok()) outputs.clear();
-      return outputs;
-    };
-    const auto same = [](const std::vector<float>& together, const std::vector<float>& apart) {
+      };
+      if (!RunTrial(candidates, slice, uneven, append).ok()) return {};
+    }
+    return outputs;
+  }
+
+  // Returns true if two ways to slice some requests give different results, as they do with a
+  // softmax over candidates. `tolerance` is a fraction of an output's largest value.
+  bool Differ(const std::vector<int32_t>& candidates, const std::vector<Slice>& whole,
+              const std::vector<Slice>& cut, float tolerance) const {
+    const auto same = [&](const std::vector<float>& together, const std::vector<float>& apart) {
       float largest = 0;
       for (const float value : together) largest = std::max(largest, std::abs(value));
-      return std::ranges::equal(
-          together, apart, [&](float a, float b) { return std::abs(a - b) <= 1e-5F * largest; });
+      return std::ranges::equal(together, apart, [&](float a, float b) {
+        const bool both_nan = head_.independent_rows && std::isnan(a) && std::isnan(b);
+        return a == b || both_nan || std::abs(a - b) <= tolerance * largest;
+      });
     };
-    return !std::ranges::equal(results({{3, 4}}), results({{3}, {4}}), same);
+    return std::ranges::any_of(std::array{false, true}, [&](bool uneven) {
+      return !std::ranges::equal(Results(candidates, whole, uneven),
+                                 Results(candidates, cut, uneven), same);
+    });
   }
 
   bool IsGroupOrKey(std::string_view name) const {
@@ -231,6 +286,7 @@ absl::StatusOr<std::shared_ptr<const Head>> Head::Bind(std::unique_ptr<Graph> gr
   Binder binder(*head, schema);
   absl::Status status = binder.MatchInputs();
   if (status.ok()) status = binder.LearnOutputs();
+  if (status.ok()) status = binder.ChooseSlices();
   if (!status.ok()) return status;
   return head;
 }

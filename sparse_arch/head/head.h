@@ -13,6 +13,9 @@ namespace sparch {
 // A graph input of this name gets the position of each candidate's ranking request.
 inline constexpr std::string_view kMappingInput = "candidate_to_request";
 
+// If the graph's metadata has this key with the value "true", its rows are independent.
+inline constexpr const char* kIndependentRowsKey = "sparch.independent_rows";
+
 enum class InputKind : uint8_t { kEmbedding, kLengths, kDense, kMapping };
 
 struct Head {
@@ -35,6 +38,10 @@ struct Head {
   // True if ranking requests that ran together would affect each other, or if the graph takes a
   // request-only sequence and cannot tell which candidates belong to which request.
   bool one_request_at_a_time = false;
+  // True if no output depends on which other candidates are in the same run of the graph.
+  bool independent_rows = false;
+  // One run of the graph gets at most this many candidates, unless a request cannot be cut.
+  uint32_t slice_candidates = 0;
 };
 
 // Returns what a plan must pool for `head`, which may be null.

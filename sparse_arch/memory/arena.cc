@@ -1,46 +1,49 @@
 #include "sparse_arch/memory/arena.h"
 
 #include <algorithm>
+#include <cstdint>
 
+#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/memory/poison.h"
 
 namespace sparch {
 namespace {
 
-// Reset frees an arena that is larger than this, so that one huge request leaves no lasting cost.
-constexpr size_t kMaxKeptBytes = size_t{64} << 20;
+// Small buffers share blocks, which double from the first size to the second.
+constexpr size_t kFirstBlockBytes = size_t{32} << 10;
+constexpr size_t kMaxBlockDoublings = 5;
 
 }  // namespace
 
+OutputAllocator& OrDefaultPool(OutputAllocator* memory) {
+  // It is never destroyed, because static objects may hold arenas.
+  static auto* const kPool = new BufferPool(SIZE_MAX, AllocatePages, size_t{64} << 20);
+  return memory != nullptr ? *memory : *kPool;
+}
+
 void Arena::Reset() {
-  if (blocks_.empty()) return;
-  const size_t lines = lines_;
-  const bool keep = lines * sizeof(Line) <= kMaxKeptBytes;
-  if (keep && blocks_.size() == 1) {
-    free_ = {blocks_[0].get(), lines};
-    Poison(free_.data(), free_.size_bytes());
-    return;
-  }
+  for (const Lease& block : blocks_) Unpoison(block.bytes().data(), block.bytes().size());
   blocks_.clear();
   free_ = {};
-  lines_ = 0;
-  if (keep) AddBlock(lines);
 }
 
 std::byte* Arena::AllocateBytes(size_t bytes) {
   // This takes at least one line, so that even an empty buffer has an address.
-  const size_t lines = bytes / sizeof(Line) + 1;
-  if (lines > free_.size()) AddBlock(std::max(lines, lines_ / 2 + 1024));
-  auto* start = reinterpret_cast<std::byte*>(free_.data());
-  free_ = free_.subspan(lines);
-  Unpoison(start, bytes);
-  return start;
+  const size_t size = OutputAllocator::Aligned(std::max<size_t>(bytes, 1));
+  const bool fits = size <= free_.size();
+  const std::span<std::byte> block = fits ? free_ : AddBlock(size);
+  if (fits || block.size() - size > free_.size()) free_ = block.subspan(size);
+  Unpoison(block.data(), bytes);
+  return block.data();
 }
 
-void Arena::AddBlock(size_t lines) {
-  free_ = {blocks_.emplace_back(std::make_unique_for_overwrite<Line[]>(lines)).get(), lines};
-  lines_ += lines;
-  Poison(free_.data(), free_.size_bytes());
+std::span<std::byte> Arena::AddBlock(size_t bytes) {
+  const size_t least = kFirstBlockBytes << std::min(blocks_.size(), kMaxBlockDoublings);
+  absl::StatusOr<Lease> lease = memory_->Allocate(std::max(bytes, least));
+  if (!lease.ok()) throw OutOfMemory(lease.status());
+  const std::span<std::byte> block = blocks_.emplace_back(*std::move(lease)).bytes();
+  Poison(block.data(), block.size());
+  return block;
 }
 
 }  // namespace sparch

@@ -1,18 +1,29 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
 #include <type_traits>
 #include <vector>
 
+#include "sparch/memory.h"
+
 namespace sparch {
 
-// Scratch memory for one request at a time. After Reset it reuses what it has, so requests no
-// larger than an earlier one allocate nothing. Not thread-safe.
+// Returns the process's own pool, which has no cap, unless `memory` is set.
+OutputAllocator& OrDefaultPool(OutputAllocator* memory);
+
+// Scratch memory for one request at a time. It leases blocks from a pool, and Reset returns them,
+// so an idle arena holds nothing. Not thread-safe.
 class Arena {
  public:
-  // The result is uninitialised, aligned to a cache line, and valid until Reset.
+  Arena() : Arena(nullptr) {}
+  // `memory` may be null, and must outlive the arena.
+  explicit Arena(OutputAllocator* memory) : memory_(&OrDefaultPool(memory)) {}
+  Arena(Arena&&) = default;
+  ~Arena() { Reset(); }
+
+  // The result is uninitialised, aligned to a cache line, and valid until Reset. It throws
+  // OutOfMemory if the pool has no room.
   template <typename T>
   std::span<T> Allocate(size_t count) {
     static_assert(std::is_trivially_copyable_v<T>);
@@ -22,14 +33,12 @@ class Arena {
   void Reset();
 
  private:
-  struct alignas(64) Line {};
-
   std::byte* AllocateBytes(size_t bytes);
-  void AddBlock(size_t lines);
+  std::span<std::byte> AddBlock(size_t bytes);
 
-  std::vector<std::unique_ptr<Line[]>> blocks_;
-  std::span<Line> free_;  // The unused part of the last block.
-  size_t lines_ = 0;      // The total size of all blocks.
+  OutputAllocator* memory_;
+  std::vector<Lease> blocks_;
+  std::span<std::byte> free_;  // The unused end of one block.
 };
 
 }  // namespace sparch

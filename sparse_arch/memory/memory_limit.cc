@@ -24,11 +24,10 @@ absl::Status MemoryLimit::Take(MemoryUse use, size_t bytes) {
     used_.at(static_cast<size_t>(use)) += bytes;
     return absl::OkStatus();
   }
-  return absl::ResourceExhaustedError(
-      Cat("the server has no room for ", FormatBytes(bytes), " for ",
-          kPurposes.at(static_cast<size_t>(use)), ": requests and updates hold ",
-          FormatBytes(total_), " of the ", FormatBytes(limit_),
-          " that the models leave them (--memory-limit)"));
+  return absl::ResourceExhaustedError(Cat(
+      "the server has no room for ", FormatBytes(bytes), " for ",
+      kPurposes.at(static_cast<size_t>(use)), ": requests and updates hold ", FormatBytes(total_),
+      " of the ", FormatBytes(limit_), " that the models leave them (--memory-limit)"));
 }
 
 bool MemoryLimit::TryTake(size_t bytes) {

@@ -50,8 +50,8 @@ class MemoryLimit {
   std::array<std::atomic<size_t>, kMemoryUses> used_{};
 };
 
-// Some bytes of a limit, which return to it when the reservation is destroyed. Reserve memory before
-// allocating it. Not thread-safe.
+// Some bytes of a limit, which return to it when the reservation is destroyed. Reserve memory
+// before allocating it. Not thread-safe.
 class Reservation {
  public:
   Reservation() = default;

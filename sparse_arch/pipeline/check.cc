@@ -19,9 +19,10 @@ absl::Status CheckOptions(const Request& request) {
 absl::Status ChoosePlan(RequestState& state) {
   state.plan = state.model.default_plan.get();
   if (state.plan->IsDefaultFor(state.request)) return absl::OkStatus();
-  state.plan = &state.own_plan;
-  return state.own_plan.CompileRequest(state.model.schema, state.request,
-                                       PooledInputsOf(state.model.head.get()));
+  Plan& own = state.own_plan ? *state.own_plan : state.own_plan.emplace();
+  state.plan = &own;
+  return own.CompileRequest(state.model.schema, state.request,
+                            PooledInputsOf(state.model.head.get()));
 }
 
 absl::Status CheckHeadCandidates(const Request& request) {

@@ -67,6 +67,7 @@ absl::Status Gather::FindKeys(RequestState& state) {
     const Bags bags = *use.bags;
     use.positions = arena.Allocate<int32_t>(bags.num_ids);
     for (uint32_t i = 0; i < bags.num_ids; ++i) {
+      if (!state.KeepGoing()) return state.context.Check();
       const int64_t id = IdAt(bags, i);
       use.positions[i] = id == kSkippedId && !by_id ? int32_t{kSkippedId} : distinct.Add(id);
     }
@@ -122,6 +123,7 @@ absl::Status Gather::ReplaceMissing(RequestState& state) {
   const std::span<int32_t> replacements = state.arena.Allocate<int32_t>(keys_.size());
   const auto count = static_cast<int32_t>(keys_.size());
   for (int32_t k = 0; k < count; ++k) {
+    if (!state.KeepGoing()) return state.context.Check();
     replacements[k] = k;
     if (found[k]) continue;
     const int64_t row = FallbackRow(keys_[k], info());
@@ -130,6 +132,7 @@ absl::Status Gather::ReplaceMissing(RequestState& state) {
   fallback_rows_ = fallback_rows.keys();
   for (const Use& use : uses_) {
     if (auto status = Replace(use, replacements, state.result->stats); !status.ok()) return status;
+    if (!state.KeepGoing(use.positions.size())) return state.context.Check();
   }
   return absl::OkStatus();
 }

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "sparch/errors.h"
+#include "sparse_arch/memory/out_of_memory.h"
 
 namespace sparch {
 namespace {
@@ -19,6 +20,15 @@ bool HasStores(const RequestState& state) { return state.model.has_stores; }
 bool UsesHead(const RequestState& state) { return state.plan->uses_head(); }
 bool HasTopK(const RequestState& state) { return state.request.top_k.k > 0; }
 bool CopiesReply(const RequestState& state) { return state.layout.copies_reply(); }
+
+// The plan of a request that names more outputs and keys than this is freed, not kept for reuse.
+constexpr size_t kMaxKeptNames = 4096;
+
+size_t CountNames(const Request& request) {
+  size_t names = request.outputs.size() + request.groups.size();
+  for (const GroupSpec& group : request.groups) names += group.keys.size();
+  return names;
+}
 
 struct Stage {
   absl::Status (*run)(RequestState&);
@@ -59,7 +69,8 @@ bool Pipeline::FindNextStage() {
 void Pipeline::RunStages(absl::Status status) {
   while (status.ok() && FindNextStage()) {
     state_.pending.BeginStage();
-    if (!state_.pending.EndStage(kStages[next_stage_++].run(state_))) return;
+    const auto stage = [this] { return kStages[next_stage_++].run(state_); };
+    if (!state_.pending.EndStage(CatchOutOfMemory(stage))) return;
     status = state_.pending.TakeStatus();
   }
   Finish(std::move(status));
@@ -79,10 +90,13 @@ void Pipeline::Finish(absl::Status status) {
   Result& result = *state_.result;
   if (status.ok()) {
     if (!state_.layout.copies_reply()) result.lease = std::move(state_.working_buffer);
-    state_.layout.ListReply(result);
-  } else if (absl::IsUnavailable(status) || absl::IsResourceExhausted(status)) {
-    status = WithErrorDetails(std::move(status), {.retryable = true});
+    status = CatchOutOfMemory([&] {
+      state_.layout.ListReply(result);
+      return absl::OkStatus();
+    });
   }
+  if (absl::IsUnavailable(status) || absl::IsResourceExhausted(status))
+    status = WithErrorDetails(std::move(status), {.retryable = true});
   if (state_.model.is_mutable) {
     result.sequence = state_.model.sequence;
     state_.model.gate.Leave();
@@ -90,6 +104,10 @@ void Pipeline::Finish(absl::Status status) {
   state_.working_buffer = {};
   state_.gathered_rows = {};
   state_.arena.Reset();
+  if (CountNames(state_.request) > kMaxKeptNames) {
+    state_.own_plan.reset();
+    state_.layout = {};
+  }
   const Done done = std::exchange(done_, nullptr);
   pool_.Return(this);
   done(std::move(status));

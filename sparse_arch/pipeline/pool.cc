@@ -56,7 +56,7 @@ void AddTasks(RequestState& state, const Plan::Step& step, const Bags& bags) {
 }  // namespace
 
 absl::Status PoolBags(RequestState& state) {
-  if (auto status = state.context.Check(); !status.ok()) return status;
+  if (auto status = state.context.Checkpoint(); !status.ok()) return status;
   absl::StatusOr<Lease> lease = state.allocator->Allocate(state.layout.working_bytes());
   if (!lease.ok()) return lease.status();
   state.working_buffer = *std::move(lease);

@@ -10,6 +10,8 @@
 namespace sparch {
 namespace {
 
+constexpr size_t kCopyBytes = size_t{1} << 20;
+
 // Copies elements of four bytes to `to`, narrowing them if `type` is smaller. Returns their end.
 std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
   if (SizeOf(type) == 4) return std::ranges::copy(from, to).out;
@@ -46,6 +48,7 @@ absl::Status SelectTopK(RequestState& state) {
     const int32_t best = std::min(state.request.candidates[r], top_k.k);
     std::ranges::partial_sort(own, own.begin() + best, {}, rank);
     kept += best;
+    if (!state.KeepGoing(own.size())) return state.context.Check();
   }
   state.top_rows = rows.first(kept);
   return absl::OkStatus();
@@ -64,13 +67,15 @@ absl::Status CopyToReply(RequestState& state) {
     const OutputLayout::Region& source = state.layout.working()[i];
     const std::span from(state.Locate<const std::byte>(source), source.bytes());
     auto* to = regions[i].In<std::byte>(reply);
-    if (!has_top_k || !source.shape.per_candidate) {
-      CopyAs(regions[i].shape.type, from, to);
-      continue;
+    const bool selected = has_top_k && source.shape.per_candidate;
+    const size_t piece = selected ? source.row_elements() * SizeOf(source.shape.type) : kCopyBytes;
+    const size_t pieces = selected ? state.top_rows.size() : (from.size() + piece - 1) / piece;
+    for (size_t p = 0; p < pieces; ++p) {
+      const size_t start = (selected ? state.top_rows[p] : p) * piece;
+      const size_t size = std::min(piece, from.size() - start);
+      to = CopyAs(regions[i].shape.type, from.subspan(start, size), to);
+      if (!state.KeepGoing(size / 16)) return state.context.Check();
     }
-    const size_t row_bytes = source.row_elements() * SizeOf(source.shape.type);
-    for (const int32_t row : state.top_rows)
-      to = CopyAs(regions[i].shape.type, from.subspan(row * row_bytes, row_bytes), to);
   }
   if (has_top_k)
     WriteTopKPositions(state, regions[copied].In<int32_t>(reply),

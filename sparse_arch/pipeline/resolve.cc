@@ -46,7 +46,9 @@ class Resolver {
             AnyLength(bags, [this](uint32_t length) { return length > lookup_.max_length; }));
   }
 
-  Bags Rewrite(const Bags& bags, Arena& arena) {
+  // If the request expires meanwhile, the result is empty and status() says why.
+  Bags Rewrite(const Bags& bags, RequestState& state) {
+    Arena& arena = state.arena;
     const size_t room = size_t{bags.num_ids} + (lookup_.default_id ? bags.num_bags : 0);
     const std::span<int64_t> rows = arena.Allocate<int64_t>(room);
     const std::span<uint32_t> offsets = arena.Allocate<uint32_t>(bags.num_bags + 1);
@@ -56,6 +58,10 @@ class Resolver {
     for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
       const auto [begin, end] = Kept(bags, bag);
       for (uint32_t i = begin; i < end; ++i) {
+        if (i % kIdsPerCheck == 0 && !state.KeepGoing(kIdsPerCheck)) {
+          status_ = state.context.Check();
+          return {};
+        }
         if (id_map_ != nullptr && i + kMapLookahead < bags.num_ids)
           id_map_->Prefetch(IdAt(bags, i + kMapLookahead));
         const int64_t id = IdAt(bags, i);
@@ -96,6 +102,7 @@ class Resolver {
 
  private:
   static constexpr uint32_t kMapLookahead = 16;
+  static constexpr uint32_t kIdsPerCheck = 1024;
 
   // Returns the range of positions that max_length keeps. Padding ids do not count towards it.
   std::pair<uint32_t, uint32_t> Kept(const Bags& bags, uint32_t bag) const {
@@ -139,10 +146,12 @@ absl::Status ResolveIds(RequestState& state) {
   for (size_t step = 0; step < state.bags.size(); ++step) {
     Bags& bags = state.bags[step];
     if (bags.num_bags == 0) continue;
+    // A scan is many times faster than a rewrite.
+    if (!state.KeepGoing((size_t{bags.num_ids} + bags.num_bags) / 16)) return state.context.Check();
     const uint32_t index = state.plan->steps()[step].lookup;
     const Lookup& lookup = model.schema.lookups[index];
     Resolver resolver(model, index);
-    if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags, state.arena);
+    if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags, state);
     uint64_t& out_of_range = stats.features[lookup.feature].out_of_range;
     out_of_range = std::max(out_of_range, resolver.out_of_range());
     if (!resolver.status().ok()) return resolver.status();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -19,9 +20,19 @@ namespace sparch {
 struct RequestState {
   // `on_done` is called when a stage that had to wait has ended.
   explicit RequestState(const Model& loaded, std::function<void()> on_done = nullptr)
-      : model(loaded), pending(std::move(on_done)) {}
+      : model(loaded), pending(std::move(on_done)), arena(loaded.options.scratch_memory.get()) {}
 
   const Limits& limits() const { return context.limits ? *context.limits : model.options.limits; }
+
+  // A long loop calls this as it goes through ids or values. Once it returns false, the stage must
+  // return context.Check().
+  bool KeepGoing(size_t steps = 1) {
+    constexpr size_t kStepsPerCheckpoint = 1 << 16;
+    if ((unchecked_steps += steps) < kStepsPerCheckpoint) [[likely]]
+      return true;
+    unchecked_steps = 0;
+    return context.Checkpoint().ok();
+  }
 
   // Returns the address of one of the layout's working regions.
   template <typename T>
@@ -33,6 +44,7 @@ struct RequestState {
   const Model& model;
   PendingWork pending;
   Arena arena;
+  size_t unchecked_steps = 0;
 
   // The caller sets these.
   Request request;
@@ -42,7 +54,7 @@ struct RequestState {
 
   // CheckRequest sets these, and ResolveIds completes the last three.
   const Plan* plan = nullptr;  // the model's default plan, or `own_plan`
-  Plan own_plan;
+  std::optional<Plan> own_plan;
   Inputs inputs;
   OutputLayout layout;
   std::vector<Bags> bags;       // one for each step of the plan

@@ -254,3 +254,52 @@ def test_top_k_by_an_embedding_is_refused(server):
         stdin=str(documented_request()).replace("'", '"'),
     )
     assert '"user" does not have one value per candidate' in result.stderr
+
+
+EVERY_INPUT = """head (float[R, 2] user, float[I, 2] tags, int64[N] "tags.lengths", float[N] price,
+                     float[R, 2] context, int32[N] candidate_to_request)
+    => (float[N, 2] score, float[R, 2] taste) {
+  zero = Constant <value = int64 {0}> ()
+  axis = Constant <value = int64[1] {1}> ()
+  starts = CumSum <exclusive = 1> ("tags.lengths", zero)
+  first_tag = Gather(tags, starts)
+  taste = Add(user, context)
+  own_taste = Gather(taste, candidate_to_request)
+  prices = Unsqueeze(price, axis)
+  score = Sum(first_tag, own_taste, prices)
+}"""
+SOFTMAX = "head (float[N, 2] item) => (float[N, 2] score) { score = Softmax <axis = 0> (item) }"
+
+
+@needs_onnx_runtime
+def test_slices_give_every_kind_of_input_and_output_its_own_rows(tmp_path):
+    config = (
+        CONFIG + 'collections { name: "s" lookups { feature: "tags" table: "t" pooling: NONE } }'
+    )
+    folder = write_head_model(tmp_path / "m", EVERY_INPUT, config, independent_rows="true")
+    random = np.random.default_rng(1)
+    counts = np.array([2, 3000, 0, 5, 1025, 1])
+    users, contexts = random.integers(0, 999, 6), random.integers(0, 99, (6, 2))
+    lengths, prices = random.integers(1, 4, counts.sum()), random.integers(0, 99, counts.sum())
+    tags = random.integers(0, 999, lengths.sum())
+    with serve("--model", folder, "--threads", 3) as server, sparch.Client(server.target) as client:
+        reply = client.predict(
+            "m",
+            {"user": users, "context": Dense(contexts)},
+            {"tags": sparch.Jagged(tags, lengths), "price": Dense(prices)},
+            counts=counts,
+        )
+    taste = np.stack([users, np.ones(6)], 1) + contexts
+    first_tags = np.stack([tags[lengths.cumsum() - lengths], np.ones(len(lengths))], 1)
+    assert np.array_equal(reply["taste"], taste)
+    assert np.array_equal(reply["score"], first_tags + taste.repeat(counts, 0) + prices[:, None])
+
+
+@needs_onnx_runtime
+def test_a_head_that_compares_candidates_sees_them_all_and_may_not_claim_otherwise(tmp_path):
+    folder = write_head_model(tmp_path / "m", SOFTMAX)
+    with serve("--model", folder) as server, sparch.Client(server.target) as client:
+        assert (client.predict("m", None, {"item": [1] * 4096})["score"] == 1 / 4096).all()
+    for claim, cause in (("true", "change with the other candidates"), ("yes", 'not "true"')):
+        folder = write_head_model(tmp_path / claim, SOFTMAX, independent_rows=claim)
+        assert cause in run("sparch", "verify", folder).stderr

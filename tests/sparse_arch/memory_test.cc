@@ -47,6 +47,15 @@ TEST(BufferPool, FailedSourceLeavesNothingLeased) {
   EXPECT_EQ(pool.leased_bytes(), 0U);
 }
 
+TEST(BufferPool, FreesOnlyWhatHasStayedIdleBetweenTwoSweeps) {
+  BufferPool pool(8 * kMiB);
+  for (const size_t size : {kMiB, 2 * kMiB}) pool.Allocate(size).IgnoreError();
+  pool.FreeUnused();
+  pool.Allocate(kMiB).IgnoreError();
+  pool.FreeUnused();
+  EXPECT_EQ(pool.idle_bytes(), kMiB);
+}
+
 TEST(Pages, AskForHugePages) {
   if (!std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"))
     GTEST_SKIP() << "no huge pages";

@@ -125,6 +125,27 @@ TEST_F(Stages, ALackOfMemoryIsRetryable) {
   EXPECT_TRUE(GetErrorDetails(status).retryable);
 }
 
+TEST_F(Stages, ARequestWithoutScratchMemoryFailsAlone) {
+  const auto scratch = std::make_shared<BufferPool>(1 << 20);
+  engine_ = model_.Load({.scratch_memory = scratch});
+  {
+    const Lease all = scratch->Allocate(1 << 20).value();
+    EXPECT_TRUE(absl::IsResourceExhausted(RunTopK({}, result_)));
+  }
+  EXPECT_TRUE(IsOk(RunTopK({}, result_)));
+  EXPECT_EQ(scratch->leased_bytes(), 0U);
+}
+
+TEST_F(Stages, RewritingIdsStopsOnceTheRequestIsCancelled) {
+  // The last id is out of range, which makes the stage rewrite all of them, and would be its error.
+  request_.candidate_features[0].bags[5].assign(200'000, 1);
+  request_.candidate_features[0].bags[5].back() = 10;
+  std::atomic<bool> cancelled = false;
+  const Context context{.cancelled = &cancelled, .yield = [&] { cancelled = true; }};
+  EXPECT_TRUE(
+      absl::IsCancelled(engine_->Run(EncodedRequest(request_).get(), buffers_, result_, context)));
+}
+
 TEST_F(Stages, AfterAStoreTheRestGoesToTheContextOrElseToTheEnginesDefault) {
   for (const bool in_context : {true, false}) {
     std::promise<std::function<void()>> rest;

@@ -1,0 +1,61 @@
+#include "sparse_arch/head/watchdog.h"
+
+#include <thread>
+#include <vector>
+
+#include "base/mutex.h"
+
+namespace sparch {
+
+class Watchdog::Thread {
+ public:
+  // It is never destroyed, because requests may outlive static objects.
+  static Thread& Get() {
+    static auto* const kThread = new Thread;
+    return *kThread;
+  }
+
+  void Add(const Watchdog* watchdog) {
+    const MutexLock lock(mutex_);
+    watched_.push_back(watchdog);
+    if (!std::exchange(in_use_, true)) added_.notify_one();
+  }
+
+  void Remove(const Watchdog* watchdog) {
+    const MutexLock lock(mutex_);
+    std::erase(watched_, watchdog);
+  }
+
+ private:
+  Thread() {
+    std::thread([this] { Run(); }).detach();
+  }
+
+  [[noreturn]] void Run() {
+    MutexLock lock(mutex_);
+    while (true) {
+      while (!in_use_) lock.Wait(added_);
+      lock.Without([] { std::this_thread::sleep_for(std::chrono::milliseconds(10)); });
+      for (const Watchdog* watchdog : watched_) {
+        if (!watchdog->context_.Check().ok()) watchdog->stop_();
+      }
+      in_use_ = !watched_.empty();
+    }
+  }
+
+  Mutex mutex_;
+  std::condition_variable added_;
+  std::vector<const Watchdog*> watched_ ABSL_GUARDED_BY(mutex_);
+  bool in_use_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+Watchdog::Watchdog(const Context& context, std::function<void()> stop)
+    : context_(context), stop_(std::move(stop)) {
+  if (can_expire()) Thread::Get().Add(this);
+}
+
+Watchdog::~Watchdog() {
+  if (can_expire()) Thread::Get().Remove(this);
+}
+
+}  // namespace sparch
