@@ -71,8 +71,7 @@ uint64_t UsableMemory() {
   return std::min(machine, CgroupLimits::Read().memory_bytes.value_or(machine));
 }
 
-uint64_t UsualMemoryBudget() {
-  const uint64_t memory = UsableMemory();
+uint64_t UsualMemoryBudget(uint64_t memory) {
   return memory - std::min(memory / 2, std::max(memory / 10, uint64_t{64} << 20));
 }
 

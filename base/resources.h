@@ -24,6 +24,6 @@ int UsableCores();
 uint64_t UsableMemory();
 
 // Returns the default --memory-budget: the usable memory, less a tenth for the server itself.
-uint64_t UsualMemoryBudget();
+uint64_t UsualMemoryBudget(uint64_t memory = UsableMemory());
 
 }  // namespace sparch

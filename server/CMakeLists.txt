@@ -1,6 +1,7 @@
 # Free of gRPC, so that it can be tested under ThreadSanitizer, and fuzzed.
 sparch_library(sparch_server_core
   SOURCES
+    cost_model.cc
     log.cc
     metrics.cc
     models/follower.cc
@@ -12,7 +13,9 @@ sparch_library(sparch_server_core
     models/served_model.cc
     models/table_cache.cc
     models/version_policy.cc
+    request_memory.cc
     scheduler.cc
+    scheduler_admission.cc
   PUBLIC sparse_arch sparch_admin_proto
   PRIVATE absl::time prometheus-cpp::core prometheus-cpp::pull spdlog::spdlog)
 

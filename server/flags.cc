@@ -30,14 +30,25 @@ void AddSeconds(CLI::App& app, const char* name, double& value, const char* help
   app.add_option(name, value, help)->check(Within(least, 1e6))->type_name("SECONDS");
 }
 
-// Lowers the default limits, so that a small container is not killed for what they allow.
-void FitToMemory(ServerOptions& options) {
-  const size_t memory = UsableMemory();
-  options.memory_budget = UsualMemoryBudget();
-  options.max_reply_memory = std::min(options.max_reply_memory, memory / 4);
-  options.limits.max_output_bytes =
-      std::min(options.limits.max_output_bytes, options.max_reply_memory);
-  options.max_queued_bytes = std::min(options.max_queued_bytes, memory / 16);
+// Sets the limits that `app` was not given, so that together they fit the memory.
+void FitToMemory(const CLI::App& app, ServerOptions& options) {
+  const size_t memory = options.memory_limit;
+  const ServerOptions usual;
+  const auto given = [&](const char* flag) {
+    const CLI::Option* option = app.get_option_no_throw(flag);
+    return option != nullptr && option->count() > 0;
+  };
+  if (!given("--memory-budget")) options.memory_budget = UsualMemoryBudget(memory);
+  if (!given("--max-request-bytes"))
+    options.max_request_bytes = std::min(usual.max_request_bytes, memory / 8);
+  if (!given("--max-queued-bytes"))
+    options.max_queued_bytes = std::min(usual.max_queued_bytes, memory / 16);
+  // If only one of these two is given, the other is adjusted so that one reply fits.
+  size_t& one = options.limits.max_output_bytes;
+  size_t& all = options.max_reply_memory;
+  if (!given("--max-reply-memory")) all = std::min(usual.max_reply_memory, memory / 4);
+  if (!given("--max-output-bytes")) one = std::min(usual.limits.max_output_bytes, all);
+  if (!given("--max-reply-memory")) all = std::max(one, all);
 }
 
 void AddModelFlags(CLI::App& app, ServerOptions& options) {
@@ -94,6 +105,8 @@ void AddLoadFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-candidates", options.limits.max_candidates,
                  "The most candidates in one RPC")
       ->check(Within(1, 1 << 30));
+  AddSize(app, "--memory-limit", options.memory_limit,
+          "RAM for the whole server, from which the other defaults follow");
   AddSize(app, "--max-request-bytes", options.max_request_bytes,
           "The largest request, such as 64MiB", kMaxMessage);
   AddSize(app, "--max-output-bytes", options.limits.max_output_bytes, "The largest reply",
@@ -121,7 +134,8 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
   app.footer("Example: sparch-server --model-repository models --listen 0.0.0.0:8001");
   app.set_version_flag("--version", Version());
   app.option_defaults()->always_capture_default();
-  FitToMemory(flags.server);
+  flags.server.memory_limit = UsableMemory();
+  FitToMemory(app, flags.server);  // for --help
   AddModelFlags(app, flags.server);
   AddAccessFlags(app, flags.server);
   AddLoadFlags(app, flags.server);
@@ -142,11 +156,7 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
 
   flags.log_level = static_cast<Level>(std::ranges::find(levels, level) - levels.begin());
   flags.json_log = format == "json";
-  // If only one of these two flags is given, the other is adjusted so that one reply fits.
-  size_t& one = flags.server.limits.max_output_bytes;
-  size_t& all = flags.server.max_reply_memory;
-  if (app.count("--max-output-bytes") == 0) one = std::min(one, all);
-  if (app.count("--max-reply-memory") == 0) all = std::max(one, all);
+  FitToMemory(app, flags.server);
   return std::nullopt;
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "base/text.h"
+#include "server/request_memory.h"
 #include "sparch/v1/admin.pb.h"
 #include "sparse_arch/plan/schema.h"
 
@@ -125,7 +126,14 @@ class Metrics::Gauges final : public prometheus::Collectable {
       set("sparch_queue_depth", "RPCs that wait to run.", {{"priority", priority}}, jobs);
     set("sparch_queue_bytes", "Size of the RPCs that wait to run.", {}, depth.bytes);
     set("sparch_reply_memory_bytes", "Memory of the replies being computed or sent.", {},
-        sources_.reply_bytes());
+        sources_.memory->replies().leased_bytes());
+    const size_t resident = ResidentBytes();
+    set("sparch_resident_memory_bytes", "Resident memory of the process.", {}, resident);
+    for (const auto& [part, bytes] : sources_.memory->Parts(resident))
+      set("sparch_memory_bytes", "Memory of the process, by what holds it.", {{"part", part}},
+          bytes);
+    set("sparch_request_memory_limit_bytes", "The most memory that requests and updates may take.",
+        {}, sources_.memory->limit()->limit());
     return registry.Collect();
   }
 

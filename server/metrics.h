@@ -24,6 +24,8 @@ class ServerStatus;
 
 namespace sparch::server {
 
+class RequestMemory;
+
 // Holds the time that a request spent in each stage. Stages that it did not reach are 0.
 struct Timings {
   std::chrono::nanoseconds queue{};
@@ -56,11 +58,11 @@ class ModelMetrics {
 // Thread-safe, and outlives its ModelMetrics.
 class Metrics {
  public:
-  // These functions are called at each scrape.
+  // These are read at each scrape.
   struct Sources {
     std::function<v1::ServerStatus()> status;
     std::function<Scheduler::Depth()> queue;
-    std::function<size_t()> reply_bytes;
+    const RequestMemory* memory;
   };
 
   Metrics();

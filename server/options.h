@@ -34,6 +34,8 @@ struct ServerOptions {
   bool verify_stores = true;
   // Limits the RAM of tables, id maps, caches and heads.
   size_t memory_budget = SIZE_MAX;
+  // The memory of the whole process. 0 means the control group's limit, or the machine's memory.
+  size_t memory_limit = 0;
 
   Limits limits;
   size_t max_request_bytes = size_t{256} << 20;

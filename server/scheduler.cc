@@ -2,65 +2,76 @@
 
 #include <algorithm>
 
-#include "base/text.h"
-
 namespace sparch::server {
 namespace {
 
 // After an online request, one slot stays reserved for the next one for this long.
 constexpr std::chrono::seconds kReserveTime(1);
-// A resumed batch job waits this long for online jobs, and then goes first.
+// A batch job that has started may hold memory, or hold up an update, so it must not starve. Once
+// resumed, it waits this long for online jobs, and then goes first.
 constexpr std::chrono::seconds kMaxResumeDelay(1);
-// A device takes work in order, so this also bounds what an online request finds ahead of it there.
-constexpr size_t kBatchJobsPerSlot = 16;
+// While it runs, it yields at most this many times its own time.
+constexpr int kMaxOnlineTimeInBatchJob = 16;
+// The most jobs that run one inside another.
+constexpr int kMaxTurnDepth = 4;
 
-// Under a backlog, a job that has waited for most of its time would finish after its caller has
-// left, and make those behind it just as late.
-absl::Status CheckWorthRunning(const Scheduler::Ticket& ticket, bool backlog) {
-  if (auto status = ticket.context.Check(); !status.ok()) return status;
-  const auto deadline = ticket.context.deadline;
-  if (!backlog || deadline == Scheduler::Clock::time_point::max() ||
-      deadline - Scheduler::Clock::now() >= (deadline - ticket.arrival) / 4) {
-    return absl::OkStatus();
+// Returns the lane with the least service among those whose first job passes `test`, or null.
+template <typename Lane, typename Test>
+Lane* LeastServed(const std::vector<Lane*>& lanes, const Test& test) {
+  Lane* best = nullptr;
+  for (Lane* lane : lanes) {
+    if (lane->first() != nullptr && test(*lane) &&
+        (best == nullptr || lane->service < best->service))
+      best = lane;
   }
-  return absl::ResourceExhaustedError(
-      "the server is overloaded: the request waited for three quarters of its deadline");
+  return best;
 }
+
+constexpr auto kAnyLane = [](const auto& /*lane*/) { return true; };
+constexpr auto kHasResumed = [](const auto& lane) { return !lane.resumed.empty(); };
 
 }  // namespace
 
-void Scheduler::Submit(Job& job, const Ticket& ticket) {
+thread_local Scheduler::Turn* Scheduler::current_turn_ = nullptr;
+
+void Scheduler::Submit(Job& job) {
   MutexLock lock(mutex_);
-  if (ticket.priority == Priority::kOnline) last_online_ = ticket.arrival;
-  if (!HasRoom(ticket)) {
-    DropStale(online_, lock);
-    DropStale(batch_, lock);
-  }
-  if (HasRoom(ticket)) {
-    ++LoadOf(ticket).jobs;
-    LoadOf(ticket).bytes += ticket.bytes;
-    LaneOf(ticket).queue.push_back({&job, ticket});
-    return RunWhileSlotsAreFree(lock);
-  }
-  const Load& online = online_.loads[ticket.may_wait ? 1 : 0];
-  const Load& batch = batch_.loads[ticket.may_wait ? 1 : 0];
-  const absl::Status full = absl::ResourceExhaustedError(
-      Cat("the server is overloaded: it holds ", online.jobs, " online and ", batch.jobs,
-          " batch requests, of ", FormatBytes(online.bytes + batch.bytes),
-          ticket.may_wait ? ", for models with tables on SSD or in Redis" : ""));
-  lock.Without([&] { job.Drop(full); });
+  const Ticket& ticket = job.ticket;
+  LevelOf(ticket.context.priority).last_arrival = ticket.arrival;
+  DropStale(lock);
+  job.lane_ = &LaneOf(ticket);
+  job.cost_ = job.lane_->model->costs.Estimate(ticket.bytes, ticket.shape);
+  job.used_ = {};
+  job.waited_ = !HasFreeSlot(ticket.context.priority);
+  std::vector<Job*> displaced;
+  absl::Status status = CheckDeadline(job);
+  if (status.ok()) status = MakeRoom(job, displaced);
+  if (!status.ok()) return lock.Without([&] { job.Drop(status); });
+  Enqueue(job);
+  for (Job* other : displaced) lock.Without([other, full = QueueIsFull()] { other->Drop(full); });
+  RunWhileSlotsAreFree(lock);
 }
 
-void Scheduler::Finished(const Ticket& ticket) {
+void Scheduler::Finished(Job& job, Outcome outcome) {
   const MutexLock lock(mutex_);
-  Release(ticket);
+  for (Turn* turn : turns_) {
+    if (turn->job != &job) continue;
+    job.used_ += turn->Own(options_.now());
+    turn->job = nullptr;
+  }
+  if (outcome != Outcome::kFailed) {
+    job.lane_->model->costs.Record(job.ticket.bytes, job.ticket.shape, job.used_,
+                                   outcome == Outcome::kStoppedEarly);
+  }
+  Release(job);
 }
 
-void Scheduler::Resume(const Ticket& ticket, std::function<void()> task) {
+void Scheduler::Resume(Job& job, std::function<void()> task) {
   const MutexLock lock(mutex_);
-  Lane& lane = LaneOf(ticket);
-  if (lane.resumed.empty()) lane.resumed_wait_start = options_.now();
-  lane.resumed.push_back({&ticket, std::move(task)});
+  if (LeastServed(batch_.active, kHasResumed) == nullptr) batch_waits_since_ = options_.now();
+  job.lane_->resumed.push_back({&job, std::move(task)});
+  job.lane_->backlog += job.cost_.usual;
+  ++waiting_;
   // Otherwise the thread that frees a slot runs it. The lock keeps the job from finishing, and so
   // the server from shutting down, during the call.
   if (NextLane() != nullptr) options_.wake_thread();
@@ -71,87 +82,175 @@ void Scheduler::RunWaiting() {
   RunWhileSlotsAreFree(lock);
 }
 
-void Scheduler::Release(const Ticket& ticket) {
-  --LoadOf(ticket).jobs;
-  LoadOf(ticket).bytes -= ticket.bytes;
+void Scheduler::Yield(const Job& job) {
+  Turn* const turn = current_turn_;
+  if (turn == nullptr || waiting_ == 0) return;
+  MutexLock lock(mutex_);
+  while (turn->job == &job && job.ticket.context.Check().ok()) {
+    const Clock::time_point start = options_.now();
+    DropStale(lock);
+    Lane* lane = NextLaneInside(*turn);
+    if (lane == nullptr) return;
+    RunFirst(*lane, lock);
+    turn->yielded += options_.now() - start;
+  }
 }
 
 Scheduler::Depth Scheduler::depth() const {
   const MutexLock lock(mutex_);
-  Depth depth{online_.queue.size() + online_.resumed.size(),
-              batch_.queue.size() + batch_.resumed.size()};
-  for (const Lane* lane : {&online_, &batch_}) {
-    for (const Queued& queued : lane->queue) depth.bytes += queued.ticket.bytes;
+  Depth depth;
+  for (const auto& [level, jobs] : {std::pair(&online_, &depth.online), {&batch_, &depth.batch}}) {
+    for (const Lane* lane : level->active) {
+      *jobs += lane->queue.size() + lane->resumed.size();
+      for (const Job* job : lane->queue) depth.bytes += job->ticket.bytes;
+    }
   }
   return depth;
 }
 
-bool Scheduler::HasRoom(const Ticket& ticket) const {
-  const auto slots = static_cast<size_t>(options_.slots);
-  // A request that can start at once is not measured against the queue.
-  const auto fits = [&](size_t jobs, size_t bytes, size_t max_jobs, size_t max_bytes) {
-    return jobs < slots || (jobs - slots < max_jobs && bytes + ticket.bytes <= max_bytes);
-  };
-  const size_t kind = ticket.may_wait ? 1 : 0;
-  const Load& online = online_.loads[kind];
-  const Load& batch = batch_.loads[kind];
-  const size_t max_jobs = options_.max_queued_jobs >> kind;
-  const size_t max_bytes = options_.max_queued_bytes >> kind;
-  if (ticket.priority == Priority::kOnline && online.jobs < slots) return true;
-  if (ticket.priority == Priority::kBatch &&
-      !fits(batch.jobs, batch.bytes, std::min(max_jobs / 2, kBatchJobsPerSlot * slots),
-            max_bytes / 2)) {
-    return false;
+Scheduler::Clock::time_point Scheduler::last_arrival() const {
+  const MutexLock lock(mutex_);
+  return std::max(online_.last_arrival, batch_.last_arrival);
+}
+
+Scheduler::Lane& Scheduler::LaneOf(const Ticket& ticket) {
+  auto found = models_.find(ticket.model);
+  if (found == models_.end()) found = models_.try_emplace(std::string(ticket.model)).first;
+  Lane& lane = found->second.lanes.at(static_cast<size_t>(ticket.context.priority));
+  lane.model = &found->second;
+  lane.priority = ticket.context.priority;
+  return lane;
+}
+
+void Scheduler::Enqueue(Job& job) {
+  Lane& lane = *job.lane_;
+  Level& level = LevelOf(lane.priority);
+  if (lane.load.jobs == 0) {
+    level.active.push_back(&lane);
+    lane.service = std::max(lane.service, level.floor);
   }
-  return fits(online.jobs + batch.jobs, online.bytes + batch.bytes, max_jobs, max_bytes);
+  for (Load* load : {&lane.load, &level.load})
+    *load = {load->jobs + 1, load->bytes + job.ticket.bytes};
+  lane.queue.push_back(&job);
+  lane.backlog += job.cost_.usual;
+  lane.model->last_admitted = options_.now();
+  ++waiting_;
+}
+
+void Scheduler::Withdraw(const Job& job) {
+  job.lane_->backlog -= job.cost_.usual;
+  --waiting_;
+  Release(job);
+}
+
+void Scheduler::Release(const Job& job) {
+  Lane& lane = *job.lane_;
+  Level& level = LevelOf(lane.priority);
+  for (Load* load : {&lane.load, &level.load})
+    *load = {load->jobs - 1, load->bytes - job.ticket.bytes};
+  if (lane.load.jobs == 0) std::erase(level.active, &lane);
+}
+
+bool Scheduler::HasFreeSlot(Priority priority) const {
+  if (online_.slots + batch_.slots == options_.slots) return false;
+  return priority == Priority::kOnline || batch_.slots < std::max(options_.slots - 1, 1) ||
+         online_.last_arrival <= options_.now() - kReserveTime;
 }
 
 Scheduler::Lane* Scheduler::NextLane() {
-  if (online_.running + batch_.running == options_.slots) return nullptr;
-  const bool overdue = !batch_.resumed.empty() && batch_.running == 0 &&
-                       options_.now() - batch_.resumed_wait_start >= kMaxResumeDelay;
-  if (!online_.empty() && !overdue) return &online_;
-  if (batch_.empty()) return nullptr;
-  const bool reserved = last_online_ > options_.now() - kReserveTime;
-  return reserved && batch_.running >= std::max(options_.slots - 1, 1) ? nullptr : &batch_;
+  if (waiting_ == 0 || !HasFreeSlot(Priority::kOnline)) return nullptr;
+  Lane* overdue = batch_.slots == 0 ? LeastServed(batch_.active, kHasResumed) : nullptr;
+  if (overdue != nullptr && options_.now() - batch_waits_since_ >= kMaxResumeDelay) return overdue;
+  if (Lane* online = LeastServed(online_.active, kAnyLane)) return online;
+  return HasFreeSlot(Priority::kBatch) ? LeastServed(batch_.active, kAnyLane) : nullptr;
 }
 
-void Scheduler::DropStale(Lane& lane, MutexLock& lock) {
-  // Such a task only fails its request and frees its memory, so it needs no slot.
-  while (!lane.resumed.empty() && !lane.resumed.front().ticket->context.Check().ok())
-    RunResumed(lane, lock);
-  while (!lane.queue.empty()) {
-    const Queued first = lane.queue.front();
-    const absl::Status status = CheckWorthRunning(first.ticket, lane.queue.size() > 1);
-    if (status.ok()) return;
-    lane.queue.pop_front();
-    Release(first.ticket);
-    lock.Without([&] { first.job->Drop(status); });
+Scheduler::Lane* Scheduler::NextLaneInside(const Turn& turn) {
+  if (turn.depth + 1 == kMaxTurnDepth) return nullptr;
+  const Clock::duration own = turn.Own(options_.now());
+  if (turn.lane->priority == Priority::kBatch) {
+    if (Lane* online = LeastServed(online_.active, kAnyLane))
+      return turn.yielded <= kMaxOnlineTimeInBatchJob * own ? online : nullptr;
+  }
+  // The job keeps its share of the thread. It cannot go on until the job inside it is over, so that
+  // one must be short.
+  const std::vector<Lane*>& lanes = LevelOf(turn.lane->priority).active;
+  if (turn.yielded > own * std::max<int64_t>(std::ssize(lanes) - 1, 1)) return nullptr;
+  return LeastServed(lanes, [&](const Lane& lane) {
+    // Until a model's cost is known, its next job may be as long as this one.
+    const Clock::duration cost = lane.first()->cost_.usual;
+    if (&lane == turn.lane && cost == Clock::duration::zero()) return false;
+    return 2 * cost <= std::max(turn.expected, own);
+  });
+}
+
+void Scheduler::DropStale(MutexLock& lock) {
+  for (Level* level : {&online_, &batch_}) {
+    // The list may change while the lock is dropped. A lane that is missed is seen the next time.
+    for (size_t i = 0; waiting_ > 0 && i < level->active.size();) {
+      if (!DropFirstIfStale(*level->active[i], lock)) ++i;
+    }
   }
 }
 
-void Scheduler::RunResumed(Lane& lane, MutexLock& lock) {
-  const std::function<void()> task = std::move(lane.resumed.front().task);
-  lane.resumed.pop_front();
-  lock.Without(task);
-  lane.resumed_wait_start = options_.now();
+bool Scheduler::DropFirstIfStale(Lane& lane, MutexLock& lock) {
+  if (!lane.resumed.empty() && !lane.first()->ticket.context.Check().ok()) {
+    // Such a task only fails its request and frees its memory, so it needs no slot.
+    RunFirst(lane, lock);
+    return true;
+  }
+  if (lane.queue.empty()) return false;
+  Job& job = *lane.queue.front();
+  const absl::Status status = CheckWorthRunning(job);
+  if (status.ok()) return false;
+  lane.queue.pop_front();
+  Withdraw(job);
+  lock.Without([&] { job.Drop(status); });
+  return true;
+}
+
+void Scheduler::RunFirst(Lane& lane, MutexLock& lock) {
+  Job& job = *lane.first();
+  std::function<void()> task;
+  if (lane.resumed.empty()) {
+    lane.queue.pop_front();
+  } else {
+    task = std::move(lane.resumed.front().task);
+    lane.resumed.pop_front();
+  }
+  --waiting_;
+  Turn* const outer = current_turn_;
+  Turn turn{&job, &lane, job.cost_.usual, options_.now(), outer != nullptr ? outer->depth + 1 : 0};
+  // The lane pays in advance, so that slots which free up together go to different lanes.
+  lane.service += turn.expected;
+  turns_.push_back(&turn);
+  current_turn_ = &turn;
+  lock.Without([&] {
+    if (task) return task();
+    job.Run();
+  });
+  current_turn_ = outer;
+  std::erase(turns_, &turn);
+
+  const Clock::time_point now = options_.now();
+  if (turn.job != nullptr) job.used_ += turn.Own(now);
+  if (task && lane.priority == Priority::kBatch) batch_waits_since_ = now;
+  lane.backlog -= turn.expected;
+  lane.service += turn.Own(now) - turn.expected;
+  Level& level = LevelOf(lane.priority);
+  const Lane* behind = LeastServed(level.active, kAnyLane);
+  level.floor = std::max(level.floor, std::min(lane.service, (behind ? behind : &lane)->service));
 }
 
 void Scheduler::RunWhileSlotsAreFree(MutexLock& lock) {
   while (true) {
-    DropStale(online_, lock);
-    DropStale(batch_, lock);
+    DropStale(lock);
     Lane* lane = NextLane();
     if (lane == nullptr) return;
-    ++lane->running;
-    if (lane->resumed.empty()) {
-      Job* job = lane->queue.front().job;
-      lane->queue.pop_front();
-      lock.Without([&] { job->Run(); });
-    } else {
-      RunResumed(*lane, lock);
-    }
-    --lane->running;
+    Level& level = LevelOf(lane->priority);
+    ++level.slots;
+    RunFirst(*lane, lock);
+    --level.slots;
   }
 }
 

@@ -30,23 +30,6 @@ std::chrono::milliseconds Duration(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
-// Lets batch requests use only half of the pool, unless nothing else is leased from it.
-class BatchAllocator final : public OutputAllocator {
- public:
-  BatchAllocator(BufferPool& pool, size_t pool_bytes) : pool_(pool), half_(pool_bytes / 2) {}
-
-  absl::StatusOr<Lease> Allocate(size_t bytes) override {
-    const size_t leased = pool_.leased_bytes();
-    if (leased == 0 || leased + bytes <= half_) return pool_.Allocate(bytes);
-    return absl::ResourceExhaustedError(
-        "the server is overloaded: batch requests get half of the memory for outputs");
-  }
-
- private:
-  BufferPool& pool_;
-  const size_t half_;
-};
-
 // Holds the addresses and credentials, which are checked before anything starts.
 struct Endpoints {
   static absl::StatusOr<Endpoints> Check(const ServerOptions& options);
@@ -109,16 +92,21 @@ class GrpcServer final : public Server {
       : options_(std::move(options)),
         devices_(std::move(devices)),
         health_slot_(std::move(health)),
-
-        outputs_(options_.max_reply_memory, devices_.output_memory, devices_.max_idle_output_bytes),
-        batch_outputs_(outputs_, options_.max_reply_memory),
         health_(registry_),
         waker_([this] { scheduler_.RunWaiting(); }),
         scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes,
                     [this] { waker_.Wake(*queue_); }}),
+        memory_({.total = options_.memory_limit,
+                 .max_transport = 2 * (options_.max_queued_bytes + options_.max_request_bytes) +
+                                  (size_t{64} << 20),
+                 .max_replies = options_.max_reply_memory,
+                 .max_gathered = options_.limits.max_gathered_bytes,
+                 .reply_source = devices_.output_memory,
+                 .keep_idle_replies = devices_.keep_idle_outputs,
+                 .on_transport_limit = [this](size_t bytes) { quota_.Resize(bytes); }},
+                scheduler_),
         send_watchdog_([this] { return SendTimeout(); }, [this] { metrics_.CountUnreadReply(); }) {
     *health_slot_ = &health_;
-    quota_.Resize(2 * (options_.max_queued_bytes + options_.max_request_bytes) + (size_t{64} << 20));
     quota_.SetMaxThreads(kMaxBlockingThreads);
   }
 
@@ -155,22 +143,20 @@ class GrpcServer final : public Server {
 
  private:
   absl::Status StartManager() {
-    auto manager = Manager::Start(
-        {.folders = options_.model_folders,
-         .repository = options_.model_repository,
-         .keep_versions = options_.keep_versions,
-         .poll_interval = Duration(options_.poll_seconds),
-         .background_threads = std::max(options_.threads / 4, 1),
-         .loader = {{.limits = options_.limits,
-                     .executor = devices_.cpu,
-                     .gpus = devices_.gpus,
-                     .gather_memory =
-                         std::make_shared<BufferPool>(options_.limits.max_gathered_bytes)},
-                    options_.memory_budget,
-                    options_.verify_stores},
-         .on_serving = [this](const std::string& name,
-                              bool serving) { health_.Set(name, serving); }},
-        registry_, metrics_, outputs_);
+    EngineOptions engine{
+        .limits = options_.limits, .executor = devices_.cpu, .gpus = devices_.gpus};
+    memory_.Configure(engine);
+    auto manager =
+        Manager::Start({.folders = options_.model_folders,
+                        .repository = options_.model_repository,
+                        .keep_versions = options_.keep_versions,
+                        .poll_interval = Duration(options_.poll_seconds),
+                        .background_threads = std::max(options_.threads / 4, 1),
+                        .loader = {engine, options_.memory_budget, options_.verify_stores},
+                        .on_serving = [this](const std::string& name,
+                                             bool serving) { health_.Set(name, serving); },
+                        .on_memory = [this](size_t bytes) { memory_.SetModelBytes(bytes); }},
+                       registry_, metrics_, memory_.replies());
     if (!manager.ok()) return manager.status();
     manager_ = *std::move(manager);
     return absl::OkStatus();
@@ -179,8 +165,7 @@ class GrpcServer final : public Server {
   absl::Status ServeMetrics(const ListenAddress& address) {
     const absl::StatusOr<int> port =
         metrics_.Listen(address.numeric(), {[this] { return registry_.GetStatus(); },
-                                            [this] { return scheduler_.depth(); },
-                                            [this] { return outputs_.leased_bytes(); }});
+                                            [this] { return scheduler_.depth(); }, &memory_});
     if (port.ok()) metrics_address_ = address.WithPort(*port);
     return port.status();
   }
@@ -189,8 +174,7 @@ class GrpcServer final : public Server {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     const AdminAccess access{!endpoints.admin, endpoints.token};
-    const Backend backend{registry_, scheduler_,     metrics_,
-                          outputs_,  batch_outputs_, send_watchdog_};
+    const Backend backend{registry_, scheduler_, metrics_, memory_, send_watchdog_};
     inference_.push_back(MakeNativeService(backend, options_.limits));
     inference_.push_back(
         MakeOipService(backend, options_.max_request_bytes, shared_memory(), access));
@@ -242,7 +226,8 @@ class GrpcServer final : public Server {
 
   // The timeout is short once unread replies could crowd out everyone else's.
   SendWatchdog::Clock::duration SendTimeout() const {
-    const bool crowded = outputs_.leased_bytes() > options_.max_reply_memory / 2;
+    const bool crowded = memory_.replies().leased_bytes() >
+                         std::min(options_.max_reply_memory, memory_.limit()->limit()) / 2;
     return Duration(crowded ? std::min(options_.send_timeout_seconds, 2.0)
                             : options_.send_timeout_seconds);
   }
@@ -260,12 +245,11 @@ class GrpcServer final : public Server {
   // Each of these outlives those after it.
   grpc::ResourceQuota quota_;
   Metrics metrics_;
-  BufferPool outputs_;
-  BatchAllocator batch_outputs_;
   Registry registry_;
   Health health_;
   Waker waker_;
   Scheduler scheduler_;
+  RequestMemory memory_;
   SharedMemory shared_memory_;
   SendWatchdog send_watchdog_;
   std::unique_ptr<Manager> manager_;
@@ -286,6 +270,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
   ServerOptions resolved = options;
   if (resolved.threads == 0) resolved.threads = UsableCores();
+  if (resolved.memory_limit == 0) resolved.memory_limit = UsableMemory();
   resolved.limits.max_gathered_bytes = resolved.max_reply_memory / 4;
   const auto health = std::make_shared<std::atomic<Health*>>();
   const auto device =

@@ -31,8 +31,8 @@ class Manager {
     // Called on the manager's thread when a model starts or stops being served. An empty name
     // stands for the server's readiness.
     std::function<void(const std::string& name, bool serving)> on_serving;
-    // Called with the host memory of all versions, counting those that are loading at their peak. It
-    // is called before a load takes memory, and after a version has been freed.
+    // Called with the host memory of all versions, counting those that are loading at their peak.
+    // It is called before a load takes memory, and after a version has been freed.
     std::function<void(size_t bytes)> on_memory;
     // The clock for settling and retries.
     std::function<std::chrono::steady_clock::time_point()> now = std::chrono::steady_clock::now;

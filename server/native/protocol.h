@@ -5,7 +5,7 @@
 
 namespace sparch::server {
 
-// Handles the messages of sparch.v1.Inference/Predict.
-Protocol MakeNativeProtocol(const Limits& limits);
+// Handles the messages of sparch.v1.Inference/Predict. Their tensors are copied to `scratch`.
+Protocol MakeNativeProtocol(const Limits& limits, OutputAllocator* scratch = nullptr);
 
 }  // namespace sparch::server

@@ -120,6 +120,11 @@ bool RequestDecoder::ReadTopK(WireReader& in) {
 }
 
 bool RequestDecoder::ReadCandidateCount(WireReader& in) {
+  constexpr size_t kCountsPerCheckpoint = 1 << 16;
+  // A vector that grows briefly holds three times its elements.
+  if ((candidates_.size() + 1) % kCountsPerCheckpoint == 0 &&
+      !in.Checkpoint(3 * kCountsPerCheckpoint * sizeof(int32_t)))
+    return false;
   if (std::cmp_less(candidates_.size(), limits_.max_candidates))
     return in.ReadVarint(candidates_.emplace_back());
   return in.Fail(

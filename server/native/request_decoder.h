@@ -15,9 +15,11 @@ namespace sparch::server {
 inline constexpr std::string_view kPredictRequest = "sparch.v1.PredictRequest";
 
 // Reads a PredictRequest off the wire into an engine Request, copying each tensor once, into
-// aligned memory that it reuses. Not thread-safe.
+// aligned memory from a pool. Not thread-safe.
 class RequestDecoder {
  public:
+  explicit RequestDecoder(OutputAllocator* scratch = nullptr) : arena_(scratch) {}
+
   absl::Status Decode(const WireInput& input, const Limits& limits);
   void Clear();
 

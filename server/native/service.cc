@@ -13,7 +13,8 @@ class NativeService final : public InferenceService,
                             public v1::Inference::WithRawMethod_Predict<v1::Inference::Service> {
  public:
   NativeService(const Backend& backend, const Limits& limits)
-      : InferenceService(backend, MakeNativeProtocol(limits)), registry_(backend.registry) {}
+      : InferenceService(backend, MakeNativeProtocol(limits, &backend.memory.scratch())),
+        registry_(backend.registry) {}
 
   grpc::Service& service() override { return *this; }
 

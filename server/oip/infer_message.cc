@@ -81,8 +81,8 @@ class MessageReader {
       return (size >= 0 && !__builtin_mul_overflow(tensor.elements, size, &tensor.elements)) ||
              in_.Fail(Invalid("input ", Quote(tensor.name), " has a dimension of ", size));
     };
-    typed_.clear();
-    const bool ok = in_.ReadMessage([&](uint32_t tag) {
+    room_ = {};
+    return in_.ReadMessage([&](uint32_t tag) {
       switch (tag) {
         case Delimited(Field::kNameFieldNumber):
           return in_.ReadName(arena_, tensor.name);
@@ -100,11 +100,21 @@ class MessageReader {
           return in_.Skip(tag);
       }
     });
-    if (typed_.empty()) return ok;
-    const std::span<std::byte> copy = arena_.Allocate<std::byte>(typed_.size());
-    std::ranges::copy(typed_, copy.begin());
-    tensor.contents = copy;
-    return ok;
+  }
+
+  // Adds to the typed contents of the input that is being read.
+  bool Append(std::span<const std::byte> bytes, Tensor& tensor) {
+    constexpr size_t kBytesPerCheckpoint = size_t{1} << 20;
+    const size_t size = tensor.contents.size();
+    if (size == room_.size()) {
+      room_ = arena_.Allocate<std::byte>(std::max<size_t>(2 * size, 64));
+      std::ranges::copy(tensor.contents, room_.begin());
+    }
+    std::ranges::copy(bytes, &room_[size]);
+    tensor.contents = room_.first(size + bytes.size());
+    if ((typed_bytes_ += bytes.size()) > max_typed_bytes_)
+      return in_.Fail(Invalid("the inputs are over the limit of ", FormatBytes(max_typed_bytes_)));
+    return typed_bytes_ % kBytesPerCheckpoint >= bytes.size() || in_.Checkpoint();
   }
 
   bool ReadContents(uint32_t tag, Tensor& tensor) {
@@ -124,10 +134,7 @@ class MessageReader {
       uint32_t bits = 0;
       if (floats ? !in_.ReadFixed32(bits) : !in_.ReadVarint(value)) return false;
       value |= bits;
-      const auto bytes = std::as_bytes(std::span(&value, 1)).first(wide ? 8 : 4);
-      typed_.insert(typed_.end(), bytes.begin(), bytes.end());
-      return (typed_bytes_ += bytes.size()) <= max_typed_bytes_ ||
-             in_.Fail(Invalid("the inputs are over the limit of ", FormatBytes(max_typed_bytes_)));
+      return Append(std::as_bytes(std::span(&value, 1)).first(wide ? 8 : 4), tensor);
     };
     if (tag == Delimited(field)) return in_.ReadPacked(element);
     return tag == (floats ? Fixed32(field) : Varint(field)) && element();
@@ -157,8 +164,8 @@ class MessageReader {
   WireReader in_;
   const size_t max_typed_bytes_;
   Arena& arena_;
-  std::vector<std::byte> typed_;  // the typed contents of the input that is being read
-  size_t typed_bytes_ = 0;        // the size of all typed contents so far
+  std::span<std::byte> room_;  // for the typed contents of the input that is being read
+  size_t typed_bytes_ = 0;     // the size of all typed contents so far
 };
 
 }  // namespace
@@ -172,11 +179,11 @@ absl::Status InferMessage::Read(const WireInput& input, size_t max_typed_bytes, 
   return MessageReader(input, max_typed_bytes, arena).Read(*this);
 }
 
-absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input) {
+absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input, OutputAllocator* scratch) {
   // This is longer than any deadline, and short enough to add to a clock.
   constexpr uint64_t kMaxMicroseconds = uint64_t{1} << 40;
   WireReader in(input);
-  Arena arena;
+  Arena arena(scratch);
   RequestHeader header;
   std::string version;
   uint64_t priority = 0;
@@ -184,6 +191,7 @@ absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input) {
   absl::Status status = in.ReadAll(kMessage, [&](uint32_t tag) {
     if (tag == Delimited(Message::kModelNameFieldNumber)) return in.ReadName(header.model);
     if (tag == Delimited(Message::kModelVersionFieldNumber)) return in.ReadName(version);
+    if (tag == Delimited(Message::kOutputsFieldNumber)) return in.MixInto(header.shape);
     if (tag != Delimited(Message::kParametersFieldNumber)) return in.Skip(tag);
     Parameter parameter;
     if (!parameter.Read(in, arena)) return false;

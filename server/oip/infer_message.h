@@ -41,7 +41,7 @@ struct InferMessage {
   std::vector<std::span<const std::byte>> raw_inputs;
 };
 
-absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input);
+absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input, OutputAllocator* scratch);
 
 // Returns 0, which means the newest version, for an empty string.
 absl::StatusOr<int64_t> ParseVersion(const std::string& text);

@@ -30,8 +30,8 @@ struct Parts {
 
 class OipCodec final : public Codec {
  public:
-  OipCodec(size_t max_input_bytes, const SharedMemory* shared)
-      : max_input_bytes_(max_input_bytes), shared_(shared) {}
+  OipCodec(size_t max_input_bytes, const SharedMemory* shared, OutputAllocator* scratch)
+      : max_input_bytes_(max_input_bytes), shared_(shared), arena_(scratch) {}
 
   absl::StatusOr<const Request*> Decode(const WireInput& input, const Schema& schema) override {
     Clear();
@@ -302,8 +302,10 @@ class OipCodec final : public Codec {
 
 }  // namespace
 
-Protocol MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared) {
-  return {ParseInferHeader, [=] { return std::make_unique<OipCodec>(max_input_bytes, shared); }};
+Protocol MakeOipProtocol(size_t max_input_bytes, const SharedMemory* shared,
+                         OutputAllocator* scratch) {
+  return {[=](const WireInput& input) { return ParseInferHeader(input, scratch); },
+          [=] { return std::make_unique<OipCodec>(max_input_bytes, shared, scratch); }};
 }
 
 absl::Status SharedMemoryIsOff() {

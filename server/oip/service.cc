@@ -152,7 +152,8 @@ class OipService final
  public:
   OipService(const Backend& backend, size_t max_request_bytes, SharedMemory* shared,
              const AdminAccess& access)
-      : InferenceService(backend, MakeOipProtocol(max_request_bytes, shared)),
+      : InferenceService(backend,
+                         MakeOipProtocol(max_request_bytes, shared, &backend.memory.scratch())),
         Control(backend.registry, shared, access) {}
 
   grpc::Service& service() override { return *this; }

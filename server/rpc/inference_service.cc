@@ -11,6 +11,7 @@
 #include "server/log.h"
 #include "server/rpc/convert.h"
 #include "server/rpc/events.h"
+#include "sparse_arch/memory/out_of_memory.h"
 
 namespace sparch::server {
 namespace {
@@ -36,6 +37,15 @@ Level LevelOfFailure() {
   const int64_t second = Clock::now().time_since_epoch() / std::chrono::seconds(1);
   return last_second.exchange(second) == second ? Level::kDebug : Level::kWarning;
 }
+
+Scheduler::Outcome OutcomeOf(const absl::Status& status) {
+  if (status.ok()) return Scheduler::Outcome::kCompleted;
+  const bool expired = absl::IsDeadlineExceeded(status) || absl::IsCancelled(status);
+  return expired ? Scheduler::Outcome::kStoppedEarly : Scheduler::Outcome::kFailed;
+}
+
+// A workspace whose lists have grown past this size is freed, not kept for reuse.
+constexpr size_t kMaxKeptListBytes = size_t{8} << 20;
 
 // Holds the memory that a request needs only while it runs.
 struct Workspace {
@@ -69,18 +79,17 @@ class InferenceService::Call final : public Scheduler::Job {
   void Run() override {
     rpc_->time.queue = TakeElapsed();
     rpc_->workspace = state_.workspaces.Take(state_.protocol);
-    absl::StatusOr<const Request*> request;
-    {
+    rpc_->lists = Reservation(backend_.memory.limit(), MemoryUse::kScratch);
+    const absl::StatusOr<const Request*> request = CatchOutOfMemory([this] {
       grpc::ProtoBufferReader reader(&rpc_->request);
-      request = rpc_->workspace->codec->Decode({reader, rpc_->ticket.bytes},
-                                               rpc_->model->engine->schema());
-    }
+      return rpc_->workspace->codec->Decode({reader, ticket.bytes, &ticket.context, &rpc_->lists},
+                                            rpc_->model->engine->schema());
+    });
     rpc_->request.Clear();
     rpc_->time.decode = TakeElapsed();
     if (!request.ok()) return Finish(request.status(), nullptr);
-    const bool online = rpc_->ticket.priority == Priority::kOnline;
     rpc_->model->engine->Run(
-        **request, rpc_->ticket.context, online ? backend_.online_outputs : backend_.batch_outputs,
+        **request, ticket.context, rpc_->outputs.emplace(backend_.memory, ticket.context.priority),
         rpc_->workspace->result, [this](const absl::Status& status) { OnRan(status); });
   }
 
@@ -99,10 +108,11 @@ class InferenceService::Call final : public Scheduler::Job {
     grpc::ByteBuffer reply;
     std::atomic<int> events_left = 2;  // replied_ and ended_, which come in any order
     std::atomic<bool> cancelled = false;
-    Scheduler::Ticket ticket;
     std::string model_name;
     ModelHandle model;
     Workspace* workspace = nullptr;  // set once the request runs
+    Reservation lists;
+    std::optional<ReplyAllocator> outputs;
     Clock::time_point stage_start;
     Timings time;
   };
@@ -112,8 +122,9 @@ class InferenceService::Call final : public Scheduler::Job {
     if (!ok) return Recycle();
     state_.calls.Take(service_)->Listen();
     rpc_->stage_start = Clock::now();
-    if (auto status = Route(); !status.ok()) return Finish(status, nullptr);
-    backend_.scheduler.Submit(*this, rpc_->ticket);
+    if (auto status = CatchOutOfMemory([this] { return Route(); }); !status.ok())
+      return Finish(status, nullptr);
+    backend_.scheduler.Submit(*this);
   }
 
   absl::Status Route() {
@@ -129,24 +140,35 @@ class InferenceService::Call final : public Scheduler::Job {
     if (header->timeout.count() > 0)
       deadline = std::min(deadline, rpc_->stage_start + header->timeout);
     const auto resume = [this](std::function<void()> task) {
-      backend_.scheduler.Resume(rpc_->ticket, std::move(task));
+      backend_.scheduler.Resume(*this, std::move(task));
     };
-    rpc_->ticket = {header->priority,
-                    size,
-                    rpc_->stage_start,
-                    {.deadline = deadline, .cancelled = &rpc_->cancelled, .resume = resume, .priority = header->priority},
-                    rpc_->model->engine->has_stores()};
+    ticket = {.bytes = size,
+              .arrival = rpc_->stage_start,
+              .context = {.deadline = deadline,
+                          .cancelled = &rpc_->cancelled,
+                          .resume = resume,
+                          .priority = header->priority,
+                          .yield = [this] { backend_.scheduler.Yield(*this); }},
+              .model = rpc_->model_name,
+              .shape = header->shape};
     return absl::OkStatus();
   }
 
   void OnRan(absl::Status status) {
     rpc_->time.lookup = TakeElapsed();
+    // A reply that is too late never reaches its caller, so it does not count as a success.
+    if (status.ok()) status = ticket.context.Check();
+    if (status.ok()) status = CatchOutOfMemory([this] { return Encode(); });
+    rpc_->time.encode = TakeElapsed();
+    Finish(status, &rpc_->workspace->result.stats);
+  }
+
+  absl::Status Encode() {
     auto& [codec, result] = *rpc_->workspace;
     Reply reply;
-    if (status.ok()) status = codec->Encode(*rpc_->model, result, reply);
+    absl::Status status = codec->Encode(*rpc_->model, result, reply);
     if (status.ok()) rpc_->reply = ToSlices(reply, result.lease);
-    rpc_->time.encode = TakeElapsed();
-    Finish(status, &result.stats);
+    return status;
   }
 
   void Finish(const absl::Status& status, const Stats* stats) {
@@ -160,8 +182,10 @@ class InferenceService::Call final : public Scheduler::Job {
     if (Workspace* workspace = rpc_->workspace) {
       workspace->codec->Clear();
       workspace->result.lease = {};
+      if (rpc_->lists.bytes() > kMaxKeptListBytes) *workspace = Workspace(state_.protocol);
+      rpc_->lists = {};
       state_.workspaces.Return(workspace);
-      backend_.scheduler.Finished(rpc_->ticket);
+      backend_.scheduler.Finished(*this, OutcomeOf(status));
     }
     backend_.send_watchdog.Add(rpc_->context);
     if (status.ok()) {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "server/models/registry.h"
+#include "server/request_memory.h"
 #include "server/rpc/send_watchdog.h"
 #include "server/wire/protocol.h"
 
@@ -21,8 +22,7 @@ struct Backend {
   Registry& registry;
   Scheduler& scheduler;
   Metrics& metrics;
-  OutputAllocator& online_outputs;
-  OutputAllocator& batch_outputs;
+  const RequestMemory& memory;
   SendWatchdog& send_watchdog;
 };
 

@@ -20,6 +20,8 @@ struct RequestHeader {
   int64_t version = 0;
   Priority priority = Priority::kOnline;
   std::chrono::microseconds timeout{};  // applies as well as gRPC's deadline, unless it is 0
+  // Requests that ask for other outputs, or have far more candidates, differ in this number.
+  uint64_t shape = 0;
 };
 
 // Turns one request at a time into the engine's, and its result into a reply. It reuses its memory.
@@ -27,7 +29,7 @@ class Codec {
  public:
   virtual ~Codec() = default;
 
-  // Copies each tensor once. The request lasts until Clear.
+  // Copies each tensor once. The request lasts until Clear. It may throw std::bad_alloc.
   virtual absl::StatusOr<const Request*> Decode(const WireInput& input, const Schema& schema) = 0;
   // Call this once the engine has run the request. It may add to the result's statistics.
   virtual absl::Status Encode(const ServedModel& model, Result& result, Reply& reply) = 0;
@@ -37,7 +39,7 @@ class Codec {
 // Both functions are thread-safe.
 struct Protocol {
   // It steps over the tensors, so that a request which is refused costs little.
-  absl::StatusOr<RequestHeader> (*parse_header)(const WireInput& input);
+  std::function<absl::StatusOr<RequestHeader>(const WireInput& input)> parse_header;
   std::function<std::unique_ptr<Codec>()> new_codec;
 };
 

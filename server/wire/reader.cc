@@ -2,16 +2,35 @@
 
 #include <google/protobuf/wire_format_lite.h>
 
+#include <algorithm>
+#include <array>
+
 #include "base/status.h"
 #include "sparch/limits.h"
 
 namespace sparch::server {
+namespace {
+
+// A part takes at most this much in the decoder, the plan, the result and the reply together.
+constexpr size_t kListBytesPerPart = 1024;
+constexpr size_t kPartsPerCheckpoint = 512;
+constexpr int kBytesPerCheckpoint = 4 << 20;
+
+}  // namespace
+
+bool WireReader::Checkpoint(size_t bytes) {
+  absl::Status status = input_.lists != nullptr ? input_.lists->Grow(bytes) : absl::OkStatus();
+  if (status.ok() && input_.context != nullptr) status = input_.context->Checkpoint();
+  return status.ok() || Fail(std::move(status));
+}
 
 bool WireReader::ReadSize(int& size) {
   if (++parts_ > kMaxRequestParts) {
     return Fail(Invalid("the request has more names, tensors and buffers than the limit of ",
                         kMaxRequestParts));
   }
+  if (parts_ % kPartsPerCheckpoint == 0 && !Checkpoint(kPartsPerCheckpoint * kListBytesPerPart))
+    return false;
   return in_.ReadVarintSizeAsInt(&size) && size <= in_.BytesUntilLimit();
 }
 
@@ -20,7 +39,13 @@ bool WireReader::ReadBytes(Arena& arena, std::span<const std::byte>& bytes) {
   if (!ReadSize(size)) return false;
   const std::span<std::byte> copy = arena.Allocate<std::byte>(static_cast<size_t>(size));
   bytes = copy;
-  return size == 0 || in_.ReadRaw(copy.data(), size);
+  for (int done = 0; done < size;) {
+    const int piece = std::min(size - done, kBytesPerCheckpoint);
+    if (!in_.ReadRaw(copy.data() + done, piece)) return false;
+    done += piece;
+    if (piece > kBytesPerCheckpoint / 16 && !Checkpoint()) return false;
+  }
+  return true;
 }
 
 bool WireReader::ReadName(Arena& arena, std::string_view& name) {
@@ -40,6 +65,16 @@ bool WireReader::ReadName(std::string& name) {
 bool WireReader::Skip(uint32_t tag) {
   if (int size = 0; tag >= 8 && tag % 8 == 2) return ReadSize(size) && in_.Skip(size);
   return google::protobuf::internal::WireFormatLite::SkipField(&in_, tag);
+}
+
+bool WireReader::MixInto(uint64_t& hash) {
+  int size = 0;
+  if (!ReadSize(size)) return false;
+  std::array<char, 64> start{};
+  const int read = std::min<int>(size, start.size());
+  if (!in_.ReadRaw(start.data(), read)) return false;
+  hash = hash * 31 + size + std::hash<std::string_view>()({start.data(), start.size()});
+  return in_.Skip(size - read);
 }
 
 absl::Status WireReader::Failure(std::string_view type) const {

@@ -11,7 +11,9 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "sparch/context.h"
 #include "sparse_arch/memory/arena.h"
+#include "sparse_arch/memory/memory_limit.h"
 
 namespace sparch::server {
 
@@ -21,6 +23,10 @@ inline constexpr size_t kMaxRequestParts = 200'000;
 struct WireInput {
   google::protobuf::io::ZeroCopyInputStream& stream;
   size_t size;
+  // If set, long copies stop once it has expired.
+  const Context* context = nullptr;
+  // If set, it grows with the lists that describe the request's parts, from decoding to the reply.
+  Reservation* lists = nullptr;
 };
 
 constexpr uint32_t Varint(int field) { return static_cast<uint32_t>(field) << 3; }
@@ -31,15 +37,15 @@ constexpr uint32_t Fixed32(int field) { return Varint(field) | 5; }
 // use.
 class WireReader {
  public:
-  explicit WireReader(const WireInput& input) : in_(&input.stream), size_(input.size) {}
+  explicit WireReader(const WireInput& input) : in_(&input.stream), input_(input) {}
 
   // Calls `field(tag)` for each field of the whole message, which is of `type`. That reads the
   // field's value, or calls Skip.
   template <typename Field>
   absl::Status ReadAll(std::string_view type, const Field& field) {
     const auto step = [&] { return field(in_.ReadTag()); };
-    return size_ < INT32_MAX && Within(static_cast<int>(size_), step) ? absl::OkStatus()
-                                                                      : Failure(type);
+    return input_.size < INT32_MAX && Within(static_cast<int>(input_.size), step) ? absl::OkStatus()
+                                                                                  : Failure(type);
   }
 
   // Does what ReadAll does, for a submessage.
@@ -71,6 +77,13 @@ class WireReader {
   bool ReadName(std::string& name);
 
   bool Skip(uint32_t tag);
+  // Skips what is left of the innermost field.
+  bool SkipRest() { return in_.Skip(in_.BytesUntilLimit()); }
+  // Skips a delimited field, and changes `hash` by its size and its first bytes.
+  bool MixInto(uint64_t& hash);
+
+  // Reserves `bytes` more for lists, and checks the deadline.
+  bool Checkpoint(size_t bytes = 0);
 
   // Ends the reading with `status`.
   bool Fail(absl::Status status) {
@@ -94,7 +107,7 @@ class WireReader {
   absl::Status Failure(std::string_view type) const;
 
   google::protobuf::io::CodedInputStream in_;
-  size_t size_;
+  const WireInput input_;
   size_t parts_ = 0;
   absl::Status failure_;
 };

@@ -59,22 +59,22 @@ def test_a_full_queue_refuses_and_the_server_goes_on(folder):
         assert metrics['sparch_queue_depth{priority="online"}'] == 0
 
 
-def test_batch_requests_get_half_of_the_reply_memory(folder):
+def test_on_an_idle_server_a_batch_request_runs_or_is_refused_as_too_large(folder):
     """A head, or a top k, holds two buffers at once."""
     config = (folder / "model.pbtxt").read_text() + "tables { name: 'n' tensor: 'a' dim: 1 }"
     config += "collections { name: 'd' lookups { feature: 'f' table: 'n' key: 'rank' } }"
     (write_stamped_model(folder.with_name("ranked"), 1) / "model.pbtxt").write_text(config)
-    with serve("--model", folder.with_name("ranked"), "--max-reply-memory", "1MiB") as server:
+    with (
+        serve("--model", folder.with_name("ranked"), "--max-reply-memory", "1MiB") as server,
+        sparch.Client(server.target, priority="batch", retries=0) as client,
+    ):
 
-        def predict(priority):
-            with sparch.Client(server.target, priority=priority, retries=0) as client:
-                return client.predict(
-                    "ranked", None, {"f": [1] * 2500}, top_k=1, top_k_output="rank"
-                )
+        def best(k):
+            return client.predict("ranked", None, {"f": [1] * 2500}, top_k=k, top_k_output="rank")
 
-        assert predict("online")["out"].shape == (1, 64)
-        with pytest.raises(sparch.ResourceExhausted, match="batch requests get half"):
-            predict("batch")
+        assert best(1)["out"].shape == (1, 64)
+        with pytest.raises(sparch.InvalidRequest, match=r"limit of 1\.0 MiB .--max-reply-memory"):
+            best(2500)
 
 
 STOPS_READING = """

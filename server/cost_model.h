@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+
+#include "sparch/context.h"
+
+namespace sparch::server {
+
+// Learns how long one model's requests hold a thread. Not thread-safe.
+class CostModel {
+ public:
+  using Clock = Context::Clock;
+
+  struct Cost {
+    Clock::duration usual{};
+    // Most requests take between these two. Both are 0 until a few like it have run.
+    Clock::duration low{};
+    Clock::duration high{};
+  };
+
+  // Requests are alike if they have about as many `bytes`, and the same `shape`.
+  Cost Estimate(size_t bytes, uint64_t shape) const;
+
+  // If a request was stopped early, `time` says only that its cost is at least that.
+  void Record(size_t bytes, uint64_t shape, Clock::duration time, bool stopped_early);
+
+ private:
+  struct Samples {
+    int count = 0;
+    Clock::duration mean{};
+    Clock::duration deviation{};
+    Clock::duration low{};
+  };
+
+  std::map<std::pair<int, uint64_t>, Samples> by_kind_;
+  // These two are moving averages over all requests, for a kind that is new.
+  double mean_bytes_ = 1;
+  double mean_seconds_ = 0;
+};
+
+// Returns a number that grows by one when `size` grows by a half or a third.
+int SizeClassOf(size_t size);
+
+}  // namespace sparch::server
