@@ -28,21 +28,25 @@ class Running:
 
     target: str
 
-    def resident_bytes(self) -> int:
+    def resident_bytes(self, field: str = "VmRSS") -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split("VmRSS:")[1].split()[0]) << 10
+        return int(status.split(f"{field}:")[1].split()[0]) << 10
 
 
 @contextlib.contextmanager
-def start(log: Path, *command: object) -> Iterator[Running]:
-    """Waits until the program's output has a line that ends in its address."""
+def start(log: Path, *command: object, group: Path | None = None) -> Iterator[Running]:
+    """Waits until the program's output has a line that ends in its address.
+
+    The program runs in the control group `group`, if there is one.
+    """
     # The tunables are for the baselines; sparch runs as it is shipped.
     peer = command[0] == sys.executable
     environment = {k: v for k, v in os.environ.items() if peer or k != "GLIBC_TUNABLES"}
     arguments = [*map(str, command)]
+    join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)] if group else []
     with (
         log.open("w") as out,
-        subprocess.Popen(arguments, stdout=out, stderr=out, env=environment) as child,
+        subprocess.Popen(join + arguments, stdout=out, stderr=out, env=environment) as child,
     ):
         try:
             while not (found := re.search(r"(127\.0\.0\.1:\d+)\n", log.read_text())):
@@ -60,6 +64,21 @@ def start(log: Path, *command: object) -> Iterator[Running]:
         raise SystemExit(f"it exited with {child.returncode}:\n{log.read_text()[-4000:]}")
 
 
-def start_sparch(log: Path, *flags: object) -> contextlib.AbstractContextManager[Running]:
+def start_sparch(
+    log: Path, *flags: object, group: Path | None = None
+) -> contextlib.AbstractContextManager[Running]:
     local = "--listen", "127.0.0.1:0", "--metrics-listen", "off", "--device", "cpu"
-    return start(log, BUILD / "bin/sparch-server", *local, *flags)
+    return start(log, BUILD / "bin/sparch-server", *local, *flags, group=group)
+
+
+@contextlib.contextmanager
+def start_sparch_on_one_core(log: Path, *flags: object) -> Iterator[Running]:
+    """Meanwhile this process, and those that it starts, keep to the other cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[:1])
+    try:
+        with start_sparch(log, *flags) as server:
+            os.sched_setaffinity(0, cores[1:] or cores)
+            yield server
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -1,166 +1,78 @@
-"""Overloads a server on loopback, and swaps its model under traffic. It ends by itself."""
+"""Overloads servers on loopback in several ways. It ends by itself. See docs/performance.md."""
 
 import json
-import os
-import shutil
-import statistics
-import subprocess
 import tempfile
-import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from flags import suite_parser
-from processes import BUILD, Running, sparch, start_sparch
+from stress_memory import CAP, capped_memory
+from stress_sharing import neighbours, overloads
+from stress_swaps import checked_traffic
 
-from sparch import Client
-
-SCALE = 0.1
-# This is more than the server's queue holds, so that an open loop can overflow it.
-CALLERS, QUEUE = 256, 64
 Figures = dict[str, Any]
+PARTS = "swaps", "goodput", "neighbours", "memory"
 
 
-class Repository:
-    """Each version differs from the last in every table, so nothing is shared."""
-
-    def __init__(self, scratch: Path, workload: str) -> None:
-        self.root, self.version = scratch / "repository", 0
-        self.odd, self.even = scratch / "odd", scratch / "even"
-        for seed, folder in enumerate((self.odd, self.even), 1):
-            sparch("synth", workload, folder, "--scale", SCALE, "--seed", seed)
-        self.publish()
-
-    def publish(self) -> None:
-        self.version += 1
-        hidden = self.root / "model/.new"
-        shutil.copytree(self.odd if self.version % 2 else self.even, hidden, copy_function=os.link)
-        hidden.rename(hidden.with_name(str(self.version)))
-
-    def swap(self, server: Running, times: int) -> None:
-        with Client(server.target) as client:
-            for _ in range(times):
-                self.publish()
-                deadline = time.monotonic() + 60
-                while client.models() != {"model": [self.version]}:
-                    if time.monotonic() > deadline:
-                        raise SystemExit(f"version {self.version} did not load")
-                    time.sleep(0.05)
+def ratios(figures: Figures) -> dict[str, float]:
+    found = {}
+    if "swaps" in figures:
+        memory, swapped, load = figures["memory"], figures["swaps"], figures["overload"]
+        found = {
+            "goodput_over_capacity": load["goodput"] / load["capacity"],
+            "offered_over_capacity": load["offered"] / load["capacity"],
+            "overload_memory_growth": load["resident_mib"][-1] / load["resident_mib"][0],
+            "swap_p99_over_usual": swapped["p99_ms"] / swapped["usual_p99_ms"],
+            "memory_after_swaps": memory["after_mib"] / memory["before_mib"],
+        }
+    for name, run in figures.get("goodput", {}).items():
+        found[f"goodput_{name}"] = run["goodput_over_capacity"]
+    for name, run in figures.get("neighbours", {}).items():
+        found[f"p99_over_goal_{name}"] = run["p99_over_goal"]
+    if capped := figures.get("capped_memory"):
+        found["peak_memory_over_cap"] = capped["peak_mib"] / (CAP >> 20)
+        found["idle_memory_over_baseline"] = capped["idle_mib"] / capped["before_mib"]
+    return found
 
 
-class Traffic:
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
-        self.process = process
-
-    def run(self, seconds: float, callers: int, rate: float = 0) -> Figures:
-        assert self.process.stdout
-        print(seconds, callers, rate, file=self.process.stdin, flush=True)
-        figures: Figures = json.loads(self.process.stdout.readline())
-        return figures
-
-
-def count_errors(runs: list[Figures]) -> Counter[str]:
-    return sum((Counter(run["errors"]) for run in runs), Counter())
-
-
-def p99(runs: list[Figures]) -> float:
-    times: list[float] = [time for run in runs for time in run["milliseconds"]]
-    return statistics.quantiles(times, n=100)[-1]
-
-
-def overload(server: Running, traffic: Traffic, seconds: float) -> Figures:
-    """Alternates capacity and overload, so that noise on the machine affects both."""
-    capacities, runs, memory = [], [], [server.resident_bytes() >> 20]
-    for _ in range(4):
-        capacities.append(traffic.run(seconds, 8)["per_second"])
-        runs.append(traffic.run(seconds, CALLERS, 3 * capacities[-1]))
-        memory.append(server.resident_bytes() >> 20)
-    errors = count_errors(runs)
-    sent = sum(len(run["milliseconds"]) for run in runs) + errors.total() - errors["NOT_SENT"]
-    return {
-        "capacity": statistics.mean(capacities),
-        "offered": sent / sum(run["seconds"] for run in runs),
-        "goodput": statistics.mean(run["per_second"] for run in runs),
-        "errors": dict(errors),
-        "resident_mib": memory,
-    }
-
-
-def swaps(
-    server: Running, traffic: Traffic, repository: Repository, rate: float, count: int
-) -> Figures:
-    """Alternates two-second runs without and with version swaps."""
-    usual, during = [], []
-    with ThreadPoolExecutor(1) as pool:
-        for _ in range(count // 5):
-            usual.append(traffic.run(2, 32, rate))
-            swapping = pool.submit(repository.swap, server, 5)
-            during.append(traffic.run(2, 32, rate))
-            while not swapping.done():
-                during.append(traffic.run(2, 32, rate))
-            swapping.result()
-    return {
-        "swaps": count,
-        "errors": dict(count_errors(during)),
-        "usual_errors": dict(count_errors(usual)),
-        "usual_p99_ms": p99(usual),
-        "p99_ms": p99(during),
-    }
-
-
-def measure(scratch: Path, workload: str, quick: bool) -> Figures:
-    repository = Repository(scratch, workload)
-    cores = sorted(os.sched_getaffinity(0))
-    flags = "--model-repository", repository.root, "--keep-versions", 1, "--poll-interval", 0.05
-    # The server gets one core, and the traffic the rest.
-    os.sched_setaffinity(0, cores[:1])
-    with start_sparch(scratch / "log", *flags, "--max-queued-requests", QUEUE) as server:
-        os.sched_setaffinity(0, cores[1:] or cores)
-        command = BUILD / "bin/stress_client", server.target, repository.odd, repository.even, SCALE
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([*map(str, command), workload], **pipes) as process:
-            traffic = Traffic(process)
-            half = traffic.run(2, 8)["per_second"] / 2
-            # This goes first, since memory that malloc keeps after an overload could hide a leak.
-            baseline, count = server.resident_bytes() >> 20, 10 if quick else 100
-            repository.swap(server, count)
-            time.sleep(0.5)
-            after = server.resident_bytes() >> 20
-            figures = {
-                "memory": {"swaps": count, "before_mib": baseline, "after_mib": after},
-                "swaps": swaps(server, traffic, repository, half, 5 if quick else 20),
-                "overload": overload(server, traffic, 1 if quick else 4),
-            }
-    return figures
+def show(figures: Figures, indent: str = "") -> None:
+    for name, value in figures.items():
+        if isinstance(value, dict) and value:
+            print(indent + name)
+            show(value, indent + "  ")
+        else:
+            print(f"{indent + name:46}", round(value, 2) if isinstance(value, float) else value)
 
 
 def main() -> None:
     parser = suite_parser("stress", __doc__, quick="shorter runs and fewer swaps")
-    parser.add_argument("--workload", choices=("deep", "ranking"), default="deep")
+    parser.add_argument("--workload", choices=("deep", "ranking"), default="deep", help="for swaps")
+    parser.add_argument("--only", choices=PARTS, help="run one part")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        figures = measure(Path(scratch), arguments.workload, arguments.quick)
-    memory, swapped, load = figures.values()
-    figures["ratios"] = {
-        "goodput_over_capacity": load["goodput"] / load["capacity"],
-        "offered_over_capacity": load["offered"] / load["capacity"],
-        "overload_memory_growth": load["resident_mib"][-1] / load["resident_mib"][0],
-        "swap_p99_over_usual": swapped["p99_ms"] / swapped["usual_p99_ms"],
-        "memory_after_swaps": memory["after_mib"] / memory["before_mib"],
-    }
+    parts = [arguments.only] if arguments.only else PARTS
+    seconds = 3 if arguments.quick else 12
+    figures: Figures = {}
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if "swaps" in parts:
+            figures |= checked_traffic(scratch, arguments.workload, arguments.quick)
+        if "goodput" in parts:
+            figures["goodput"] = overloads(scratch, seconds)
+        if "neighbours" in parts:
+            figures["neighbours"] = neighbours(scratch, seconds)
+        if "memory" in parts:
+            figures["capped_memory"] = capped_memory(scratch, 4 * seconds)
+    figures["ratios"] = ratios(figures)
     if arguments.json:
         print(json.dumps(figures))
     else:
-        for section, values in figures.items():
-            print(section)
-            for name, value in values.items():
-                print(f"  {name:24}", round(value, 2) if isinstance(value, float) else value)
-    if "DATA_LOSS" in load["errors"] | swapped["errors"]:
+        show(figures)
+    if "swaps" not in figures:
+        return
+    if "DATA_LOSS" in figures["overload"]["errors"] | figures["swaps"]["errors"]:
         raise SystemExit("a reply did not have the rows of its version")
-    if swapped["errors"]:
-        raise SystemExit(f"calls failed during the swaps: {swapped['errors']}")
+    if figures["swaps"]["errors"]:
+        raise SystemExit(f"calls failed during the swaps: {figures['swaps']['errors']}")
 
 
 if __name__ == "__main__":
