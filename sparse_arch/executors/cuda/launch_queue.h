@@ -14,8 +14,13 @@ namespace sparch::cuda {
 
 // Gives each slot, as soon as it is free, all the waiting requests that fit. So requests share a
 // launch only under load, and nothing waits on a timer. Thread-safe.
+//
+// Online requests go first, and share no launch with batch ones. Batch requests leave one slot
+// free, if there are several, and get a launch after at most kMaxOnlineTurns online ones.
 class LaunchQueue {
  public:
+  static constexpr int kMaxOnlineTurns = 16;
+
   static std::shared_ptr<LaunchQueue> Start(GpuOptions options,
                                             std::vector<std::unique_ptr<Slot>> slots);
 
@@ -35,6 +40,12 @@ class LaunchQueue {
     absl::Status status;
   };
 
+  // The requests of one priority.
+  struct Lane {
+    std::vector<Job> waiting;
+    int launches = 0;  // in flight
+  };
+
   // Each thread reuses one of these for all its launches.
   struct Scratch {
     std::vector<Job> jobs;
@@ -43,20 +54,33 @@ class LaunchQueue {
 
   LaunchQueue(GpuOptions options, std::vector<std::unique_ptr<Slot>> slots)
       : options_(std::move(options)), free_slots_(std::move(slots)) {
-    waiting_.reserve(options_.max_waiting);
+    online_.waiting.reserve(options_.max_waiting);
+    batch_.waiting.reserve(options_.max_waiting);
   }
 
+  // Takes `done` only if it succeeds.
+  absl::Status Enqueue(const Work& work, const Context& context, Done& done);
   void RunThread(Scratch scratch);
-  void TakeJobs(std::vector<Job>& jobs) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Sets each job's status.
-  void RunJobs(Slot& slot, Scratch& scratch);
+  bool has_waiting() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !online_.waiting.empty() || !batch_.waiting.empty();
+  }
+  // Returns the lane that may launch now, or null.
+  Lane* NextLane() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes the waiting jobs that are not to run, with the reason as their status.
+  void TakeFailedJobs(std::vector<Job>& jobs) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes a slot and the lane's first jobs, runs them without the lock, and sets their status.
+  void LaunchNext(Lane& lane, Scratch& scratch, MutexLock& lock)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Recover(const Slot& slot, absl::Status failure);
 
   const GpuOptions options_;
   Mutex mutex_;
   std::condition_variable can_launch_;
   std::condition_variable not_full_;
-  std::vector<Job> waiting_ ABSL_GUARDED_BY(mutex_);
+  Lane online_ ABSL_GUARDED_BY(mutex_);
+  Lane batch_ ABSL_GUARDED_BY(mutex_);
+  // Counts the online launches for which batch requests have waited, with none of theirs in flight.
+  int online_turns_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<std::unique_ptr<Slot>> free_slots_ ABSL_GUARDED_BY(mutex_);
   absl::Status broken_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -86,8 +86,9 @@ TEST_F(SimulatedGpu, RequestCancelledWhileWaitingIsLeftOutOfTheLaunch) {
     Stall::AwaitStreams(1);
     Start().cancelled = true;
     Start();
+    // It does not wait for the slot.
+    EXPECT_TRUE(absl::IsCancelled(pending_[1].status.get()));
   }
-  EXPECT_TRUE(absl::IsCancelled(pending_[1].status.get()));
   EXPECT_TRUE(IsCorrect(pending_[2]));
   EXPECT_EQ(GetCounts().copies_out, 2U);
 }
@@ -107,6 +108,70 @@ TEST_F(SimulatedGpu, FullQueueHoldsCallersBack) {
   }
   held->Join();
   for (const Pending& pending : pending_) EXPECT_TRUE(IsCorrect(pending));
+}
+
+TEST_F(SimulatedGpu, CallerThatIsHeldBackYieldsAndCanBeCancelled) {
+  options_.max_waiting = 1;
+  ASSERT_TRUE(IsOk(Open()));
+  const Stall stall;
+  Start();
+  Stall::AwaitStreams(1);
+  Start();
+  std::atomic<bool> cancelled = false;
+  const Context context{.cancelled = &cancelled, .yield = [&] { cancelled = true; }};
+  Result result;
+  EXPECT_TRUE(absl::IsCancelled(Await([&](Done done) {
+    engine_->Run(pending_[0].encoded.get(), context, *outputs_, result, std::move(done));
+  })));
+}
+
+TEST_F(SimulatedGpu, BatchRequestsLeaveASlotAndTheQueueToOnlineOnes) {
+  options_.slots = 2;
+  options_.max_waiting = 2;
+  ASSERT_TRUE(IsOk(Open()));
+  {
+    const Stall stall;
+    priority_ = Context::Priority::kBatch;
+    Start();
+    Stall::AwaitStreams(1);
+    Start();
+    Start();
+    priority_ = Context::Priority::kOnline;
+    const uint64_t copies = GetCounts().copies_out;
+    Start();
+    Stall::AwaitStreams(2);
+    EXPECT_EQ(GetCounts().copies_out, copies + 1);
+    // Only requests that are still waiting can be cancelled.
+    for (Pending& pending : pending_) pending.cancelled = true;
+    for (const int i : {1, 2}) EXPECT_TRUE(absl::IsCancelled(pending_[i].status.get()));
+  }
+  for (const int i : {0, 3}) EXPECT_TRUE(IsCorrect(pending_[i]));
+}
+
+TEST_F(SimulatedGpu, OnlineRequestsGoFirstButDoNotStarveBatchOnes) {
+  options_.slot_input_bytes = options_.slot_output_bytes = 16;  // No requests share a launch.
+  ASSERT_TRUE(IsOk(Open()));
+  std::atomic<uint64_t> launches_at_end = 0;
+  std::latch ended(1);
+  {
+    const Stall stall;
+    Start();
+    Stall::AwaitStreams(1);
+    priority_ = Context::Priority::kBatch;
+    Start(2, [&] {
+      launches_at_end = GetCounts().launches;
+      ended.count_down();
+    });
+    priority_ = Context::Priority::kOnline;
+    // The later callbacks hold the executor's threads until the batch request has had its turn.
+    for (int n = 0; n < 40; ++n)
+      Start(2, [&, n] {
+        if (n >= 20) ended.wait();
+      });
+  }
+  for (const Pending& pending : pending_) EXPECT_TRUE(IsCorrect(pending));
+  EXPECT_GE(launches_at_end, 18U);
+  Close();
 }
 
 TEST_F(SimulatedGpu, TablesStreamThroughSmallPinnedChunks) {

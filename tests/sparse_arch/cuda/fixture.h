@@ -61,8 +61,8 @@ class SimulatedGpu : public testing::Test {
     request.candidate_features[0].bags.resize(candidates, {std::ssize(pending_) % 10});
     request.request_features[0].bags[0].resize(pending_.size() % 3 * 50, 5);
     Pending& pending = pending_.emplace_back(request);
-    engine_->Run(pending.encoded.get(), {.cancelled = &pending.cancelled}, *outputs_,
-                 pending.result, [&pending, then](absl::Status status) {
+    engine_->Run(pending.encoded.get(), {.cancelled = &pending.cancelled, .priority = priority_},
+                 *outputs_, pending.result, [&pending, then](absl::Status status) {
                    pending.done.set_value(std::move(status));
                    then();
                  });
@@ -77,6 +77,7 @@ class SimulatedGpu : public testing::Test {
   const TestModel model_ = SmallRanker();
   GpuOptions options_{
       .device = 1, .slots = 1, .slot_input_bytes = 1 << 16, .slot_output_bytes = 1 << 16};
+  Context::Priority priority_ = Context::Priority::kOnline;  // of the requests that start next
   Gpu gpu_;
   std::optional<PoisonedOutputs> outputs_;
   std::unique_ptr<Engine> engine_;
