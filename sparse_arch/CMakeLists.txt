@@ -41,9 +41,13 @@ sparch_library(sparse_arch
     plan/describe.cc
     plan/plan.cc
     stores/cached_store.cc
+    stores/name_lookup.cc
     stores/open_store.cc
+    stores/read_queue.cc
     stores/redis_cluster.cc
+    stores/redis_commands.cc
     stores/redis_connection.cc
+    stores/redis_loop.cc
     stores/redis_store.cc
     stores/row_cache.cc
     stores/ssd_files.cc

@@ -58,6 +58,13 @@ sparch_test(placed_conformance_test THREADS
   SOURCES sparse_arch/placed_backends.cc
   LIBRARIES sparch_conformance sparch_model_tools sparch_simulated_gpu
   LAUNCHER python3 "${CMAKE_CURRENT_SOURCE_DIR}/support/redis_cluster.py")
+sparch_test(stores_test THREADS
+  SOURCES
+    sparse_arch/stores/memory_test.cc
+    sparse_arch/stores/redis_test.cc
+    sparse_arch/stores/ssd_test.cc
+  LIBRARIES sparch_test_support sparch_simulated_gpu
+  LAUNCHER python3 "${CMAKE_CURRENT_SOURCE_DIR}/support/redis_cluster.py")
 sparch_test(simulated_gpu_test THREADS
   SOURCES
     sparse_arch/cuda/executor_test.cc

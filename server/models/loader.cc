@@ -131,7 +131,7 @@ absl::StatusOr<ServedModel> Loader::Load(Metrics& metrics, OutputAllocator& outp
                       .name_folder_in_errors = false,
                       .follow_updates = true,
                       .stop = request_.stop};
-  auto placements = OpenPlacement(folder_, placement_, options.engine.gpus);
+  auto placements = OpenPlacement(folder_, placement_, options.engine);
   if (!placements.ok()) return placements.status();
   options.engine.placements = *std::move(placements);
   for (const auto& [position, table] : shared_)

@@ -128,7 +128,7 @@ absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options,
       !status.ok())
     return status;
   const absl::StatusOr<Placements> placements =
-      options.placements.empty() ? PlaceModel(folder, options.gpus) : options.placements;
+      options.placements.empty() ? PlaceModel(folder, options) : options.placements;
   if (!placements.ok()) return placements.status();
   if (auto status = PlaceTables(*placements, model); !status.ok()) return status;
   for (size_t t = 0; t < folder.tables.size(); ++t) {

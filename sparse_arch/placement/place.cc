@@ -12,19 +12,19 @@ namespace sparch {
 namespace {
 
 absl::Status OpenTable(const ModelFolder& folder, size_t table, const TablePlacement& chosen,
-                       std::span<const std::shared_ptr<Executor>> gpus,
-                       std::vector<Placement>& shards) {
+                       const EngineOptions& options, std::vector<Placement>& shards) {
   std::map<Home::Kind, std::shared_ptr<RowStore>> stores;
   for (const ShardPlacement& shard : chosen.shards) {
     Placement& placement = shards.emplace_back(Placement{.columns = shard.columns.size()});
-    if (shard.home.kind == Home::kGpu) placement.executor = gpus[*shard.home.gpu];
+    if (shard.home.kind == Home::kGpu) placement.executor = options.gpus[*shard.home.gpu];
     if (!shard.home.is_store()) continue;
     std::shared_ptr<RowStore>& store = stores[shard.home.kind];
-    auto opened = store != nullptr ? store : OpenStore(folder, table, shard.home.kind);
+    auto opened =
+        store != nullptr ? store : OpenStore(folder, table, shard.home.kind, options.memory_limit);
     if (!opened.ok()) return opened.status();
     store = *opened;
     opened = WithCache(store, RowPart::Of(folder.schema.tables[table], shard.columns),
-                       shard.cache_bytes);
+                       shard.cache_bytes, options.memory_limit);
     if (!opened.ok()) return opened.status();
     placement.store = *opened;
   }
@@ -33,22 +33,22 @@ absl::Status OpenTable(const ModelFolder& folder, size_t table, const TablePlace
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(
-    const ModelFolder& folder, const ModelPlacement& chosen,
-    std::span<const std::shared_ptr<Executor>> gpus) {
+absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(const ModelFolder& folder,
+                                                                  const ModelPlacement& chosen,
+                                                                  const EngineOptions& options) {
   std::vector<std::vector<Placement>> tables(chosen.tables.size());
   for (size_t t = 0; t < tables.size(); ++t) {
-    if (auto status = OpenTable(folder, t, chosen.tables[t], gpus, tables[t]); !status.ok())
+    if (auto status = OpenTable(folder, t, chosen.tables[t], options, tables[t]); !status.ok())
       return At(status, "table ", Quote(folder.schema.tables[t].name));
   }
   return tables;
 }
 
-absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(
-    const ModelFolder& folder, std::span<const std::shared_ptr<Executor>> gpus) {
+absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(const ModelFolder& folder,
+                                                               const EngineOptions& options) {
   Capacity capacity{.ram = UsableMemory()};
   capacity.caches = DefaultCacheBytes(capacity.ram);
-  for (const std::shared_ptr<Executor>& gpu : gpus) {
+  for (const std::shared_ptr<Executor>& gpu : options.gpus) {
     const absl::StatusOr<size_t> free = gpu->FreeBytes();
     if (!free.ok()) return free.status();
     capacity.gpus.push_back(*free);
@@ -56,7 +56,7 @@ absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(
   const absl::StatusOr<ModelPlacement> chosen = ChoosePlacement(folder, capacity);
   if (!chosen.ok()) return chosen.status();
   if (!chosen->fits()) return absl::ResourceExhaustedError(chosen->Explain());
-  return OpenPlacement(folder, *chosen, gpus);
+  return OpenPlacement(folder, *chosen, options);
 }
 
 }  // namespace sparch

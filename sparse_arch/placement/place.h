@@ -1,8 +1,6 @@
 // Turns the planner's choices into the executors and open stores that an engine is loaded with.
 #pragma once
 
-#include <memory>
-#include <span>
 #include <vector>
 
 #include "sparch/options.h"
@@ -11,12 +9,12 @@
 namespace sparch {
 
 // Returns a value for EngineOptions::placements. It opens the stores and allocates their caches.
-absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(
-    const ModelFolder& folder, const ModelPlacement& chosen,
-    std::span<const std::shared_ptr<Executor>> gpus);
+absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(const ModelFolder& folder,
+                                                                  const ModelPlacement& chosen,
+                                                                  const EngineOptions& options);
 
-// Chooses a placement and opens it, assuming that the model may use all of `gpus` and of the RAM.
-absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(
-    const ModelFolder& folder, std::span<const std::shared_ptr<Executor>> gpus);
+// Chooses a placement and opens it, assuming that the model may use all of the GPUs and of the RAM.
+absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(const ModelFolder& folder,
+                                                               const EngineOptions& options);
 
 }  // namespace sparch

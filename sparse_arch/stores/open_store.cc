@@ -9,14 +9,15 @@
 namespace sparch {
 
 absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, size_t table,
-                                                    Home::Kind kind) {
+                                                    Home::Kind kind,
+                                                    std::shared_ptr<MemoryLimit> limit) {
   const v1::StoreConfig& config = folder.config.tables(static_cast<int>(table)).store();
   if (kind == Home::kSsd ? config.folder().empty() : config.redis().empty()) {
     return absl::FailedPreconditionError(
         Cat("it is placed ", kind == Home::kSsd ? "on SSD" : "in Redis",
             ", but has not been imported; `sparch import` makes a folder that can be served"));
   }
-  if (kind == Home::kRedis) return OpenRedisStore(config);
+  if (kind == Home::kRedis) return OpenRedisStore(config, std::move(limit));
   // Every RocksDB database has this file, so it shows that the database is inside the model folder.
   const absl::StatusOr<std::string> inside = PathInside(folder.path, config.folder() + "/CURRENT");
   if (!inside.ok()) return inside.status();

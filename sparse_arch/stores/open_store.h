@@ -9,9 +9,11 @@
 
 namespace sparch {
 
-// Opens the table's store on SSD or in Redis, without a cache.
+// Opens the table's store on SSD or in Redis, without a cache. Its buffers are reserved against
+// `limit`.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenStore(const ModelFolder& folder, size_t table,
-                                                    Home::Kind kind);
+                                                    Home::Kind kind,
+                                                    std::shared_ptr<MemoryLimit> limit = nullptr);
 
 // Opens the table's file if it has one, and otherwise its store. It is for reading a few rows.
 absl::StatusOr<std::shared_ptr<RowStore>> OpenRows(const ModelFolder& folder, size_t table);

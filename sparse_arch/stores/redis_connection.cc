@@ -1,39 +1,45 @@
 #include "sparse_arch/stores/redis_connection.h"
 
 #include <hiredis/hiredis.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
 
 #include "absl/strings/numbers.h"
 #include "base/status.h"
 
 namespace sparch {
 
-absl::StatusOr<RedisConnection> RedisConnection::Open(const std::string& address) {
-  const size_t colon = address.rfind(':');
+absl::StatusOr<RedisAddress> RedisAddress::Parse(const std::string& text) {
+  const size_t colon = text.rfind(':');
   int port = 0;
-  if (colon == std::string::npos || !absl::SimpleAtoi(address.substr(colon + 1), &port) ||
-      port < 1 || port > 65535) {
+  if (colon == std::string::npos || !absl::SimpleAtoi(text.substr(colon + 1), &port) || port < 1 ||
+      port > 65535) {
     return Invalid("it is not HOST:PORT");
   }
-  std::string host = address.substr(0, colon);
+  std::string host = text.substr(0, colon);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  RedisConnection connection;
-  connection.context_ = {redisConnectNonBlock(host.c_str(), port), redisFree};
-  if (connection.context_ == nullptr) return absl::UnavailableError("out of memory");
-  if (connection.context_->err != 0) return connection.Failure();
-  return connection;
+  return RedisAddress{std::move(host), port};
 }
 
-int RedisConnection::descriptor() const { return context_->fd; }
-
-void RedisConnection::Append(std::string_view command) {
-  redisAppendFormattedCommand(context_.get(), command.data(), command.size());
-  has_output_ = true;
+absl::Status RedisConnection::Open(const RedisAddress& address) {
+  context_ = {redisConnectNonBlock(address.host.c_str(), address.port), redisFree};
+  if (context_ == nullptr) return absl::ResourceExhaustedError("out of memory");
+  return context_->err != 0 ? Failure() : absl::OkStatus();
 }
+
+int RedisConnection::descriptor() const { return context_ != nullptr ? context_->fd : -1; }
 
 absl::Status RedisConnection::Write() {
-  int all = 0;
-  if (redisBufferWrite(context_.get(), &all) != REDIS_OK) return Failure();
-  has_output_ = all == 0;
+  const ssize_t count =
+      send(context_->fd, output_.data() + written_, output_.size() - written_, MSG_NOSIGNAL);
+  if (count < 0 && errno != EAGAIN && errno != EINTR)
+    return absl::UnavailableError(std::generic_category().message(errno));
+  if (count > 0) written_ += static_cast<size_t>(count);
+  // Copying the rest also frees the room that a burst of commands took.
+  if (written_ >= output_.size() / 2) output_.substr(std::exchange(written_, 0)).swap(output_);
   return absl::OkStatus();
 }
 
@@ -50,7 +56,9 @@ absl::Status RedisConnection::Read(absl::FunctionRef<void(const RedisReply&)> on
 }
 
 absl::Status RedisConnection::Failure() const {
-  return absl::UnavailableError(Escape(&context_->errstr[0]));
+  return {context_->err == REDIS_ERR_OOM ? absl::StatusCode::kResourceExhausted
+                                         : absl::StatusCode::kUnavailable,
+          Escape(&context_->errstr[0])};
 }
 
 }  // namespace sparch

@@ -6,13 +6,18 @@
 #include <numeric>
 
 #include "base/status.h"
+#include "base/warn.h"
 #include "sparse_arch/stores/redis_cluster.h"
+#include "sparse_arch/stores/start_fetch.h"
 
 namespace sparch {
 namespace {
 
 constexpr size_t kMaxPieceKeys = 2048;
 constexpr size_t kMaxPieceBytes = size_t{1} << 20;
+// About what a command takes until it is answered: its text, a copy to send, and its place in
+// queues.
+constexpr size_t kBytesPerCommand = 400;
 
 // Rows are spread over buckets, each of which is on one node. A bucket's completion marker is
 // written last. It tells an id that the table never had from one that a node has lost.
@@ -41,7 +46,7 @@ class Keys {
   const uint64_t buckets_;
 };
 
-absl::StatusOr<std::shared_ptr<RedisCluster>> Connect(const v1::StoreConfig& config) {
+std::shared_ptr<RedisCluster> Connect(const v1::StoreConfig& config) {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);
     return std::string(value != nullptr ? value : "");
@@ -59,28 +64,159 @@ absl::Status MissingRows() {
       "Redis lacks some of the table's rows; run its `sparch import` again with --refill");
 }
 
+// Sends the commands and waits for them.
+absl::Status CallAndWait(RedisCluster& cluster, RedisCommands commands,
+                         const RedisCluster::ReplyHandler& on_reply) {
+  return Await([&](const Done& done) {
+    if (auto status = cluster.Send(std::move(commands), {}, on_reply, done); !status.ok())
+      done(status);
+  });
+}
+
+// Returns the sum of the commands' integer replies.
+absl::StatusOr<size_t> CallAndCount(RedisCluster& cluster, RedisCommands commands) {
+  size_t sum = 0;
+  const auto add = [&sum](size_t /*index*/, const RedisReply& reply, const std::string& /*node*/) {
+    sum += reply.number;
+  };
+  if (auto status = CallAndWait(cluster, std::move(commands), add); !status.ok()) return status;
+  return sum;
+}
+
+// What the nodes that hold a table say about evicting its keys, which never expire.
+struct Eviction {
+  // Adds a question for each node that has a slot of `commands`.
+  static void Ask(const RedisCluster& cluster, const RedisCommands& commands,
+                  RedisCommands& questions) {
+    std::vector<uint16_t> slots(commands.size());
+    for (size_t i = 0; i < slots.size(); ++i) slots[i] = commands.slot(i);
+    // Hosted services disable CONFIG GET, but allow INFO.
+    for (const uint16_t slot : cluster.OneSlotPerNode(std::move(slots)))
+      questions.AddOptional(slot, {"INFO", "memory"});
+  }
+
+  void AddAnswer(const RedisReply& reply, const std::string& node) {
+    constexpr std::string_view kField = "\nmaxmemory_policy:";
+    const size_t start = reply.is_error ? std::string_view::npos : reply.text.find(kField);
+    if (start == std::string_view::npos) {
+      unknown = Cat("cannot read the maxmemory-policy of Redis node ", Escape(node), " with INFO",
+                    reply.is_error ? Cat(" (", Quote(reply.text), ")") : "",
+                    "; under an allkeys policy, an evicted row would look like an id that the "
+                    "table never had");
+      return;
+    }
+    std::string_view policy = reply.text.substr(start + kField.size());
+    policy = policy.substr(0, policy.find('\r'));
+    if (!policy.starts_with("allkeys-")) return;
+    evicts = absl::UnavailableError(
+        Cat("Redis node ", Escape(node), " has maxmemory-policy ", Escape(policy),
+            ", so an evicted row would look like an id that the table never had; set it to "
+            "noeviction, and run `sparch import` with --refill if it has evicted any"));
+  }
+
+  absl::Status evicts;  // An error if some node may evict them.
+  std::string unknown;  // A warning if some node does not say.
+};
+
+struct Survey {
+  bool complete = false;
+  Eviction eviction;
+};
+
+// Asks about every bucket, which also teaches the client which node has each. It fails if the table
+// is keyed by id and its keys may be evicted.
+absl::StatusOr<Survey> SurveyCluster(RedisCluster& cluster, const v1::StoreConfig& config,
+                                     bool ask_about_eviction) {
+  const Keys keys(config);
+  RedisCommands markers;
+  for (const uint64_t bucket : keys.AllBuckets())
+    markers.Add({"EXISTS", keys.CompletionMarker(bucket)});
+  const absl::StatusOr<size_t> found = CallAndCount(cluster, markers);
+  if (!found.ok()) return found.status();
+  Survey survey{.complete = *found == markers.size()};
+  if (!ask_about_eviction) return survey;
+
+  RedisCommands questions;
+  Eviction::Ask(cluster, markers, questions);
+  absl::Status status =
+      CallAndWait(cluster, std::move(questions),
+                  [&](size_t /*index*/, const RedisReply& reply, const std::string& node) {
+                    survey.eviction.AddAnswer(reply, node);
+                  });
+  if (config.keyed_by_id()) status.Update(survey.eviction.evicts);
+  if (!status.ok()) return status;
+  if (config.keyed_by_id() && !survey.eviction.unknown.empty()) Warn(survey.eviction.unknown);
+  return survey;
+}
+
 class RedisStore final : public RowStore {
  public:
-  RedisStore(std::shared_ptr<RedisCluster> cluster, const v1::StoreConfig& config)
-      : cluster_(std::move(cluster)), keys_(config) {}
+  RedisStore(std::shared_ptr<RedisCluster> cluster, const v1::StoreConfig& config,
+             bool knows_eviction, std::shared_ptr<MemoryLimit> limit)
+      : cluster_(std::move(cluster)),
+        keys_(config),
+        knows_eviction_(knows_eviction),
+        limit_(std::move(limit)) {}
 
   // A large fetch is sent in pieces, so that it takes little memory and others can interleave.
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
-    const size_t count = std::clamp<size_t>(kMaxPieceBytes / fetch.part.size(), 1, kMaxPieceKeys);
-    if (fetch.keys.size() <= count) return FetchPiece(fetch, context, std::move(done));
-    const RowFetch rest = fetch.Part(count, fetch.keys.size());
-    FetchPiece(fetch.Part(0, count), context,
-               [this, rest, &context, done = std::move(done)](absl::Status status) {
-                 status.Update(context.Check());
-                 if (!status.ok()) return done(std::move(status));
-                 Fetch(rest, context, done);
-               });
+    StartOrFinish(done, [&] {
+      auto pending = std::make_unique<PendingFetch>(
+          PendingFetch{fetch, &context, {limit_, MemoryUse::kStores}});
+      absl::Status status =
+          pending->memory.Resize(PieceSize(fetch) * CommandsPerKey(fetch) * kBytesPerCommand);
+      if (!status.ok()) return status;
+      pending->done = std::exchange(done, nullptr);
+      Advance(pending.release(), absl::OkStatus());
+      return status;
+    });
   }
 
-  void FetchPiece(const RowFetch& fetch, const Context& context, Done done) {
+ private:
+  struct PendingFetch {
+    RowFetch rest;
+    const Context* context;
+    Reservation memory;
+    Done done;
+    // The replies so far set these.
+    std::vector<uint64_t> buckets_of_absent_ids;
+    bool lost = false;
+    Eviction eviction;
+  };
+
+  static size_t PieceSize(const RowFetch& fetch) {
+    return std::min(fetch.keys.size(),
+                    std::clamp<size_t>(kMaxPieceBytes / fetch.part.size(), 1, kMaxPieceKeys));
+  }
+  static size_t CommandsPerKey(const RowFetch& fetch) {
+    return fetch.part.ranges[0].size > 0 ? 2 : 1;
+  }
+
+  // Sends the fetch's next commands, whose completion calls this again, or else ends and deletes
+  // it.
+  void Advance(PendingFetch* pending, absl::Status status) {
+    const bool finished = pending->rest.keys.empty() && pending->buckets_of_absent_ids.empty();
+    if (status.ok()) {
+      status = CatchOutOfMemory([&] {
+        absl::Status outcome = pending->eviction.evicts;
+        if (pending->lost) outcome.Update(MissingRows());
+        if (!finished) outcome.Update(pending->context->Check());
+        if (finished || !outcome.ok()) return outcome;
+        return pending->buckets_of_absent_ids.empty() ? SendPiece(pending) : ConfirmAbsent(pending);
+      });
+    }
+    if (status.ok() && !finished) return;
+    const Done done = std::move(pending->done);
+    delete pending;
+    done(std::move(status));
+  }
+
+  absl::Status SendPiece(PendingFetch* pending) {
+    const RowFetch fetch = pending->rest.Part(0, PieceSize(pending->rest));
+    pending->rest = pending->rest.Part(fetch.keys.size(), pending->rest.keys.size());
     const auto [header, body] = fetch.part.ranges;
-    const size_t first_range = header.size > 0 ? 0 : 1;
-    const size_t ranges = 2 - first_range;
+    const size_t ranges = CommandsPerKey(fetch);
+    const size_t first_range = 2 - ranges;
     const std::array firsts = {Cat(header.offset), Cat(body.offset)};
     const std::array lasts = {Cat(header.offset + header.size - 1),
                               Cat(body.offset + body.size - 1)};
@@ -90,12 +226,8 @@ class RedisStore final : public RowStore {
       for (size_t r = first_range; r < 2; ++r) commands.Add({"GETRANGE", key, firsts[r], lasts[r]});
       if (fetch.found != nullptr) fetch.found[fetch.Slot(i)] = true;
     }
-    struct Missing {
-      bool lost = false;
-      std::vector<uint64_t> buckets;
-    };
-    const auto missing = std::make_shared<Missing>();
-    const auto on_reply = [=, this](size_t index, const RedisReply& reply) {
+    const auto on_reply = [=, this](size_t index, const RedisReply& reply,
+                                    const std::string& /*node*/) {
       const size_t i = index / ranges;
       const size_t r = first_range + index % ranges;
       if (reply.text.size() == fetch.part.ranges[r].size) {
@@ -103,49 +235,55 @@ class RedisStore final : public RowStore {
                     reply.text.size());
       } else if (reply.text.empty() && fetch.found != nullptr) {
         fetch.found[fetch.Slot(i)] = false;
-        missing->buckets.push_back(keys_.Bucket(fetch.keys[i]));
+        pending->buckets_of_absent_ids.push_back(keys_.Bucket(fetch.keys[i]));
       } else {
-        missing->lost = true;
+        pending->lost = true;
       }
     };
-    cluster_->Send(std::move(commands), context, on_reply,
-                   [this, missing, &context, done = std::move(done)](absl::Status status) {
-                     if (status.ok() && missing->lost) status = MissingRows();
-                     if (!status.ok() || missing->buckets.empty()) return done(std::move(status));
-                     CheckComplete(std::move(missing->buckets), context, done);
-                   });
+    return Send(pending, std::move(commands), on_reply);
   }
 
-  void CheckComplete(std::vector<uint64_t> buckets, const Context& context, Done done) {
+  // The table never had an absent id only if its bucket is complete, and its node evicts nothing.
+  // The node is asked each time, as its policy may change, or a replica with another may take over.
+  absl::Status ConfirmAbsent(PendingFetch* pending) {
+    std::vector<uint64_t> buckets = std::exchange(pending->buckets_of_absent_ids, {});
     std::ranges::sort(buckets);
     buckets.erase(std::ranges::unique(buckets).begin(), buckets.end());
     RedisCommands commands;
     for (const uint64_t bucket : buckets) commands.Add({"EXISTS", keys_.CompletionMarker(bucket)});
-    const auto complete = std::make_shared<bool>(true);
-    cluster_->Send(
-        std::move(commands), context,
-        [complete](size_t /*index*/, const RedisReply& reply) { *complete &= reply.number == 1; },
-        [complete, done = std::move(done)](const absl::Status& status) {
-          done(status.ok() && !*complete ? MissingRows() : status);
-        });
+    if (knows_eviction_) Eviction::Ask(*cluster_, commands, commands);
+    const auto on_reply = [pending, markers = buckets.size()](size_t index, const RedisReply& reply,
+                                                              const std::string& node) {
+      if (index >= markers) return pending->eviction.AddAnswer(reply, node);
+      pending->lost |= reply.number != 1;
+    };
+    return Send(pending, std::move(commands), on_reply);
   }
 
- private:
+  absl::Status Send(PendingFetch* pending, RedisCommands commands,
+                    RedisCluster::ReplyHandler on_reply) {
+    return cluster_->Send(
+        std::move(commands), *pending->context, std::move(on_reply),
+        [this, pending](absl::Status status) { Advance(pending, std::move(status)); });
+  }
+
   const std::shared_ptr<RedisCluster> cluster_;
   const Keys keys_;
+  const bool knows_eviction_;
+  const std::shared_ptr<MemoryLimit> limit_;
 };
 
 class RedisWriter final : public StoreWriter {
  public:
-  RedisWriter(std::shared_ptr<RedisCluster> cluster, const v1::StoreConfig& config)
-      : cluster_(std::move(cluster)), keys_(config) {}
+  RedisWriter(std::shared_ptr<RedisCluster> cluster, const v1::StoreConfig& config, bool may_evict)
+      : cluster_(std::move(cluster)), config_(config), may_evict_(may_evict) {}
 
   absl::StatusOr<bool> Has(std::span<const StoreKey> keys) override {
     // One missing key shows that a chunk is new. Only all keys show that no node has lost any.
     for (const std::span<const StoreKey> some : {keys.last(1), keys}) {
       RedisCommands commands;
       for (const StoreKey& key : some) commands.Add({"EXISTS", keys_.Row(key)});
-      const absl::StatusOr<size_t> found = Run(std::move(commands));
+      const absl::StatusOr<size_t> found = CallAndCount(*cluster_, std::move(commands));
       if (!found.ok()) return found.status();
       if (*found < some.size()) return false;
     }
@@ -158,48 +296,49 @@ class RedisWriter final : public StoreWriter {
     for (size_t i = 0; i < keys.size(); ++i)
       commands.Add(
           {"SET", keys_.Row(keys[i]), {reinterpret_cast<const char*>(&rows[i * size]), size}});
-    return Run(std::move(commands)).status();
+    return CallAndCount(*cluster_, std::move(commands)).status();
   }
+
+  bool may_evict() const override { return may_evict_; }
 
   absl::Status Finish() override {
     RedisCommands commands;
     for (const uint64_t bucket : keys_.AllBuckets())
       commands.Add({"SET", keys_.CompletionMarker(bucket), "1"});
-    return Run(std::move(commands)).status();
+    if (auto status = CallAndCount(*cluster_, std::move(commands)).status(); !status.ok())
+      return status;
+    const absl::StatusOr<Survey> survey =
+        SurveyCluster(*cluster_, config_, /*ask_about_eviction=*/false);
+    return survey.ok() && !survey->complete ? MissingRows() : survey.status();
   }
 
  private:
-  // Sends the commands, waits, and returns the sum of the integer replies.
-  absl::StatusOr<size_t> Run(RedisCommands commands) const {
-    size_t sum = 0;
-    const auto add = [&sum](size_t /*index*/, const RedisReply& reply) { sum += reply.number; };
-    absl::Status status =
-        Await([&](Done done) { cluster_->Send(std::move(commands), {}, add, std::move(done)); });
-    if (!status.ok()) return status;
-    return sum;
-  }
-
   const std::shared_ptr<RedisCluster> cluster_;
-  const Keys keys_;
+  const v1::StoreConfig config_;
+  const Keys keys_{config_};
+  const bool may_evict_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<RowStore>> OpenRedisStore(const v1::StoreConfig& config) {
-  const absl::StatusOr<std::shared_ptr<RedisCluster>> cluster = Connect(config);
-  if (!cluster.ok()) return cluster.status();
-  auto store = std::make_shared<RedisStore>(*cluster, config);
-  // This also teaches the client which node has each bucket.
-  absl::Status status = Await(
-      [&](Done done) { store->CheckComplete(Keys(config).AllBuckets(), {}, std::move(done)); });
-  if (!status.ok()) return status;
-  return store;
+absl::StatusOr<std::shared_ptr<RowStore>> OpenRedisStore(const v1::StoreConfig& config,
+                                                         std::shared_ptr<MemoryLimit> limit) {
+  std::shared_ptr<RedisCluster> cluster = Connect(config);
+  // A table that is keyed by row number notices every evicted row by itself.
+  const absl::StatusOr<Survey> survey = SurveyCluster(*cluster, config, config.keyed_by_id());
+  if (!survey.ok()) return survey.status();
+  if (!survey->complete) return MissingRows();
+  return std::make_shared<RedisStore>(std::move(cluster), config, survey->eviction.unknown.empty(),
+                                      std::move(limit));
 }
 
 absl::StatusOr<std::unique_ptr<StoreWriter>> MakeRedisWriter(const v1::StoreConfig& config) {
-  const absl::StatusOr<std::shared_ptr<RedisCluster>> cluster = Connect(config);
-  if (!cluster.ok()) return cluster.status();
-  return std::make_unique<RedisWriter>(*cluster, config);
+  std::shared_ptr<RedisCluster> cluster = Connect(config);
+  const absl::StatusOr<Survey> survey =
+      SurveyCluster(*cluster, config, /*ask_about_eviction=*/true);
+  if (!survey.ok()) return survey.status();
+  const bool may_evict = !survey->eviction.evicts.ok() || !survey->eviction.unknown.empty();
+  return std::make_unique<RedisWriter>(std::move(cluster), config, may_evict);
 }
 
 }  // namespace sparch

@@ -3,11 +3,15 @@
 #include <fcntl.h>
 #include <rocksdb/env.h>
 #include <rocksdb/file_system.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <array>
+#include <atomic>
 #include <system_error>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/transfer_all.h"
 
 namespace sparch {
@@ -15,35 +19,87 @@ namespace {
 
 using rocksdb::IOStatus;
 
-thread_local bool may_block = true;
+thread_local ReadScope::Rules read_rules;
+std::atomic<rlim_t> kept_descriptors = 0;
 
 IOStatus Failure(const std::string& path) {
-  return IOStatus::IOError(path, std::generic_category().message(errno));
+  const int code = errno;
+  const std::string reason = std::generic_category().message(code);
+  return code == ENOENT ? IOStatus::PathNotFound(path, reason) : IOStatus::IOError(path, reason);
+}
+
+ssize_t ReadAt(int descriptor, uint64_t offset, std::span<char> bytes) {
+  const auto read = [](int file, void* to, size_t count, off_t at) {
+    const iovec part{to, count};
+    return preadv2(file, &part, 1, at, read_rules.may_block ? 0 : RWF_NOWAIT);
+  };
+  return TransferAll(read, descriptor, offset, bytes);
 }
 
 class SstFile final : public rocksdb::FSRandomAccessFile {
  public:
-  SstFile(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {
-    posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
+  explicit SstFile(std::string path) : path_(std::move(path)) {}
+  ~SstFile() override {
+    if (kept_ < 0) return;
+    close(kept_);
+    --kept_descriptors;
   }
-  ~SstFile() override { close(descriptor_); }
+
+  IOStatus Open() {
+    return WithNewDescriptor([this](int /*descriptor*/, const Start& start) {
+      start_ = start;
+      return IOStatus::OK();
+    });
+  }
 
   IOStatus Read(uint64_t offset, size_t size, const rocksdb::IOOptions& /*options*/,
                 rocksdb::Slice* result, char* scratch,
                 rocksdb::IODebugContext* /*debug*/) const override {
-    const auto read = [](int descriptor, void* to, size_t count, off_t at) {
-      const iovec part{to, count};
-      return preadv2(descriptor, &part, 1, at, may_block ? 0 : RWF_NOWAIT);
+    const auto read = [&](int descriptor) {
+      const ssize_t count = ReadAt(descriptor, offset, {scratch, size});
+      if (count < 0) return Failure(path_);
+      *result = {scratch, static_cast<size_t>(count)};
+      return IOStatus::OK();
     };
-    const ssize_t count = TransferAll(read, descriptor_, offset, std::span(scratch, size));
-    if (count < 0) return Failure(path_);
-    *result = {scratch, static_cast<size_t>(count)};
-    return IOStatus::OK();
+    if (read_rules.stop.stop_requested()) return IOStatus::IOError("the read was stopped");
+    if (const int descriptor = kept_; descriptor >= 0) return read(descriptor);
+    if (!read_rules.may_block) return IOStatus::IOError("opening the file may block");
+    return WithNewDescriptor([&](int descriptor, const Start& start) {
+      return start == start_ ? read(descriptor) : IOStatus::Corruption(path_, "it was replaced");
+    });
   }
 
  private:
-  const int descriptor_;
+  // The first bytes hold the file's first key. As the folder is named after the table's contents,
+  // they tell a copy of the file from a file with other rows.
+  using Start = std::array<char, 32>;
+
+  // Opens the file and calls `use`. If that succeeds, and there is room, the file stays open.
+  template <typename Use>
+  IOStatus WithNewDescriptor(const Use& use) const {
+    const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return Failure(path_);
+    absl::Cleanup closer = [descriptor] { close(descriptor); };
+    posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
+    Start start{};
+    IOStatus status = ReadAt(descriptor, 0, start) < 0 ? Failure(path_) : use(descriptor, start);
+    if (status.ok() && Keep(descriptor)) std::move(closer).Cancel();
+    return status;
+  }
+
+  bool Keep(int descriptor) const {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    int none = -1;
+    if (++kept_descriptors <= limit.rlim_cur / 2 && kept_.compare_exchange_strong(none, descriptor))
+      return true;
+    --kept_descriptors;
+    return false;
+  }
+
   const std::string path_;
+  Start start_{};
+  mutable std::atomic<int> kept_ = -1;
 };
 
 class Files final : public rocksdb::FileSystemWrapper {
@@ -55,21 +111,32 @@ class Files final : public rocksdb::FileSystemWrapper {
   IOStatus NewRandomAccessFile(const std::string& path, const rocksdb::FileOptions& /*options*/,
                                std::unique_ptr<rocksdb::FSRandomAccessFile>* file,
                                rocksdb::IODebugContext* /*debug*/) override {
-    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return Failure(path);
-    *file = std::make_unique<SstFile>(descriptor, path);
-    return IOStatus::OK();
+    auto opened = std::make_unique<SstFile>(path);
+    IOStatus status = opened->Open();
+    if (status.ok()) *file = std::move(opened);
+    return status;
   }
+};
+
+// A read-only database has nothing to flush or compact, but RocksDB would start threads for that.
+class WithoutThreads final : public rocksdb::EnvWrapper {
+ public:
+  explicit WithoutThreads(const std::shared_ptr<rocksdb::FileSystem>& files)
+      : EnvWrapper(rocksdb::NewCompositeEnv(files)) {
+    file_system_ = files;
+  }
+
+  void IncBackgroundThreadsIfNeeded(int /*threads*/, Priority /*pool*/) override {}
 };
 
 }  // namespace
 
 rocksdb::Env* SsdEnv() {
-  static rocksdb::Env* env = rocksdb::NewCompositeEnv(std::make_shared<Files>()).release();
+  static auto* env = new WithoutThreads(std::make_shared<Files>());
   return env;
 }
 
-NonBlockingReads::NonBlockingReads() { may_block = false; }
-NonBlockingReads::~NonBlockingReads() { may_block = true; }
+ReadScope::ReadScope(Rules rules) { read_rules = std::move(rules); }
+ReadScope::~ReadScope() { read_rules = {}; }
 
 }  // namespace sparch

@@ -1,5 +1,8 @@
-// A RocksDB file system that lets a thread read from the page cache without waiting for the disk.
+// The RocksDB environment in which tables are read. It lets a thread read from the page cache
+// without waiting for the disk, bounds the number of open files, and starts no threads.
 #pragma once
+
+#include <stop_token>
 
 namespace rocksdb {
 class Env;
@@ -7,14 +10,20 @@ class Env;
 
 namespace sparch {
 
+// The files of all tables together keep at most half of the process's file descriptors. Any further
+// file is opened for each read.
 rocksdb::Env* SsdEnv();
 
-// While one of these exists, its thread's reads through SsdEnv fail instead of blocking.
-class NonBlockingReads {
- public:
-  NonBlockingReads();
-  NonBlockingReads(const NonBlockingReads&) = delete;
-  ~NonBlockingReads();
+// While one of these exists, it applies to its thread's reads through SsdEnv. They do not nest.
+struct ReadScope {
+  struct Rules {
+    bool may_block = true;  // If false, a read fails instead of waiting for the disk.
+    std::stop_token stop;   // Reads fail once a stop is requested.
+  };
+
+  explicit ReadScope(Rules rules);
+  ReadScope(const ReadScope&) = delete;
+  ~ReadScope();
 };
 
 }  // namespace sparch

@@ -7,21 +7,25 @@
 #include <algorithm>
 #include <array>
 
+#include "base/resources.h"
 #include "base/status.h"
-#include "base/work_queue.h"
+#include "sparse_arch/stores/read_queue.h"
 #include "sparse_arch/stores/ssd_files.h"
+#include "sparse_arch/stores/start_fetch.h"
 
 namespace sparch {
 namespace {
 
 // This key sorts after every row's key, and is written last to mark the database complete.
 constexpr std::string_view kVersionKey = "version";
-// The number of reader threads, and the fewest keys that are worth waking one for.
 constexpr size_t kReaders = 16;
-constexpr size_t kKeysPerReader = 4;
-constexpr size_t kKeysPerTask = 128;
-// For a fetch of up to this many keys, the calling thread first tries the page cache.
-constexpr size_t kMaxInlineKeys = 1024;
+// The fewest keys that are worth waking a reader for, and the most that it reads in one turn.
+constexpr size_t kMinKeysPerStep = 4;
+constexpr size_t kMaxKeysPerStep = 32;
+// The calling thread reads this many keys, in about a millisecond, between checkpoints.
+constexpr size_t kKeysPerSlice = 128;
+// Up to this many keys are not worth sharing among cores.
+constexpr size_t kMaxUnsharedKeys = 1024;
 
 // A key is "i" or "r" and then the number, big-endian and biased so that keys sort numerically.
 class Key {
@@ -66,24 +70,76 @@ rocksdb::Options MakeOptions() {
 
 absl::Status Check(const rocksdb::Status& status, const std::string& path) {
   if (status.ok()) return absl::OkStatus();
-  return {status.IsCorruption() ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
+  // Other errors, such as having too many open files, say nothing about the data.
+  const bool damaged = status.IsCorruption() || status.IsPathNotFound() || status.IsNotFound();
+  return {damaged ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
           Escape(Cat(path, ": ", status.ToString()))};
 }
 
-absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const std::string& path) {
-  rocksdb::Options options = MakeOptions();
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const std::string& path,
+                                                        rocksdb::Options options = MakeOptions()) {
   options.env = SsdEnv();
   rocksdb::DB* opened = nullptr;
-  absl::Status status = Check(rocksdb::DB::OpenForReadOnly(options, path, &opened), path);
-  if (!status.ok()) return status;
+  std::vector<rocksdb::ColumnFamilyHandle*> handles;
+  // The overload without column families would start a timer thread.
+  const rocksdb::Status status = rocksdb::DB::OpenForReadOnly(
+      options, path, {{rocksdb::kDefaultColumnFamilyName, options}}, &handles, &opened);
+  if (!status.ok()) return Check(status, path);
+  delete handles[0];
   return std::unique_ptr<rocksdb::DB>(opened);
 }
 
-// All tables share these threads. They are never destroyed, as a `done` may free the last table.
-WorkQueue& Readers() {
-  static auto* readers = new WorkQueue(kReaders);
-  return *readers;
+absl::StatusOr<std::string> ReadVersion(rocksdb::DB& db) {
+  std::string version;
+  const rocksdb::Status status = db.Get({}, kVersionKey, &version);
+  if (status.ok()) return version;
+  if (!status.IsNotFound()) return Check(status, db.GetName());
+  return absl::DataLossError(
+      Cat(Escape(db.GetName()), " is incomplete; its import or its copy did not finish"));
 }
+
+// RocksDB silently skips zeroed parts of its list of files, and would then lack those files' ids.
+absl::Status CheckFileList(rocksdb::DB& db) {
+  std::vector<std::string> names;
+  if (auto status = Check(SsdEnv()->GetChildren(db.GetName(), &names), db.GetName()); !status.ok())
+    return status;
+  std::vector<rocksdb::LiveFileMetaData> listed;
+  db.GetLiveFilesMetaData(&listed);
+  for (const rocksdb::LiveFileMetaData& file : listed) std::erase(names, file.relative_filename);
+  const auto unlisted =
+      std::ranges::find_if(names, [](const std::string& name) { return name.ends_with(".sst"); });
+  if (unlisted == names.end()) return absl::OkStatus();
+  return absl::DataLossError(
+      Cat(Escape(db.GetName()), ": its MANIFEST does not list ", Escape(*unlisted)));
+}
+
+absl::Status VerifyDatabase(const std::string& path) {
+  rocksdb::Options options = MakeOptions();
+  // With these, only a few files' indexes are in RAM at once.
+  options.max_open_files = 20;
+  options.skip_stats_update_on_db_open = true;
+  options.max_file_opening_threads = 1;
+  const absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenToRead(path, options);
+  if (!db.ok()) return db.status();
+  if (auto status = ReadVersion(**db).status(); !status.ok()) return status;
+  if (auto status = CheckFileList(**db); !status.ok()) return status;
+  rocksdb::ReadOptions reading;
+  reading.readahead_size = size_t{2} << 20;
+  return Check((*db)->VerifyChecksum(reading), path);
+}
+
+// All tables share these threads.
+struct Readers {
+  static const Readers& Get() {
+    static const Readers readers;
+    return readers;
+  }
+
+  const size_t cores = UsableCores();
+  ReadQueue* const online = new ReadQueue(kReaders, /*niceness=*/0);
+  // A low priority does not keep threads from using up a CPU quota, so these are fewer.
+  ReadQueue* const batch = new ReadQueue(std::min(kReaders, 4 * cores), /*niceness=*/19);
+};
 
 class SsdStore final : public RowStore {
  public:
@@ -91,42 +147,52 @@ class SsdStore final : public RowStore {
       : db_(std::move(db)), row_bytes_(row_bytes) {}
 
   void Fetch(const RowFetch& fetch, const Context& context, Done done) override {
-    // Waking another thread costs as much as twenty reads from the page cache.
-    size_t first = 0;
-    if (fetch.keys.size() <= kMaxInlineKeys) {
-      const NonBlockingReads scope;
-      while (first < fetch.keys.size() && ReadOne(fetch, first).ok()) ++first;
-    }
-    const size_t count = fetch.keys.size() - first;
-    if (count == 0) return done(absl::OkStatus());
-    const size_t shares = std::clamp<size_t>(count / kKeysPerReader, 1, kReaders);
-    const auto pending =
-        std::make_shared<PendingFetch>(shares, std::vector<absl::Status>(shares), std::move(done));
-    for (size_t share = 0; share < shares; ++share)
-      ReadLater(fetch.Part(first + count * share / shares, first + count * (share + 1) / shares),
-                context, pending, share);
+    StartOrFinish(done, [&] { return Start(fetch, context, done); });
   }
 
  private:
-  struct PendingFetch {
-    std::atomic<size_t> left;
-    std::vector<absl::Status> statuses;  // One for each share.
-    Done done;
-  };
+  // Reading from the page cache is CPU work, so the calling thread does it, and its scheduler
+  // decides who goes first. Waking another thread also costs as much as twenty such reads.
+  absl::Status Start(const RowFetch& fetch, const Context& context, Done& done) const {
+    const size_t count = fetch.keys.size();
+    for (size_t next = 0; true;) {
+      const size_t end = std::min(count, next + kKeysPerSlice);
+      next += ReadCached(fetch.Part(next, end));
+      if (next == count) return absl::OkStatus();
+      if (next < end) return ReadLater(fetch.Part(next, count), context, kReaders, done);
+      if (count - next > kMaxUnsharedKeys && MayShareCores(context))
+        return ReadLater(fetch.Part(next, count), context, readers_.cores, done);
+      if (auto status = context.Checkpoint(); !status.ok()) return status;
+    }
+  }
 
-  // Reads kKeysPerTask keys and then queues the rest again, so a large fetch delays no other.
-  void ReadLater(const RowFetch& fetch, const Context& context,
-                 const std::shared_ptr<PendingFetch>& pending, size_t share) {
-    readers_.Add([=, this, &context] {
-      absl::Status& status = pending->statuses[share] = context.Check();
-      const size_t count = std::min(fetch.keys.size(), kKeysPerTask);
-      for (size_t i = 0; i < count && status.ok(); ++i) status = ReadOne(fetch, i);
-      if (status.ok() && count < fetch.keys.size())
-        return ReadLater(fetch.Part(count, fetch.keys.size()), context, pending, share);
-      if (--pending->left > 0) return;
-      for (const absl::Status& outcome : pending->statuses) status.Update(outcome);
-      pending->done(status);
-    });
+  // One online fetch at a time may use all cores.
+  bool MayShareCores(const Context& context) const {
+    return readers_.cores > 1 && !UsesBatchThreads(context) && readers_.online->idle();
+  }
+
+  // Returns the number of keys before the first that cannot be read without waiting.
+  size_t ReadCached(const RowFetch& fetch) const {
+    const ReadScope scope({.may_block = false});
+    size_t count = 0;
+    while (count < fetch.keys.size() && ReadOne(fetch, count).ok()) ++count;
+    return count;
+  }
+
+  absl::Status ReadLater(const RowFetch& fetch, const Context& context, size_t threads,
+                         Done& done) const {
+    const size_t count = fetch.keys.size();
+    const size_t keys = std::clamp((count - 1) / kReaders + 1, kMinKeysPerStep, kMaxKeysPerStep);
+    const auto read = [=, this, &context](size_t step) {
+      absl::Status status;
+      for (size_t i = step * keys; i < std::min(count, (step + 1) * keys) && status.ok(); ++i) {
+        status = context.Check();
+        if (status.ok()) status = ReadOne(fetch, i);
+      }
+      return status;
+    };
+    ReadQueue* queue = UsesBatchThreads(context) ? readers_.batch : readers_.online;
+    return queue->Add({(count - 1) / keys + 1, std::min(threads, kReaders), read}, done);
   }
 
   absl::Status ReadOne(const RowFetch& fetch, size_t i) const {
@@ -147,7 +213,7 @@ class SsdStore final : public RowStore {
 
   const std::unique_ptr<rocksdb::DB> db_;
   const size_t row_bytes_;
-  WorkQueue& readers_ = Readers();
+  const Readers& readers_ = Readers::Get();
 };
 
 // Writes sorted SST files and ingests them, so nothing is ever compacted.
@@ -156,7 +222,7 @@ class SsdWriter final : public StoreWriter {
   SsdWriter(std::unique_ptr<rocksdb::DB> db, const v1::StoreConfig& config)
       : db_(std::move(db)),
         version_(config.version()),
-        // Every server keeps every file open, so this limits their number.
+        // Servers keep the files open if they can, so this limits their number.
         file_bytes_(std::max<uint64_t>(32 << 20, config.rows() * config.row_bytes() / 256)) {}
 
   absl::StatusOr<bool> Has(std::span<const StoreKey> keys) override {
@@ -218,20 +284,18 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                        const v1::StoreConfig& config) {
   absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenToRead(path);
   if (!db.ok()) return db.status();
-  std::string version;
-  const rocksdb::Status status = (*db)->Get({}, kVersionKey, &version);
-  if (!status.ok() && !status.IsNotFound()) return Check(status, path);
-  if (version != config.version()) {
-    const char* problem = status.ok() ? " does not hold the table that the config names"
-                                      : " is incomplete; its import did not finish";
-    return absl::DataLossError(Cat(Escape(path), problem));
-  }
+  const absl::StatusOr<std::string> version = ReadVersion(**db);
+  if (!version.ok()) return version.status();
+  if (*version != config.version())
+    return absl::DataLossError(Cat(Escape(path), " does not hold the table that the config names"));
   return std::make_shared<SsdStore>(*std::move(db), config.row_bytes());
 }
 
-absl::Status VerifySsdStore(const std::string& path) {
-  const absl::StatusOr<std::unique_ptr<rocksdb::DB>> db = OpenToRead(path);
-  return db.ok() ? Check((*db)->VerifyChecksum(), path) : db.status();
+absl::Status VerifySsdStore(const std::string& path, const std::stop_token& stop) {
+  const ReadScope scope({.stop = stop});
+  absl::Status status = CatchOutOfMemory([&] { return VerifyDatabase(path); });
+  if (stop.stop_requested()) return absl::CancelledError("the check of the table was stopped");
+  return status;
 }
 
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path) {

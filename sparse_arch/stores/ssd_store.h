@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <stop_token>
 #include <string>
 
 #include "sparch/v1/model_config.pb.h"
@@ -15,8 +16,10 @@ namespace sparch {
 absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                        const v1::StoreConfig& config);
 
-// Reads every block and verifies its checksum.
-absl::Status VerifySsdStore(const std::string& path);
+// Reads every block and verifies its checksum, one file at a time. Returns DATA_LOSS if the
+// database is damaged or incomplete, CANCELLED soon after a stop, and UNAVAILABLE if the system
+// cannot read it.
+absl::Status VerifySsdStore(const std::string& path, const std::stop_token& stop = {});
 
 // Returns the RAM that the open database takes.
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path);

@@ -65,16 +65,35 @@ std::pair<StoreKey, int64_t> StoreImport::Entry(size_t index) const {
   return {{true, row}, row};
 }
 
+std::vector<StoreKey> StoreImport::Chunk(size_t first) const {
+  const size_t step = std::clamp<size_t>(kChunkBytes / file_.info().stride, 1, kChunkKeys);
+  std::vector<StoreKey> keys(std::min(step, size() - first));
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = Entry(first + i).first;
+  return keys;
+}
+
+absl::Status StoreImport::CheckNoneEvicted(StoreWriter& writer) const {
+  std::vector<StoreKey> keys;
+  for (size_t first = 0; first < size(); first += keys.size()) {
+    keys = Chunk(first);
+    const absl::StatusOr<bool> stored = writer.Has(keys);
+    if (!stored.ok()) return stored.status();
+    if (!*stored) {
+      return absl::ResourceExhaustedError(
+          "the store evicted some of the rows during the import; give it more memory");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StoreImport::WriteTo(StoreWriter& writer,
                                   const std::function<void(size_t)>& progress) const {
   const size_t stride = file_.info().stride;
-  const size_t step = std::clamp<size_t>(kChunkBytes / stride, 1, kChunkKeys);
   std::vector<StoreKey> keys;
   std::vector<std::byte> rows;
-  for (size_t first = 0; first < size(); first += step) {
+  for (size_t first = 0; first < size(); first += keys.size()) {
     progress(first);
-    keys.resize(std::min(step, size() - first));
-    for (size_t i = 0; i < keys.size(); ++i) keys[i] = Entry(first + i).first;
+    keys = Chunk(first);
     const absl::StatusOr<bool> stored = writer.Has(keys);
     if (!stored.ok()) return stored.status();
     if (*stored) continue;
@@ -91,7 +110,11 @@ absl::Status StoreImport::WriteTo(StoreWriter& writer,
     if (auto status = writer.Write(keys, rows); !status.ok()) return status;
   }
   progress(size());
-  return writer.Finish();
+  if (!writer.may_evict()) return writer.Finish();
+  // A store that has lost rows must not be marked complete, and marking it takes room too.
+  absl::Status status = CheckNoneEvicted(writer);
+  if (status.ok()) status = writer.Finish();
+  return status.ok() ? CheckNoneEvicted(writer) : status;
 }
 
 }  // namespace sparch

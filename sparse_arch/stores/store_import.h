@@ -30,6 +30,9 @@ class StoreImport {
   absl::Status ReadIdMap(const ModelFolder::IdMapFiles& files);
   // Returns an entry's key in the store, and its row in the file.
   std::pair<StoreKey, int64_t> Entry(size_t index) const;
+  // Returns the keys of the chunk that starts at the entry `first`.
+  std::vector<StoreKey> Chunk(size_t first) const;
+  absl::Status CheckNoneEvicted(StoreWriter& writer) const;
 
   TableFile file_;
   v1::StoreConfig config_;

@@ -27,6 +27,8 @@ class StoreWriter {
   virtual absl::StatusOr<bool> Has(std::span<const StoreKey> keys) = 0;
   // `rows` has a whole row for each key.
   virtual absl::Status Write(std::span<const StoreKey> keys, std::span<const std::byte> rows) = 0;
+  // Returns true if the store may drop rows that were written, to make room.
+  virtual bool may_evict() const { return false; }
   // Marks the store as complete. Until then it cannot be opened.
   virtual absl::Status Finish() = 0;
 };

@@ -42,8 +42,9 @@ class RowStore {
 
   virtual ~RowStore() = default;
 
-  // Does not block on I/O. `context`, and the memory that `fetch` points to, must stay valid until
-  // `done` is called. `done` may destroy the store.
+  // Neither throws nor blocks on I/O. It may call Context::Checkpoint, so the caller must hold no
+  // lock. `context`, and the memory that `fetch` points to, must stay valid until `done` is called.
+  // `done` may destroy the store, and must not throw.
   virtual void Fetch(const RowFetch& fetch, const Context& context, Done done) = 0;
 
   // Returns the counts of the store's cache, if it has one.

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from loopback import wait_until
@@ -17,6 +18,13 @@ def refusal(folder):
     return result.stderr
 
 
+def drop_from_page_cache(folder):
+    """After this, some reads wait for the disk."""
+    for path in folder.glob("*/*.sst"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def test_a_table_ten_times_the_budget_serves_from_a_folder_that_it_never_writes(tmp_path):
     source, folder = write_model(tmp_path / "source", rows=100_000), tmp_path / "m"
     budget = "--memory-budget", 100_000 * 32 // 10
@@ -24,9 +32,7 @@ def test_a_table_ten_times_the_budget_serves_from_a_folder_that_it_never_writes(
     sparch("import", source, folder, "--table", "t")
     shutil.rmtree(source)
     files = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-    for path in folder.glob("*/*.sst"):
-        with path.open("rb") as file:  # so that some reads wait for the disk
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_page_cache(folder)
     ids = [0, 99_999, 5, 5]
     with (
         serve("--model", folder, *budget, metrics="127.0.0.1:0") as one,
@@ -48,6 +54,31 @@ def test_a_table_ten_times_the_budget_serves_from_a_folder_that_it_never_writes(
         <= budget[1]
     )
     assert files == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_a_model_that_is_published_later_is_read_at_normal_priority(tmp_path):
+    sparch("import", write_model(tmp_path / "source", rows=100_000), tmp_path / "m", "--table", "t")
+    (tmp_path / "models/m").mkdir(parents=True)
+    with serve("--model-repository", tmp_path / "models") as server:
+        folder = (tmp_path / "m").rename(tmp_path / "models/m/1")
+        call, request = (
+            ("--target", server.target, "--model", "m", "-"),
+            json.dumps(request_for([0])),
+        )
+        wait_until(lambda: run("sparch", "predict", *call, stdin=request).returncode == 0)
+        drop_from_page_cache(folder)
+        ids = range(0, 100_000, 50)
+        assert server.predict("m", request_for(ids))["outputs"]["f"] == weights_of(ids).tolist()
+        threads = {
+            int(task.name): (task / "comm").read_text().strip()
+            for task in Path(f"/proc/{server.process.pid}/task").iterdir()
+        }
+        assert not any(name.startswith("rocksdb") for name in threads.values())
+        readers = [thread for thread, name in threads.items() if name == "ssd-online"]
+        assert readers
+        for reader in readers:
+            assert os.getpriority(os.PRIO_PROCESS, reader) == os.getpriority(os.PRIO_PROCESS, 0)
+            assert os.sched_getscheduler(reader) == os.sched_getscheduler(0)
 
 
 @pytest.mark.parametrize("rule", ["REJECT", "SKIP", "ROW_ZERO", "MODULO"])

@@ -81,6 +81,19 @@ TEST_F(Cache, KeepsNothingOfAFailedFetch) {
   EXPECT_EQ(Read(0, 50), 0U);
 }
 
+TEST_F(Cache, LongSearchYieldsAndStops) {
+  std::vector<int64_t> keys(100'000);
+  std::iota(keys.begin(), keys.end(), 0);
+  std::vector<int64_t> rows(keys.size());
+  std::atomic<bool> cancelled = false;
+  const Context context{.cancelled = &cancelled, .yield = [&] { cancelled = true; }};
+  EXPECT_TRUE(absl::IsCancelled(Await([&](Done done) {
+    cache_->Fetch({keys, part_, reinterpret_cast<std::byte*>(rows.data())}, context,
+                  std::move(done));
+  })));
+  EXPECT_LT(cache_->counts().misses, keys.size() / 10);
+}
+
 TEST_F(Cache, ThreadsThatEvictEachOtherGetTheirOwnRows) {
   std::vector<std::jthread> threads(4);
   for (size_t t = 0; t < threads.size(); ++t) {

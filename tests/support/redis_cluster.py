@@ -27,11 +27,11 @@ class Node:
             self.flags += ["--repl-diskless-sync-delay", 0]
         self.start()
 
-    def start(self):
+    def start(self, *flags, until="PONG"):
         program = next(filter(None, map(shutil.which, NAMES)))
-        arguments = ["redis-server", *map(str, self.flags)]
+        arguments = ["redis-server", *map(str, (*self.flags, *flags))]
         self.process = subprocess.Popen(arguments, executable=program, stdout=subprocess.DEVNULL)
-        wait_until(lambda: self.call("ping") == "PONG")
+        wait_until(lambda: self.call("ping").startswith(until))
 
     def kill(self):
         self.process.kill()
