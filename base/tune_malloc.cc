@@ -7,10 +7,12 @@
 
 namespace sparch {
 
-void KeepFreedMemory() {
+void KeepFreedMemory() { KeepFreedMemory(128 << 20); }
+
+void KeepFreedMemory([[maybe_unused]] int bytes) {
 #ifdef __GLIBC__
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  mallopt(M_TRIM_THRESHOLD, bytes);
 #endif
 }
 

@@ -59,7 +59,7 @@ absl::Status Serve(const ServerOptions& options) {
 int Main(int argc, char** argv) {
   Flags flags;
   if (const std::optional<int> exit_status = ParseFlags(argc, argv, flags)) return *exit_status;
-  KeepFreedMemory();
+  KeepFreedMemory(8 << 20);
   LimitArenas(UsableCores() + 1);
   HandleSignals();
   const LogWriter writer(flags.log_level, flags.json_log);

@@ -101,7 +101,9 @@ absl::Status Scheduler::MakeRoom(const Job& job, std::vector<Job*>& displaced) {
 
   const Load capacity = Capacity(own.priority);
   const auto fits = [&](const Load& load, size_t sharers) {
-    return load.jobs < capacity.jobs / sharers &&
+    if (load.jobs >= capacity.jobs / sharers) return false;
+    // A few huge jobs must not keep tiny ones out. Those add at most an eighth to the bytes.
+    return job.ticket.bytes <= capacity.bytes / capacity.jobs / 8 ||
            load.bytes + job.ticket.bytes <= capacity.bytes / sharers;
   };
   if (fits(level.load, 1)) return absl::OkStatus();

@@ -103,6 +103,15 @@ TEST_F(Scheduling, RunsOnTheCallerThenQueuesInOrderThenRefuses) {
   EXPECT_EQ(dropped_, (Dropped{{'x', kFull}, {'y', kFull}}));
 }
 
+TEST_F(Scheduling, AHugeJobKeepsNoTinyOneOut) {
+  Start(1, 3);
+  Submit('a', Online(1000), [&] {
+    Submit('x', Online(4));
+    Submit('b', Online(3));
+  });
+  EXPECT_EQ(ran_, "ab");
+}
+
 TEST_F(Scheduling, ExpiredAndCancelledJobsNeverRunAndGiveUpTheirPlaces) {
   Start(1, 2);
   std::atomic<bool> cancelled = false;
