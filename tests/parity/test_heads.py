@@ -15,6 +15,8 @@ from torchrec import (
     KeyedTensor,
 )
 from torchrec.models.dlrm import DLRM, DLRM_DCN
+from torchrec.modules.crossnet import CrossNet, LowRankMixtureCrossNet, VectorCrossNet
+from torchrec.modules.deepfm import DeepFM, FactorizationMachine
 
 import sparch as package
 
@@ -50,6 +52,11 @@ def graph_of(folder):
     return onnx.load(folder / "head.onnx").graph
 
 
+def is_proved(folder):
+    metadata = {each.key: each.value for each in onnx.load(folder / "head.onnx").metadata_props}
+    return metadata.get("sparch.independent_rows") == "true"
+
+
 @pytest.mark.parametrize("kind", [DLRM, DLRM_DCN])
 def test_torchrecs_own_models(folder, kind):
     # "cat_1" is also what PyTorch calls a value inside the graph.
@@ -60,6 +67,8 @@ def test_torchrecs_own_models(folder, kind):
     assert [value.name for value in graph_of(folder).input] == ["dense_features", "head.0"]
     assert "score" in sparch("verify", folder)
     sparch("quantize", folder, folder.with_name("small"))
+    assert is_proved(folder)
+    assert is_proved(folder.with_name("small"))
     sparch("verify", folder.with_name("small"))
 
     with serve("--model", folder) as server, package.Client(server.target) as client:
@@ -105,14 +114,17 @@ class Din(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "pad",
+    ("pad", "proved"),
     [
-        lambda rows: rows.to_padded_dense(6),
-        lambda rows: rows.to_padded_dense(),
-        lambda rows: torch.ops.fbgemm.jagged_2d_to_dense(rows.values(), rows.offsets(), 6),
+        (lambda rows: rows.to_padded_dense(6), True),
+        # The longest history of the run is the length of all.
+        (lambda rows: rows.to_padded_dense(), False),
+        (lambda rows: torch.ops.fbgemm.jagged_2d_to_dense(rows.values(), rows.offsets(), 6), True),
+        (lambda r: torch.ops.fbgemm.jagged_2d_to_dense(r.values().neg_(), r.offsets(), 6), False),
     ],
 )
-def test_attention_over_a_request_only_history(folder, pad):
+@pytest.mark.filterwarnings("ignore:a server will not run the head in slices")
+def test_attention_over_a_request_only_history(folder, pad, proved):
     model = Din(pad)
     example = {
         "features": jagged({"history": [[1, 2], [3]], "item": [[4], [5]], "tags": [[], [6]]}),
@@ -120,6 +132,7 @@ def test_attention_over_a_request_only_history(folder, pad):
     }
     package.export(model, folder, example_inputs=example, request_only=["history", "tags", "age"])
     assert model.training
+    assert is_proved(folder) == proved
     assert "candidate_to_request" in [value.name for value in graph_of(folder).input]
     counts = [4, 1, 0, 30]
     users = {"history": [[7, 8, 9], [], [1], list(range(10))], "tags": random_bags(4, 3)}
@@ -155,7 +168,10 @@ def test_a_user_tower_runs_once(folder):
         {name: random_bags(5, 2) for name in ("a2", "c")},
     )
     example = jagged(user), jagged(item), torch.tensor([0, 0, 1, 1, 1])
-    package.export(model, folder, example_inputs=example, request_only=["a", "b"])
+    package.export(model, folder, example_inputs=example, request_only=["a", "b"], mutable=True)
+    assert is_proved(folder)
+    update = package.update_from_module(folder, model, {}, folder.with_name("update"), head=folder)
+    assert b"sparch.independent_rows" in update.path.read_bytes()
     with serve("--model", folder) as server, package.Client(server.target) as client:
         reply = client.predict("model", user, item, counts=[2, 3])
     assert reply["score_1"].shape == (2, 2 * DIM)
@@ -184,6 +200,7 @@ def test_plain_pytorch_embeddings(folder):
         exclude=["positions"],
         padding_id={"recent": 0},
     )
+    assert is_proved(folder)
     with serve("--model", folder) as server, package.Client(server.target) as client:
         assert_same(
             client.predict("model", None, {"recent": recent, "tags": tags}),
@@ -276,7 +293,9 @@ def test_masked_attention_takes_an_empty_history_and_a_listwise_head_one_request
         attention=nn.MultiheadAttention(DIM, 2, batch_first=True),
     ).eval()
     histories, floats = [[1, 2], [], [3], [4, 5, 6]], torch.rand(4, DIM)
-    package.export(model, folder, example_inputs=(jagged({"history": histories}), floats))
+    with pytest.warns(UserWarning, match=r"score: Softmax \(.*\) works across candidates"):
+        package.export(model, folder, example_inputs=(jagged({"history": histories}), floats))
+    assert not is_proved(folder)
     expected = torch.cat(
         [
             model(jagged({"history": histories[at : at + 2]}), floats[at : at + 2].clone())
@@ -302,3 +321,83 @@ def test_an_edit_in_place_that_the_cut_would_lose_is_refused(folder):
             folder,
             example_inputs=(jagged({"a": [[1]], "b": [[2]]}), torch.rand(1, DIM)),
         )
+
+
+def test_the_proof_tells_usual_rankers_from_listwise_ones(folder):
+    """All are outputs of one model, since an export takes seconds."""
+
+    def forward(m, ids, x):
+        rows, count = m.rows(ids), x.size(0)
+        history, lengths = rows["history"].to_padded_dense(4), rows["history"].lengths()
+        tags = rows["tags"]
+        tags = torch.ops.fbgemm.jagged_2d_to_dense(m.linear(tags.values()), tags.offsets(), 3)
+        absent = torch.arange(4) >= lengths[:, None]
+        encoded = m.transformer(history, src_key_padding_mask=absent & (torch.arange(4) > 0))
+        last = (lengths - 1).clamp(0, 3)[:, None, None].expand(-1, 1, DIM)
+        experts = torch.stack([x, x.tanh(), m.linear(x)], 1)
+        upper = torch.triu_indices(3, 3, 1)
+        edited = x.clone()
+        edited[:, 1] = x[:, 0]
+        tokens = torch.cat([m.linear.bias.repeat(count, 1, 1), history], 1)
+        independent = {
+            "deep_fm": m.deep([x, history]) + m.fm([x, history]),
+            "cross": m.mixture(m.vector(m.cross(x))),
+            "mmoe": torch.einsum("be,bed->bd", x[:, :3].softmax(1), experts),
+            "pairs": torch.bmm(experts, experts.transpose(1, 2))[:, upper[0], upper[1]],
+            "transformer": encoded.gather(1, last).squeeze(1),
+            "token": m.attention(tokens, tokens, tokens)[0][:, 0],
+            "merged": m.norm(history.reshape(-1, DIM)).view(count, -1),
+            "mean_of_history": history.sum(1) / lengths.clamp(min=1)[:, None] + tags.amax(1),
+            "evolved": m.gru(history)[0][:, -1],
+            "convolved": m.conv(history.transpose(1, 2)).flatten(1),
+            "within_rows": x.sort(1).values.cumsum(1).flip(1).roll(1, 1) + x.new_ones(count, 1),
+            "parts": nn.functional.normalize(x).chunk(2, 1)[1] * edited.std(1, keepdim=True),
+        }
+        return independent | {name: mix(x) for name, mix in listwise.items()}
+
+    listwise = {
+        "softmax": lambda x: x.softmax(0),
+        "centred": lambda x: x - x.mean(0),
+        "sorted": lambda x: x.sort(0).values,
+        "summed": lambda x: x.cumsum(0),
+        "flipped": lambda x: x.flip(0),
+        "rolled": lambda x: x.roll(1, 0),
+        "attended": lambda x: (x @ x.T).softmax(1) @ x,
+        "numbered": lambda x: x + torch.arange(x.size(0))[:, None],
+        "shared": lambda x: x / x.size(0),
+        "shuffled": lambda x: x.T.reshape(-1, DIM),
+        "first": lambda x: x - x[:1],
+    }
+    model = Custom(
+        forward,
+        rows=EmbeddingCollection(
+            [EmbeddingConfig(ROWS, DIM, "t", feature_names=["history", "tags"])]
+        ),
+        linear=nn.Linear(DIM, DIM),
+        norm=nn.BatchNorm1d(DIM),
+        conv=nn.Conv1d(DIM, 2, 2),
+        gru=nn.GRU(DIM, 2, batch_first=True),
+        deep=DeepFM(nn.Linear(5 * DIM, 1)),
+        fm=FactorizationMachine(),
+        cross=CrossNet(DIM, 1),
+        vector=VectorCrossNet(DIM, 1),
+        mixture=LowRankMixtureCrossNet(DIM, 1, 2, 2),
+        attention=nn.MultiheadAttention(DIM, 2, batch_first=True),
+        transformer=nn.TransformerEncoderLayer(DIM, 2, 16, activation="gelu", batch_first=True),
+    )
+    example = jagged({"history": [[1, 2], [3]], "tags": [[4], []]}), torch.rand(2, DIM)
+    with pytest.warns(UserWarning, match="will not run the head in slices") as caught:
+        package.export(model, folder, example_inputs=example, request_only=["history"])
+    lines = str(caught.pop(UserWarning).message).splitlines()[1:]
+    assert [line.split(":")[0].strip() for line in lines] == list(listwise), lines
+    assert not is_proved(folder)
+
+
+def test_a_branch_on_the_number_of_candidates_is_refused(folder):
+    model = Custom(
+        lambda m, ids, floats: m.bag(ids) * (floats if floats.size(0) > 1 else 1),
+        bag=nn.EmbeddingBag(ROWS, DIM),
+    )
+    example = torch.randint(ROWS, (4, 3)), torch.rand(4, 1)
+    with pytest.raises(package.ExportError, match="'score' changes with the number of candidates"):
+        package.export(model, folder, example_inputs=example)

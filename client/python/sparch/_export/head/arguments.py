@@ -12,8 +12,6 @@ from torch import nn
 from sparch._features import is_torchrec
 from sparch.errors import ExportError
 
-MAPPING = "candidate_to_request"
-
 
 def map_leaves(name: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
     """Applies `change` to each tensor, with the name of the parameter, key or field holding it."""

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+MAPPING = "candidate_to_request"
+
 
 def graphs_in(graph: Any) -> Iterator[Any]:
     yield graph

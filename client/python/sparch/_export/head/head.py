@@ -12,8 +12,9 @@ from torch import nn
 
 from sparch._export import config as configs
 from sparch._export import golden, modules
-from sparch._export.head import graph, portable
-from sparch._export.head.arguments import MAPPING, Arguments
+from sparch._export.head import graph, layout, portable
+from sparch._export.head.arguments import Arguments
+from sparch._export.head.graph import MAPPING
 from sparch._export.head.model import HeadModel, Input, Lengths, LookupInput
 from sparch._export.sources import Source
 from sparch.errors import ExportError
@@ -29,6 +30,10 @@ RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 def tolerance_of(values: torch.Tensor) -> float:
     sizes = torch.cat([values.flatten().abs().nan_to_num(0, 0), torch.zeros(1)])
     return RELATIVE_TOLERANCE * float(sizes.max()) + ABSOLUTE_TOLERANCE
+
+
+def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    return actual.shape == expected.shape and torch.allclose(actual, expected, 0, tolerance, True)
 
 
 def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
@@ -99,6 +104,7 @@ class HeadExport:
         self.unexpanded = self.model.takes_mapping or has_history
         self.discover(self.unexpanded)
         self.bytes = b""
+        self.independent_rows = False
 
     def discover(self, unexpanded: bool) -> list[str]:
         """Runs the head on dummy inputs to record which it reads, and returns its output names."""
@@ -149,9 +155,7 @@ class HeadExport:
             fed, expected = self.model.run_original()
             actual = self.model.run(lambda input_: fed[input_].cpu(), self.model.takes_mapping)
         for name, values in expected.items():
-            if values.shape != actual[name].shape or not torch.allclose(
-                actual[name], values, 0, tolerance_of(values), True
-            ):
+            if not agree(actual[name], values, tolerance_of(values)):
                 raise ExportError(f"the head alone and the whole model disagree on {name!r}")
 
     def name_input(self, embedding: LookupInput, config: Any) -> str:
@@ -200,6 +204,7 @@ class HeadExport:
             model.graph, pooled, lambda keys: groups.setdefault(tuple(keys), f"head.{len(groups)}")
         )
         graph.drop_unused_inputs(model.graph, keep=[MAPPING])
+        self.record_independence(model, groups)
         self.bytes = model.SerializeToString()
 
         for keys, name in groups.items():
@@ -213,6 +218,28 @@ class HeadExport:
                 name=name, dim=dim, request_only=name in self.request_only, default_value=values
             )
         config.head.file, config.head.checksum = HEAD_FILE, xxhash.xxh3_128_hexdigest(self.bytes)
+
+    def rows_of(self, input_: Input) -> str:
+        if isinstance(input_, LookupInput) and input_.sequence and not input_.padded_length:
+            return layout.ids_of(self.names[input_])
+        return layout.REQUESTS if self.per_request(input_) else layout.CANDIDATES
+
+    def record_independence(self, model: Any, groups: Mapping[tuple[str, ...], str]) -> None:
+        """Notes in the ONNX model that its rows are independent, or warns that it is unproved."""
+        # This imports onnx, which an export without a head does not need.
+        from sparch._export.head import independence
+
+        rows = {self.names[input_]: self.rows_of(input_) for input_ in self.inputs}
+        rows |= {name: rows[keys[0]] for keys, name in groups.items()}
+        if obstacles := independence.obstacles(model, rows):
+            warnings.warn(
+                "a server will not run the head in slices, because its rows may affect each other:"
+                + "".join(f"\n  {output}: {why}" for output, why in obstacles.items()),
+                stacklevel=4,
+            )
+        else:
+            self.independent_rows = True
+            model.metadata_props.add(key=independence.METADATA_KEY, value="true")
 
     def trace(self) -> Any:
         traced = Traced(self.model, self.inputs, self.unexpanded).eval()
@@ -245,11 +272,15 @@ class HeadExport:
         return model
 
     def run_alone(
-        self, counts: Sequence[int], request: int, answers: Mapping[str, golden.Expected]
+        self,
+        counts: Sequence[int],
+        request: int,
+        part: range,
+        answers: Mapping[str, golden.Expected],
     ) -> dict[str, torch.Tensor]:
-        """Runs one ranking request by itself, since those of an RPC must not affect each other."""
-        first = sum(counts[:request])
-        own = {True: slice(request, request + 1), False: slice(first, first + counts[request])}
+        """Runs `part` of one request's candidates. An RPC's requests must not affect each other."""
+        first = sum(counts[:request]) + part.start
+        own = {True: slice(request, request + 1), False: slice(first, first + len(part))}
 
         def feed(input_: Input) -> torch.Tensor:
             if isinstance(input_, str):
@@ -266,10 +297,27 @@ class HeadExport:
             if embedding.sequence:
                 return answer.values[offsets[bags.start] : offsets[bags.stop]]
             repeated = embedding.request_only and not self.unexpanded
-            return answer.values[bags].repeat(counts[request] if repeated else 1, 1)
+            return answer.values[bags].repeat(len(part) if repeated else 1, 1)
 
         with torch.no_grad():
             return self.model.run(feed, self.unexpanded)
+
+    def run_request(
+        self, counts: Sequence[int], request: int, answers: Mapping[str, golden.Expected]
+    ) -> dict[str, torch.Tensor]:
+        """If the graph may run in slices, this checks that PyTorch's own rows bear that out."""
+        candidates = range(counts[request])
+        whole = self.run_alone(counts, request, candidates, answers)
+        if self.independent_rows and len(candidates) > 1:
+            for name, values in self.run_alone(counts, request, candidates[1:], answers).items():
+                expected = whole[name] if name in self.outputs_per_request else whole[name][1:]
+                # A squeeze() in forward drops the axis of a lone row, which the graph may keep.
+                if not agree(values.flatten(), expected.flatten(), tolerance_of(whole[name])):
+                    raise ExportError(
+                        f"the model's {name!r} changes with the number of candidates, which its "
+                        "exported graph does not; forward must not branch on that number"
+                    )
+        return whole
 
     def add_golden(self, entry: Any, answers: Mapping[str, golden.Expected]) -> None:
         """Adds the head's inputs and outputs to a GoldenRequest whose keys have these `answers`."""
@@ -279,7 +327,7 @@ class HeadExport:
             values = example[rows % len(example)].flatten()
             entry.dense_features.add(name=name, values=values.tolist())
         needed = [r for r, count in enumerate(counts) if count or self.outputs_per_request]
-        parts = [self.run_alone(counts, request, answers) for request in needed]
+        parts = [self.run_request(counts, request, answers) for request in needed]
         for name in self.outputs:
             values = torch.cat([part[name].flatten() for part in parts])
             tolerances = [tolerance_of(values)] * len(values)

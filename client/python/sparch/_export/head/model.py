@@ -12,7 +12,8 @@ from torch import nn
 from sparch._export import modules
 from sparch._export.cross_check import eval_copy
 from sparch._export.head import portable
-from sparch._export.head.arguments import MAPPING, Arguments, OpaqueIds
+from sparch._export.head.arguments import Arguments, OpaqueIds
+from sparch._export.head.graph import MAPPING
 from sparch.errors import ExportError
 
 

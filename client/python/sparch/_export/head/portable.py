@@ -21,17 +21,27 @@ def pad(values: torch.Tensor, offsets: torch.Tensor, length: Any, fill: float = 
     return torch.nn.functional.embedding(picks, rows)
 
 
+def unedited(tensor: torch.Tensor) -> bool:
+    # PyTorch counts the edits in place of any tensor that was not made in inference mode.
+    return not tensor.is_inference() and tensor._version == 0
+
+
 def jagged_to_padded_dense(
     values: torch.Tensor, offsets: Any, max_lengths: Any, padding_value: float = 0
 ) -> torch.Tensor:
     ((only,), (length,)) = offsets, max_lengths
+    # Sequences that are repeated for each candidate are padded first, and so once per request.
+    source: Any = getattr(values, "repeated_from", None)
+    if source is not None and only is source.offsets() and unedited(values) and unedited(only):
+        padded: torch.Tensor = source.to_padded_dense(length, padding_value)
+        return padded
     return pad(values, only, length, padding_value)
 
 
 def jagged_2d_to_dense(
     values: torch.Tensor, offsets: torch.Tensor, max_sequence_length: Any
 ) -> torch.Tensor:
-    return pad(values, offsets, max_sequence_length)
+    return jagged_to_padded_dense(values, [offsets], [max_sequence_length])
 
 
 def attention(
@@ -118,7 +128,9 @@ def jagged_tensor(
             return values
         longest: Any = lengths.max().item()
         positions = of_rows(offsets[:-1, None] + torch.arange(longest))
-        return values.index_select(0, positions[torch.arange(longest) < this.lengths()[:, None]])
+        rows = values.index_select(0, positions[torch.arange(longest) < this.lengths()[:, None]])
+        vars(rows)["repeated_from"] = this
+        return rows
 
     own = of_rows(lengths)
     methods = {"values": flat, "to_padded_dense": padded}
