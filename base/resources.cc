@@ -1,6 +1,7 @@
 #include "base/resources.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -73,6 +74,19 @@ uint64_t UsableMemory() {
 
 uint64_t UsualMemoryBudget(uint64_t memory) {
   return memory - std::min(memory / 2, std::max(memory / 10, uint64_t{64} << 20));
+}
+
+uint64_t OpenFileLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
+
+void RaiseOpenFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace sparch

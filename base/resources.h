@@ -1,4 +1,4 @@
-// Finds the CPU and memory that the machine and the container let this process use.
+// Finds the CPU, memory and open files that the machine and the container let this process use.
 #pragma once
 
 #include <cstdint>
@@ -25,5 +25,12 @@ uint64_t UsableMemory();
 
 // Returns the default --memory-budget: the usable memory, less a tenth for the server itself.
 uint64_t UsualMemoryBudget(uint64_t memory = UsableMemory());
+
+// Returns how many files and sockets this process may have open.
+uint64_t OpenFileLimit();
+
+// Raises that limit as far as the process may. It is often 1,024 only for the sake of programs
+// that use select().
+void RaiseOpenFileLimit();
 
 }  // namespace sparch

@@ -2,7 +2,9 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include <algorithm>
 #include <atomic>
+#include <deque>
 #include <thread>
 
 #include "absl/strings/match.h"
@@ -24,7 +26,14 @@ using Stub = v1::Inference::Stub;
 using AdminStub = v1::Admin::Stub;
 
 template <typename Service, typename In, typename Out>
-using Method = grpc::Status (Service::*)(grpc::ClientContext*, const In&, Out*);
+using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Out>> (Service::*)(
+    grpc::ClientContext*, const In&, grpc::CompletionQueue*);
+
+// A server that has been silent for the interval while a call waits is pinged. If it does not
+// answer within the timeout, its calls fail as UNAVAILABLE, and it gets no more until it
+// reconnects.
+constexpr std::chrono::milliseconds kPingInterval(1000);
+constexpr std::chrono::milliseconds kPingTimeout(2000);
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> MakeCredentials(
     const std::optional<Tls>& tls) {
@@ -55,6 +64,21 @@ v1::VersionRequest MakeVersionRequest(const std::string& model, int64_t version)
 bool IsLoopback(std::string_view target) {
   return target.starts_with("127.") || target.starts_with("localhost:") ||
          target.starts_with("[::1]:");
+}
+
+// Returns whether `target` is a name, which may stand for several servers.
+bool MayBeSeveral(std::string_view target) {
+  return !target.starts_with("unix:") && !target.starts_with("localhost:") &&
+         !target.starts_with('[') &&
+         target.find_first_not_of("0123456789.:") != std::string_view::npos;
+}
+
+// Adds the reason for which a call was first retried. Its last attempt may just have lacked time.
+absl::Status WithFirstFailure(const absl::Status& last, const absl::Status& first) {
+  if (first.ok() || first.message() == last.message()) return last;
+  return WithErrorDetails(
+      {last.code(), Cat(last.message(), "; an earlier attempt failed with: ", first.message())},
+      GetErrorDetails(last));
 }
 
 // Returns the details that the server sent. gRPC's own errors and those of older servers have none,
@@ -94,10 +118,16 @@ class Server {
     arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
     // Despite its name, this is the timeout for making a connection.
     arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 2000);
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingInterval.count());
+    arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeout.count());
+    // Servers of release 0.1, and many proxies, close a connection after a few pings in a row.
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 2);
     arguments.SetLoadBalancingPolicyName("round_robin");
     channel_ = grpc::CreateCustomChannel(target_, credentials, arguments);
     stubs_ = {v1::Inference::NewStub(channel_), v1::Admin::NewStub(channel_)};
   }
+
+  const std::string& target() const { return target_; }
 
   template <typename Service, typename In, typename Out>
   absl::Status Call(Method<Service, In, Out> method, const In& request, Out& reply,
@@ -107,9 +137,19 @@ class Server {
     if ((std::is_same_v<In, v1::VersionRequest> || std::is_same_v<In, v1::LearnRequest>) &&
         !token_.empty())
       context.AddMetadata("authorization", "Bearer " + token_);
-    const grpc::Status status =
-        (*std::get<std::unique_ptr<Service>>(stubs_).*method)(&context, request, &reply);
-    if (status.ok()) return absl::OkStatus();
+    grpc::CompletionQueue queue;
+    grpc::Status status;
+    last_call_ = Clock::now();
+    const auto call =
+        (*std::get<std::unique_ptr<Service>>(stubs_).*method)(&context, request, &queue);
+    call->Finish(&reply, &status, /*tag=*/&status);
+    void* tag = nullptr;
+    bool parsed = false;
+    while (queue.AsyncNext(&tag, &parsed, Clock::now() + kPingInterval) ==
+           grpc::CompletionQueue::TIMEOUT)
+      SendHeartbeat(deadline);
+    if (status.ok())
+      return parsed ? absl::OkStatus() : absl::InternalError("the reply is not a valid message");
     absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
     if (absl::IsUnavailable(result) || absl::IsDeadlineExceeded(result))
       result = At(result, "server ", Escape(target_));
@@ -129,10 +169,23 @@ class Server {
   }
 
  private:
+  // gRPC stops after two pings in a row. During a long call, a small one lets it go on.
+  void SendHeartbeat(Clock::time_point deadline) const {
+    const Clock::time_point now = Clock::now();
+    if (now - last_call_.load() < kPingInterval) return;
+    last_call_ = now;
+    grpc::ClientContext context;
+    // The call only has to be sent, so its reply is not worth a long wait.
+    context.set_deadline(std::min(deadline, now + kPingInterval / 10));
+    v1::ListModelsResponse ignored;
+    std::get<std::unique_ptr<Stub>>(stubs_)->ListModels(&context, {}, &ignored);
+  }
+
   std::string target_;
   std::string token_;
   std::shared_ptr<grpc::Channel> channel_;
   std::tuple<std::unique_ptr<Stub>, std::unique_ptr<AdminStub>> stubs_;
+  mutable std::atomic<Clock::time_point> last_call_;
 };
 
 }  // namespace
@@ -147,28 +200,36 @@ class Client::Servers {
     for (const absl::string_view target : absl::StrSplit(targets, ',')) {
       servers_.emplace_back(std::string(absl::StripAsciiWhitespace(target)), options, *credentials);
     }
+    one_name_ = servers_.size() == 1 && MayBeSeveral(servers_[0].target());
   }
 
   template <typename Service, typename In, typename Out>
   absl::Status Call(Method<Service, In, Out> method, const In& request, Out& reply) {
     if (!setup_status_.ok()) return setup_status_;
-    const Clock::time_point deadline = Clock::now() + options_.timeout;
+    const Clock::time_point deadline = options_.timeout < std::chrono::years(100)
+                                           ? Clock::now() + options_.timeout
+                                           : Clock::time_point::max();
     const size_t first = turn_++;
     Backoff backoff(options_.retries, options_.backoff, deadline);
+    absl::Status first_retryable;
     for (size_t round = 0;; ++round) {
       absl::Status retryable;
       absl::Status status;
-      for (size_t i = 0; i < servers_.size(); ++i) {
+      // gRPC sends a second attempt to the name's next address, so that need not wait.
+      const size_t attempts = one_name_ && round == 0 && options_.retries > 0 ? 2 : servers_.size();
+      for (size_t i = 0; i < attempts; ++i) {
         status = servers_[(first + i) % servers_.size()].Call(method, request, reply, deadline);
         if (status.ok() || std::is_same_v<In, v1::LearnRequest>) return status;
         // During a rollout, another server may have the model or the version.
         if (absl::IsNotFound(status)) continue;
+        if (absl::IsDeadlineExceeded(status)) return WithFirstFailure(status, first_retryable);
         if (!GetErrorDetails(status).retryable) return status;
         retryable = status;
+        first_retryable.Update(status);
       }
       if (retryable.ok()) return status;
       const std::optional<Clock::time_point> next = backoff.Next(Clock::now());
-      if (!next) return retryable;
+      if (!next) return WithFirstFailure(retryable, first_retryable);
       servers_[(first + round) % servers_.size()].Wait(*next);
     }
   }
@@ -183,7 +244,8 @@ class Client::Servers {
  private:
   const ClientOptions options_;
   absl::Status setup_status_;
-  std::vector<Server> servers_;
+  bool one_name_ = false;
+  std::deque<Server> servers_;
   std::atomic<size_t> turn_ = 0;
 };
 
@@ -199,7 +261,7 @@ absl::StatusOr<v1::PredictResponse> Client::Predict(const v1::PredictRequest& re
 }
 
 absl::Status Client::Predict(const v1::PredictRequest& request, v1::PredictResponse& reply) const {
-  absl::Status status = servers_->Call(&Stub::Predict, request, reply);
+  absl::Status status = servers_->Call(&Stub::AsyncPredict, request, reply);
   if (!status.ok()) return status;
   for (const v1::Tensor& tensor : reply.outputs()) status.Update(CheckTensor(tensor));
   return status;
@@ -210,27 +272,27 @@ absl::StatusOr<v1::ModelMetadata> Client::GetModelMetadata(const std::string& mo
   v1::GetModelMetadataRequest request;
   request.set_model(model);
   request.set_version(version);
-  return servers_->Call(&Stub::GetModelMetadata, request);
+  return servers_->Call(&Stub::AsyncGetModelMetadata, request);
 }
 
 absl::StatusOr<v1::ListModelsResponse> Client::ListModels() const {
-  return servers_->Call(&Stub::ListModels, v1::ListModelsRequest());
+  return servers_->Call(&Stub::AsyncListModels, v1::ListModelsRequest());
 }
 
 absl::StatusOr<v1::ServerStatus> Client::GetStatus() const {
-  return servers_->Call(&AdminStub::GetStatus, v1::GetStatusRequest());
+  return servers_->Call(&AdminStub::AsyncGetStatus, v1::GetStatusRequest());
 }
 
 absl::StatusOr<v1::ServerStatus> Client::Load(const std::string& model, int64_t version) const {
-  return servers_->Call(&AdminStub::Load, MakeVersionRequest(model, version));
+  return servers_->Call(&AdminStub::AsyncLoad, MakeVersionRequest(model, version));
 }
 
 absl::StatusOr<v1::ServerStatus> Client::Unload(const std::string& model, int64_t version) const {
-  return servers_->Call(&AdminStub::Unload, MakeVersionRequest(model, version));
+  return servers_->Call(&AdminStub::AsyncUnload, MakeVersionRequest(model, version));
 }
 
 absl::StatusOr<v1::LearnResponse> Client::Learn(const v1::LearnRequest& request) const {
-  return servers_->Call(&AdminStub::Learn, request);
+  return servers_->Call(&AdminStub::AsyncLearn, request);
 }
 
 }  // namespace sparch::client

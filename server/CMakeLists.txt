@@ -1,9 +1,12 @@
 # Free of gRPC, so that it can be tested under ThreadSanitizer, and fuzzed.
 sparch_library(sparch_server_core
   SOURCES
+    acceptor.cc
     cost_model.cc
+    listen_address.cc
     log.cc
     metrics.cc
+    metrics_endpoint.cc
     models/follower.cc
     models/loader.cc
     models/manager.cc
@@ -17,7 +20,7 @@ sparch_library(sparch_server_core
     scheduler.cc
     scheduler_admission.cc
   PUBLIC sparse_arch sparch_admin_proto
-  PRIVATE absl::time prometheus-cpp::core prometheus-cpp::pull spdlog::spdlog)
+  PRIVATE absl::time prometheus-cpp::core spdlog::spdlog)
 
 sparch_library(sparch_protocols
   SOURCES
@@ -34,7 +37,6 @@ sparch_library(sparch_server
   SOURCES
     admin/service.cc
     device.cc
-    listen_address.cc
     native/service.cc
     oip/service.cc
     rpc/access.cc

@@ -61,6 +61,7 @@ int Main(int argc, char** argv) {
   if (const std::optional<int> exit_status = ParseFlags(argc, argv, flags)) return *exit_status;
   KeepFreedMemory(8 << 20);
   LimitArenas(UsableCores() + 1);
+  RaiseOpenFileLimit();
   HandleSignals();
   const LogWriter writer(flags.log_level, flags.json_log);
   CaptureLibraryLogs();

@@ -1,13 +1,13 @@
 #include "server/metrics.h"
 
 #include <prometheus/counter.h>
-#include <prometheus/exposer.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
 #include "absl/strings/ascii.h"
 #include "base/text.h"
+#include "server/metrics_endpoint.h"
 #include "server/request_memory.h"
 #include "sparch/v1/admin.pb.h"
 #include "sparse_arch/plan/schema.h"
@@ -255,18 +255,19 @@ Metrics::Metrics() : families_(std::make_unique<Families>()) {}
 Metrics::~Metrics() = default;
 
 absl::StatusOr<int> Metrics::Listen(const std::string& address, Sources sources) {
-  try {
-    exposer_ = std::make_unique<prometheus::Exposer>(address);
-  } catch (const std::exception& error) {
-    return absl::UnavailableError(Cat("cannot serve metrics on ", address, ": ", error.what()));
-  }
+  absl::StatusOr<ListeningSockets> listening = ListenAddress::Open(address);
+  if (!listening.ok()) return listening.status();
+  const int port = listening->port;
   gauges_ = std::make_shared<Gauges>(std::move(sources));
-  exposer_->RegisterCollectable(families_->registry);
-  exposer_->RegisterCollectable(gauges_);
-  return exposer_->GetListeningPorts().at(0);
+  endpoint_ = ServeScrapes(*std::move(listening), [this] {
+    std::vector<prometheus::MetricFamily> all = families_->registry->Collect();
+    std::ranges::move(gauges_->Collect(), std::back_inserter(all));
+    return all;
+  });
+  return port;
 }
 
-void Metrics::StopListening() { exposer_ = nullptr; }
+void Metrics::StopListening() { endpoint_ = nullptr; }
 
 std::unique_ptr<ModelMetrics> Metrics::AddModel(const std::string& name, const Schema& schema) {
   return std::make_unique<Series>(*families_, name, schema);

@@ -11,10 +11,6 @@
 #include "server/scheduler.h"
 #include "sparch/result.h"
 
-namespace prometheus {
-class Exposer;
-}
-
 namespace sparch {
 struct Schema;
 namespace v1 {
@@ -24,6 +20,7 @@ class ServerStatus;
 
 namespace sparch::server {
 
+class Acceptor;
 class RequestMemory;
 
 // Holds the time that a request spent in each stage. Stages that it did not reach are 0.
@@ -86,7 +83,7 @@ class Metrics {
 
   std::unique_ptr<Families> families_;
   std::shared_ptr<Gauges> gauges_;
-  std::unique_ptr<prometheus::Exposer> exposer_;
+  std::unique_ptr<Acceptor> endpoint_;
 };
 
 }  // namespace sparch::server

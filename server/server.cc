@@ -69,10 +69,8 @@ absl::StatusOr<Endpoints> Endpoints::Check(const ServerOptions& options) {
   if (status.ok() && !options.admin_listen.empty())
     status = endpoints.Add("--admin-listen", options.admin_listen, endpoints.admin);
   if (!status.ok()) return status;
-  if (endpoints.metrics &&
-      (endpoints.metrics->is_unix() || endpoints.metrics->numeric().starts_with('[')))
-    return Invalid("--metrics-listen: metrics are served on IPv4 only, not ",
-                   Escape(options.metrics_listen));
+  if (endpoints.metrics && endpoints.metrics->is_unix())
+    return Invalid("--metrics-listen: expected HOST:PORT, not ", Escape(options.metrics_listen));
 
   const auto credentials = MakeCredentials(options.tls);
   if (!credentials.ok()) return credentials.status();

@@ -25,6 +25,18 @@ groups:
         annotations:
           summary: No replica is ready.
 
+      # A pod that is gone leaves no series, not even `up`. The first part finds a deployment that
+      # vanished within the hour, beside others. The chart narrows the second to its own release.
+      - alert: SparchNoReplicas
+        expr: |
+          (count by (namespace, service) (last_over_time(up{job="sparch"}[1h]))
+              unless count by (namespace, service) (up{job="sparch"}))
+            or count by (namespace, service) (absent(up{job="sparch"}))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus finds no replica to scrape.
+
       - alert: SparchErrors
         expr: |
           sum by (namespace, service, model)

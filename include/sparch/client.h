@@ -31,10 +31,11 @@ struct Tls {
 };
 
 struct ClientOptions {
-  // The time limit of each call, including its retries.
+  // The time limit of each call, including its retries. milliseconds::max() means no limit.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
-  // A call that finds a server down or overloaded tries the next one. When all have failed, it
-  // waits for `backoff` and tries them again, up to `retries` times. The wait doubles, up to 2 s.
+  // A call that finds a server down, frozen or overloaded tries the next one. When all have failed,
+  // it waits for `backoff` and tries them again, up to `retries` times. The wait doubles, up to 2
+  // s.
   int retries = 5;
   std::chrono::milliseconds backoff = std::chrono::milliseconds(100);
   // If one of these files cannot be read, every call returns that error.

@@ -1,25 +1,61 @@
 #include "server/rpc/listener.h"
 
+#include <fcntl.h>
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
+#include <algorithm>
+
+#include "base/resources.h"
 #include "base/text.h"
 #include "server/log.h"
 
 namespace sparch::server {
 namespace {
 
+// The kernel's table of descriptors is as long as the highest one, so the reserve has a bound.
+constexpr uint64_t kMaxDescriptorsForFiles = 65536;
+
 int Milliseconds(double seconds) { return static_cast<int>(seconds * 1000); }
 
+// Gives a connection to gRPC. Connections get only the upper half of the descriptors, so however
+// many there are, the lower half is left for model files, stores and scrapes.
+absl::Status HandOver(const Descriptor& accepted, int timeout_ms,
+                      grpc::experimental::ExternalConnectionAcceptor& server) {
+  const uint64_t limit = OpenFileLimit();
+  const auto lowest = static_cast<int>(std::min(limit / 2, kMaxDescriptorsForFiles));
+  Descriptor connection(fcntl(accepted.get(), F_DUPFD_CLOEXEC, lowest));
+  if (!connection.valid()) {
+    return absl::ResourceExhaustedError(
+        Cat("connections have used up their share of the limit of ", limit, " open files"));
+  }
+  fcntl(connection.get(), F_SETFL, O_NONBLOCK);
+  // gRPC sets these on its own sockets. A unix socket refuses them, and has no need of them.
+  const int on = 1;
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  setsockopt(connection.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout_ms, sizeof(timeout_ms));
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+  parameters.fd = connection.Release();
+  server.HandleNewConnection(&parameters);
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+void RpcServer::Shutdown(std::chrono::system_clock::time_point deadline) {
+  acceptor_ = nullptr;
+  server_->Shutdown(deadline);
+}
 
 absl::StatusOr<Listener> Listen(grpc::ServerBuilder& builder, const ListenAddress& address,
                                 const std::shared_ptr<grpc::ServerCredentials>& credentials,
                                 const ServerOptions& options) {
-  int port = 0;
-  builder.AddListeningPort(address.text(), credentials, &port);
-  // Otherwise a second server on the same port would silently take half of the traffic.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  absl::StatusOr<ListeningSockets> listening = ListenAddress::Open(address.text());
+  if (!listening.ok()) return listening.status();
+  const std::shared_ptr entrance = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   builder.SetMaxReceiveMessageSize(static_cast<int>(options.max_request_bytes));
   // gRPC would inflate a message in full before it looks at its size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
@@ -30,15 +66,24 @@ absl::StatusOr<Listener> Listen(grpc::ServerBuilder& builder, const ListenAddres
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS,
                              Milliseconds(options.send_timeout_seconds));
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
-                             Milliseconds(2 * options.send_timeout_seconds));
+  const int timeout_ms = Milliseconds(2 * options.send_timeout_seconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, timeout_ms);
+  // Clients may also ping at any rate, which is how they tell a frozen server from a busy one.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   if (options.max_connection_age_seconds > 0)
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
                                Milliseconds(options.max_connection_age_seconds));
 
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) return absl::UnavailableError(Cat("cannot listen on ", address.text()));
-  return Listener{std::move(server), address.WithPort(port)};
+  const int port = listening->port;
+  auto acceptor = std::make_unique<Acceptor>(
+      *std::move(listening), /*threads=*/1,
+      [entrance, timeout_ms](Descriptor connection, const std::stop_token& /*stop*/) {
+        return HandOver(connection, timeout_ms, *entrance);
+      });
+  return Listener{std::make_unique<RpcServer>(std::move(server), std::move(acceptor)),
+                  address.WithPort(port)};
 }
 
 void CaptureLibraryLogs() {

@@ -77,6 +77,29 @@ TEST(Client, MovesOnFromAServerThatCannotHelp) {
   }
 }
 
+TEST(Client, TriesANameAgainWithoutWaiting) {
+  Scripted name(grpc::RESOURCE_EXHAUSTED, 1);
+  EXPECT_TRUE(IsOk(Call("ipv4:" + name.address(), {.backoff = 1h})));
+  Scripted full(grpc::RESOURCE_EXHAUSTED);
+  EXPECT_TRUE(absl::IsResourceExhausted(Call("ipv4:" + full.address())));
+  EXPECT_EQ(full.calls, 4);
+  EXPECT_TRUE(absl::IsResourceExhausted(Call("ipv4:" + full.address(), {.retries = 0})));
+  EXPECT_EQ(full.calls, 5);
+}
+
+TEST(Client, AMissedDeadlineKeepsTheReasonForTheRetry) {
+  const Scripted full(grpc::Status(grpc::RESOURCE_EXHAUSTED, "out of memory"));
+  const Scripted silent(grpc::DEADLINE_EXCEEDED);
+  EXPECT_TRUE(Fails(Call(full.address() + "," + silent.address(), {.timeout = 1s}),
+                    absl::StatusCode::kDeadlineExceeded, {"out of memory"}));
+}
+
+TEST(Client, TakesNoDeadline) {
+  const Scripted server(grpc::UNAVAILABLE, 1);
+  EXPECT_TRUE(
+      IsOk(Call(server.address(), {.timeout = std::chrono::milliseconds::max(), .backoff = 1ms})));
+}
+
 TEST(Client, RetriesAreBounded) {
   Scripted recovers(grpc::RESOURCE_EXHAUSTED, 2);
   EXPECT_TRUE(IsOk(Call(recovers.address())));

@@ -34,6 +34,33 @@ tests:
             exp_annotations: {summary: No replica is ready.}
       - {alertname: SparchNoReplicaReady, eval_time: 25m, exp_alerts: [*none_ready]}
 
+  - name: the pods of one deployment go, and those of another are replaced
+    interval: 1m
+    input_series:
+      - {series: 'up{job="sparch",service="gone",instance="a"}', values: 1x4 stale}
+      - {series: 'up{job="sparch",service="gone",instance="b"}', values: 1x9 stale}
+      - {series: 'up{job="sparch",service="rolled",instance="old"}', values: 1x9 stale}
+      - {series: 'up{job="sparch",service="rolled",instance="new"}', values: _x11 1x20}
+    alert_rule_test:
+      - {alertname: SparchNoReplicas, eval_time: 11m}
+      - alertname: SparchNoReplicas
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, service: gone}
+            exp_annotations: &no_replicas {summary: Prometheus finds no replica to scrape.}
+
+  - name: every pod goes, and stays away
+    interval: 1m
+    input_series:
+      - {series: 'up{job="sparch",instance="a"}', values: 1x9 stale}
+      - {series: 'up{job="other",instance="other"}', values: 1x120}
+    alert_rule_test:
+      - {alertname: SparchNoReplicas, eval_time: 11m}
+      - alertname: SparchNoReplicas
+        eval_time: 12m
+        exp_alerts: &all_gone [{exp_labels: {severity: critical}, exp_annotations: *no_replicas}]
+      - {alertname: SparchNoReplicas, eval_time: 120m, exp_alerts: *all_gone}
+
   - name: each code counts for one alert
     interval: 1m
     input_series:

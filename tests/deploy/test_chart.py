@@ -202,6 +202,12 @@ def test_gpus_and_the_autoscaler(cluster):
     assert {"HorizontalPodAutoscaler", "ServiceMonitor", "PrometheusRule"} <= objects.keys()
 
 
+def test_the_alert_for_missing_pods_names_the_releases_service(cluster):
+    (group,) = cluster.objects(VALUES["large"])["PrometheusRule"]["spec"]["groups"]
+    (query,) = (rule["expr"] for rule in group["rules"] if rule["alert"] == "SparchNoReplicas")
+    assert 'absent(up{job="sparch",namespace="ranking",service="sparch-headless"})' in query
+
+
 def test_an_upgrade_replaces_the_job_only_if_it_differs(cluster):
     def upgrade(**score):
         values = CLAIM | {"score": REMOTE["score"] | score}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import itertools
+import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, get_args
@@ -12,6 +13,7 @@ import grpc
 
 from sparch import _calls
 from sparch._calls import Call, names
+from sparch._keepalive import KEEPALIVE_OPTIONS, AsyncHeartbeat, Heartbeat, ThreadHeartbeat
 from sparch._protos import reply_of
 from sparch._retries import Attempts
 from sparch._tls import Tls
@@ -31,11 +33,13 @@ def channel_options(target: str) -> list[tuple[str, Any]]:
         ("grpc.max_reconnect_backoff_ms", 1000),
         # Despite its name, this is the timeout for making a connection.
         ("grpc.min_reconnect_backoff_ms", 2000),
+        *KEEPALIVE_OPTIONS,
     ]
 
 
 class BaseClient:
     _grpc: Any
+    _heartbeat: type[Heartbeat]
 
     def __init__(
         self,
@@ -50,10 +54,11 @@ class BaseClient:
     ) -> None:
         """Calls go to `targets` in turn. Each target is HOST:PORT or unix:PATH.
 
-        A call that finds a server down or overloaded tries the next one. When all have failed, it
-        waits `backoff` seconds and tries them again, up to `retries` times, doubling the wait.
-        `timeout` is the seconds for a call with its retries. With `priority="batch"`, servers run
-        a call only when no online call is waiting. `admin_token` is sent only with `learn`.
+        A call that finds a server down, frozen or overloaded tries the next one. When all have
+        failed, it waits `backoff` seconds and tries them again, up to `retries` times, doubling the
+        wait. `timeout` is the seconds for a call with its retries, and may be `math.inf`. With
+        `priority="batch"`, servers run a call only when no online call is waiting. `admin_token`
+        is sent only with `learn`.
         """
         if priority not in ("online", "batch"):
             raise ValueError(f'priority must be "online" or "batch", not {priority!r}')
@@ -70,7 +75,7 @@ class BaseClient:
             raise ValueError("a client needs at least one target, and retries must not be negative")
         self._timeout, self._retries, self._backoff = timeout, retries, backoff
         self._turns = itertools.count()
-        self._channels: dict[str, Any] = {}
+        self._channels: dict[str, tuple[Any, Heartbeat]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the channels, so that a copy makes its own connections."""
@@ -96,20 +101,24 @@ class BaseClient:
             options.append(("grpc.ssl_target_name_override", self._tls.server_name))
         return self._grpc.secure_channel(target, self._tls.credentials(), options)
 
-    def _start(self, call: Call[T], attempts: Attempts) -> Any:
-        target = attempts.target
+    def _channel(self, target: str) -> tuple[Any, Heartbeat]:
         # A channel opens on first use, so that an asyncio one belongs to the running loop.
         if target not in self._channels:
-            self._channels.setdefault(target, self._connect(target))
+            channel = self._connect(target)
+            self._channels.setdefault(target, (channel, self._heartbeat(channel)))
+        return self._channels[target]
+
+    def _start(self, channel: Any, call: Call[T], attempts: Attempts) -> Any:
         service, method = call.rpc.split(".")
-        rpc = self._channels[target].unary_unary(
+        rpc = channel.unary_unary(
             f"/sparch.v1.{service}/{method}", response_deserializer=reply_of(call.rpc).FromString
         )
         if method == "Predict":
             call.request.priority = self._priority
         metadata = self._admin_metadata if service == "Admin" else None
         payload = call.request.SerializeToString()
-        return rpc(payload, timeout=attempts.time_left(), metadata=metadata)
+        left = attempts.time_left()
+        return rpc(payload, timeout=None if math.isinf(left) else left, metadata=metadata)
 
 
 def describe(method: Any, owner: str, prepare: Callable[..., Any]) -> None:
@@ -130,8 +139,10 @@ def blocking(prepare: Callable[P, Call[T]]) -> Callable[Concatenate[BaseClient, 
     def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
         attempts = self._attempts(call := prepare(*args, **kwargs))
         while True:
+            channel, heartbeat = self._channel(attempts.target)
             try:
-                return call.read(self._start(call, attempts))
+                with heartbeat:
+                    return call.read(self._start(channel, call, attempts))
             except grpc.RpcError as failure:
                 time.sleep(attempts.failed(failure))
 
@@ -147,8 +158,10 @@ def awaitable(
     async def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
         attempts = self._attempts(call := prepare(*args, **kwargs))
         while True:
+            channel, heartbeat = self._channel(attempts.target)
             try:
-                return call.read(await self._start(call, attempts))
+                with heartbeat:
+                    return call.read(await self._start(channel, call, attempts))
             except grpc.RpcError as failure:
                 await asyncio.sleep(attempts.failed(failure))
 
@@ -160,6 +173,7 @@ class Client(BaseClient):
     """Calls sparch servers. Threads may share one. Failures are subclasses of `sparch.Error`."""
 
     _grpc = grpc
+    _heartbeat = ThreadHeartbeat
     predict = blocking(_calls.predict)
     learn = blocking(_calls.learn)
     metadata = blocking(_calls.metadata)
@@ -191,7 +205,8 @@ class Client(BaseClient):
 
     def close(self) -> None:
         while self._channels:
-            self._channels.popitem()[1].close()
+            channel, _ = self._channels.popitem()[1]
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -204,6 +219,7 @@ class AsyncClient(BaseClient):
     """The asyncio form of `Client`. Use each one from a single event loop."""
 
     _grpc = grpc.aio
+    _heartbeat = AsyncHeartbeat
     predict = awaitable(_calls.predict)
     learn = awaitable(_calls.learn)
     metadata = awaitable(_calls.metadata)
@@ -229,7 +245,8 @@ class AsyncClient(BaseClient):
 
     async def close(self) -> None:
         while self._channels:
-            await self._channels.popitem()[1].close()
+            channel, _ = self._channels.popitem()[1]
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import time
 from collections.abc import Sequence
 
@@ -41,6 +42,11 @@ def to_error(target: str, failure: grpc.RpcError) -> errors.Error:
     return kind(text, retryable=overloaded or kind is errors.Unavailable)
 
 
+def may_be_several(target: str) -> bool:
+    """Returns whether `target` is a name, which may stand for several servers."""
+    return not re.match(r"unix:|localhost:|\[|[\d.:]*$", target)
+
+
 class Attempts:
     """Tracks the attempts of one call. A round tries each target once."""
 
@@ -50,10 +56,13 @@ class Attempts:
         self.targets, self.retries, self.backoff = targets, retries, backoff
         self.deadline, self.idempotent = time.monotonic() + timeout, idempotent
         self.round: list[errors.Error] = []
+        self.first_retryable: errors.Error | None = None
+        # gRPC sends a second attempt to a name's next address, so that need not wait.
+        self.spare = len(targets) == 1 and idempotent and retries > 0 and may_be_several(targets[0])
 
     @property
     def target(self) -> str:
-        return self.targets[len(self.round)]
+        return self.targets[len(self.round) % len(self.targets)]
 
     def time_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0)
@@ -62,17 +71,28 @@ class Attempts:
         """Returns the seconds to wait before the next attempt, or raises the call's error."""
         error = to_error(self.target, failure)
         error.retryable &= self.idempotent
+        if isinstance(error, errors.DeadlineExceeded):
+            raise self.with_first_failure(error) from None
         # During a rollout, another server may have the model or the version.
         if not error.retryable and not isinstance(error, errors.NotFound):
             raise error from None
         self.round.append(error)
-        if len(self.round) < len(self.targets):
+        if error.retryable and self.first_retryable is None:
+            self.first_retryable = error
+        if len(self.round) < len(self.targets) + self.spare:
             return 0
         retryable = [each for each in self.round if each.retryable]
         wait = self.backoff * random.uniform(0.75, 1.25)
         if not retryable or self.retries == 0 or wait >= self.time_left():
-            raise (retryable or self.round)[-1] from None
+            raise (self.with_first_failure(retryable[-1]) if retryable else error) from None
         self.retries -= 1
         self.backoff = min(2 * self.backoff, MAX_BACKOFF)
         self.round.clear()
+        self.spare = False
         return wait
+
+    def with_first_failure(self, last: errors.Error) -> errors.Error:
+        """Adds why the call was first retried. Its last attempt may just have lacked time."""
+        if self.first_retryable is not None and self.first_retryable.args != last.args:
+            last.args = (f"{last}; an earlier attempt failed with: {self.first_retryable}",)
+        return last

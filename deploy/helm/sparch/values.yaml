@@ -29,7 +29,7 @@ server:
   enabled: true
   replicas: 2
   gpus: 0
-  # The server's threads follow the CPU limit, and its memory budget the memory limit.
+  # The server's threads follow the CPU limit, and its limits on memory follow the memory limit.
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {cpu: 2, memory: 4Gi}

@@ -251,6 +251,31 @@ def test_retries_are_bounded_and_only_for_retryable_errors(call, code, error, at
     assert vars(raised.value) == {"feature": None, "bag": None, "retryable": attempts > 1}
 
 
+def test_a_refused_call_goes_to_the_next_server_without_a_wait(call, waits):
+    with scripted(grpc.StatusCode.RESOURCE_EXHAUSTED) as (full, calls), scripted() as (free, _):
+        assert call([full, free]) == [{}]
+        assert (len(calls), sum(waits)) == (1, 0)
+
+
+@pytest.mark.parametrize(("retries", "attempts"), [(0, 1), (2, 4)])
+def test_a_name_is_tried_again_without_a_wait(call, waits, retries, attempts):
+    with (
+        scripted(grpc.StatusCode.RESOURCE_EXHAUSTED) as (target, calls),
+        pytest.raises(sparch.ResourceExhausted),
+    ):
+        call(f"ipv4:{target}", retries=retries)
+    assert (len(calls), np.count_nonzero(waits)) == (attempts, retries)
+
+
+def test_a_missed_deadline_keeps_the_reason_for_the_retry(call):
+    with (
+        scripted(grpc.StatusCode.RESOURCE_EXHAUSTED) as (full, _),
+        scripted(grpc.StatusCode.DEADLINE_EXCEEDED) as (silent, _),
+        pytest.raises(sparch.DeadlineExceeded, match="RESOURCE_EXHAUSTED: scripted"),
+    ):
+        call([full, silent], timeout=1)
+
+
 def test_the_backoff_doubles_up_to_two_seconds_until_an_overload_ends(call, waits):
     with scripted(grpc.StatusCode.RESOURCE_EXHAUSTED, failures=4) as (target, _):
         assert call(target, retries=4, backoff=0.6) == [{}]

@@ -22,5 +22,11 @@ kind: PrometheusRule
 metadata:
   name: {{ include "sparch.name" $ }}
   labels: {{ toJson $labels }}
-spec: {{- nindent 2 . }}
+{{- $rules := . }}
+{{- if and $.Values.server.enabled $monitoring.serviceMonitor }}
+{{- /* The pods of another release must not hide that this one has none. */}}
+{{- $own := printf `absent(up{job="sparch",namespace="%s",service="%s-headless"})` $.Release.Namespace (include "sparch.name" $) }}
+{{- $rules = replace `absent(up{job="sparch"})` $own $rules }}
+{{- end }}
+spec: {{- nindent 2 $rules }}
 {{- end }}
