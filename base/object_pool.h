@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -29,7 +30,12 @@ class ObjectPool {
   template <typename... Args>
   T* Take(Args&&... args) {
     MutexLock lock(mutex_);
-    if (idle_.empty()) return all_.emplace_back(new T(std::forward<Args>(args)...)).get();
+    if (idle_.empty()) {
+      std::unique_ptr<T> object(new T(std::forward<Args>(args)...));
+      // This keeps Return from allocating, and so from failing.
+      idle_.reserve(std::bit_ceil(all_.size() + 1));
+      return all_.emplace_back(std::move(object)).get();
+    }
     T* object = idle_.back();
     idle_.pop_back();
     return object;

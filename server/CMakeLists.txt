@@ -10,11 +10,12 @@ sparch_library(sparch_server_core
     models/follower.cc
     models/loader.cc
     models/manager.cc
+    models/model_owner.cc
     models/reconciler.cc
     models/registry.cc
     models/repository.cc
-    models/served_model.cc
     models/table_cache.cc
+    models/update_poller.cc
     models/version_policy.cc
     request_memory.cc
     scheduler.cc

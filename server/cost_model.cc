@@ -1,7 +1,6 @@
 #include "server/cost_model.h"
 
 #include <algorithm>
-#include <bit>
 
 namespace sparch::server {
 namespace {
@@ -9,15 +8,11 @@ namespace {
 // Each new sample moves an average this fraction of the way.
 constexpr int kSmoothing = 8;
 constexpr int kTrustedSamples = 3;
+constexpr std::chrono::seconds kProbeInterval(1);
 // Callers choose the kinds, so their number must be bounded.
 constexpr size_t kMaxKinds = 1024;
 
 }  // namespace
-
-int SizeClassOf(size_t size) {
-  const auto bits = static_cast<int>(std::bit_width(size));
-  return bits < 2 ? bits : 2 * bits + static_cast<int>((size >> (bits - 2)) & 1);
-}
 
 CostModel::Cost CostModel::Estimate(size_t bytes, uint64_t shape) const {
   const auto found = by_kind_.find({SizeClassOf(bytes), shape});
@@ -27,11 +22,12 @@ CostModel::Cost CostModel::Estimate(size_t bytes, uint64_t shape) const {
     return {std::chrono::duration_cast<Clock::duration>(guess)};
   }
   const Samples& samples = found->second;
-  if (samples.count < kTrustedSamples) return {samples.mean};
-  return {samples.mean, samples.low, samples.mean + 2 * samples.deviation};
+  if (samples.count < kTrustedSamples) return {.usual = samples.mean, .measured = true};
+  return {samples.mean, samples.low, samples.mean + 2 * samples.deviation, true};
 }
 
-void CostModel::Record(size_t bytes, uint64_t shape, Clock::duration time, bool stopped_early) {
+void CostModel::Record(size_t bytes, uint64_t shape, Clock::duration time, bool stopped_early,
+                       Clock::time_point now) {
   if (stopped_early && time <= Estimate(bytes, shape).usual) return;
   if (by_kind_.size() == kMaxKinds) by_kind_.clear();
   const int overall_weight = by_kind_.empty() ? 1 : kSmoothing;
@@ -39,12 +35,21 @@ void CostModel::Record(size_t bytes, uint64_t shape, Clock::duration time, bool 
   mean_seconds_ += (std::chrono::duration<double>(time).count() - mean_seconds_) / overall_weight;
 
   Samples& samples = by_kind_[{SizeClassOf(bytes), shape}];
+  samples.last_tried = now;
   samples.count = std::min(samples.count + 1, kSmoothing);
   if (samples.count == 1) samples.mean = samples.low = time;
   samples.deviation += (std::chrono::abs(time - samples.mean) - samples.deviation) / samples.count;
   samples.mean += (time - samples.mean) / samples.count;
   // It falls at once and rises slowly, so that one slow request causes no refusal.
   samples.low = std::min(time, samples.low + (samples.mean - samples.low) / (4 * kSmoothing));
+}
+
+bool CostModel::TakeProbe(size_t bytes, uint64_t shape, Clock::time_point now) {
+  const auto found = by_kind_.find({SizeClassOf(bytes), shape});
+  if (found == by_kind_.end()) return true;
+  if (now - found->second.last_tried < kProbeInterval) return false;
+  found->second.last_tried = now;
+  return true;
 }
 
 }  // namespace sparch::server

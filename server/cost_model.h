@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -19,13 +20,19 @@ class CostModel {
     // Most requests take between these two. Both are 0 until a few like it have run.
     Clock::duration low{};
     Clock::duration high{};
+    bool measured = false;  // If not, `usual` is a guess from the size of the message.
   };
 
   // Requests are alike if they have about as many `bytes`, and the same `shape`.
   Cost Estimate(size_t bytes, uint64_t shape) const;
 
   // If a request was stopped early, `time` says only that its cost is at least that.
-  void Record(size_t bytes, uint64_t shape, Clock::duration time, bool stopped_early);
+  void Record(size_t bytes, uint64_t shape, Clock::duration time, bool stopped_early,
+              Clock::time_point now);
+
+  // Returns true, at most once a second, if no such request has run for a second. The caller then
+  // runs one whatever it has cost, in case that has changed.
+  bool TakeProbe(size_t bytes, uint64_t shape, Clock::time_point now);
 
  private:
   struct Samples {
@@ -33,6 +40,7 @@ class CostModel {
     Clock::duration mean{};
     Clock::duration deviation{};
     Clock::duration low{};
+    Clock::time_point last_tried;
   };
 
   std::map<std::pair<int, uint64_t>, Samples> by_kind_;
@@ -42,6 +50,9 @@ class CostModel {
 };
 
 // Returns a number that grows by one when `size` grows by a half or a third.
-int SizeClassOf(size_t size);
+constexpr int SizeClassOf(size_t size) {
+  const auto bits = static_cast<int>(std::bit_width(size));
+  return bits < 2 ? bits : 2 * bits + static_cast<int>((size >> (bits - 2)) & 1);
+}
 
 }  // namespace sparch::server

@@ -12,6 +12,8 @@ constexpr std::chrono::seconds kReserveTime(1);
 constexpr std::chrono::seconds kMaxResumeDelay(1);
 // While it runs, it yields at most this many times its own time.
 constexpr int kMaxOnlineTimeInBatchJob = 16;
+// A job of unknown cost runs only inside one that has taken this long.
+constexpr std::chrono::milliseconds kLongJob(20);
 // The most jobs that run one inside another.
 constexpr int kMaxTurnDepth = 4;
 
@@ -61,7 +63,7 @@ void Scheduler::Finished(Job& job, Outcome outcome) {
   }
   if (outcome != Outcome::kFailed) {
     job.lane_->model->costs.Record(job.ticket.bytes, job.ticket.shape, job.used_,
-                                   outcome == Outcome::kStoppedEarly);
+                                   outcome == Outcome::kStoppedEarly, options_.now());
   }
   Release(job);
 }
@@ -82,7 +84,7 @@ void Scheduler::RunWaiting() {
   RunWhileSlotsAreFree(lock);
 }
 
-void Scheduler::Yield(const Job& job) {
+void Scheduler::Yield(const Job& job) noexcept {
   Turn* const turn = current_turn_;
   if (turn == nullptr || waiting_ == 0) return;
   MutexLock lock(mutex_);
@@ -133,7 +135,6 @@ void Scheduler::Enqueue(Job& job) {
     *load = {load->jobs + 1, load->bytes + job.ticket.bytes};
   lane.queue.push_back(&job);
   lane.backlog += job.cost_.usual;
-  lane.model->last_admitted = options_.now();
   ++waiting_;
 }
 
@@ -176,11 +177,12 @@ Scheduler::Lane* Scheduler::NextLaneInside(const Turn& turn) {
   // one must be short.
   const std::vector<Lane*>& lanes = LevelOf(turn.lane->priority).active;
   if (turn.yielded > own * std::max<int64_t>(std::ssize(lanes) - 1, 1)) return nullptr;
+  const Clock::duration left = turn.job->ticket.context.deadline - options_.now();
   return LeastServed(lanes, [&](const Lane& lane) {
-    // Until a model's cost is known, its next job may be as long as this one.
-    const Clock::duration cost = lane.first()->cost_.usual;
-    if (&lane == turn.lane && cost == Clock::duration::zero()) return false;
-    return 2 * cost <= std::max(turn.expected, own);
+    const CostModel::Cost& cost = lane.first()->cost_;
+    if (!cost.measured && (own < kLongJob || (&lane == turn.lane && cost.usual.count() == 0)))
+      return false;
+    return 2 * cost.usual <= std::min(std::max(turn.expected, own), left);
   });
 }
 

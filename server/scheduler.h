@@ -103,7 +103,7 @@ class Scheduler {
   void RunWaiting();
   // If the calling thread holds the slot of `job`, it runs the waiting jobs that should not have to
   // wait for that one: online jobs if it is a batch job, and those that are much shorter.
-  void Yield(const Job& job);
+  void Yield(const Job& job) noexcept;
 
   // Lowers Options::max_queued_bytes for the jobs that come from now on.
   void LimitQueuedBytes(size_t bytes) { byte_limit_ = bytes; }
@@ -143,7 +143,6 @@ class Scheduler {
   struct Model {
     std::array<Lane, 2> lanes;
     CostModel costs;
-    Clock::time_point last_admitted;
   };
 
   // Holds the lanes of one priority.
@@ -173,7 +172,7 @@ class Scheduler {
   }
 
   // These are in scheduler_admission.cc, and decide which jobs get into the queue.
-  absl::Status CheckDeadline(const Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckDeadline(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Clock::duration ExpectedWait(const Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Adds the jobs that must give up their places to `displaced`, and takes them out of the queue.
   absl::Status MakeRoom(const Job& job, std::vector<Job*>& displaced)

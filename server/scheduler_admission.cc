@@ -9,8 +9,6 @@ namespace {
 
 // A device takes work in order, so this also bounds what an online request finds ahead of it there.
 constexpr size_t kBatchJobsPerSlot = 16;
-// An idle server tries a model's request this often whatever it has cost, in case that has changed.
-constexpr std::chrono::seconds kProbeInterval(1);
 
 std::string InMilliseconds(Scheduler::Clock::duration time) {
   return Cat(std::chrono::ceil<std::chrono::milliseconds>(time).count(), " ms");
@@ -20,21 +18,24 @@ size_t SaturatingMinus(size_t a, size_t b) { return a - std::min(a, b); }
 
 }  // namespace
 
-absl::Status Scheduler::CheckDeadline(const Job& job) {
-  const Context& context = job.ticket.context;
-  if (auto status = context.Check(); !status.ok()) return status;
-  if (context.deadline == Clock::time_point::max()) return absl::OkStatus();
+absl::Status Scheduler::CheckDeadline(Job& job) {
+  const Ticket& ticket = job.ticket;
+  if (auto status = ticket.context.Check(); !status.ok()) return status;
+  if (ticket.context.deadline == Clock::time_point::max()) return absl::OkStatus();
   const Clock::time_point now = options_.now();
-  const Clock::duration left = context.deadline - now;
-  if (!job.waited_) {
-    if (job.cost_.low <= left || now - job.lane_->model->last_admitted >= kProbeInterval)
+  const Clock::duration left = ticket.context.deadline - now;
+  const Clock::duration wait = job.waited_ ? ExpectedWait(job) : Clock::duration::zero();
+  if (wait == Clock::duration::zero()) {
+    if (job.cost_.low <= left) return absl::OkStatus();
+    if (job.lane_->model->costs.TakeProbe(ticket.bytes, ticket.shape, now)) {
+      job.cost_.low = job.cost_.high = {};
       return absl::OkStatus();
+    }
     return absl::ResourceExhaustedError(
         Cat("the request cannot finish in time: others like it take at least ",
             InMilliseconds(job.cost_.low), ", and its deadline is in ", InMilliseconds(left)));
   }
   // The wait is only an estimate, so a third of the time that it may take is kept in hand.
-  const Clock::duration wait = ExpectedWait(job);
   if (wait <= (left - job.cost_.high) / 3 * 2) return absl::OkStatus();
   return absl::ResourceExhaustedError(Cat("the server is overloaded: the request would wait about ",
                                           InMilliseconds(wait), " and run for ",
@@ -83,7 +84,9 @@ absl::Status Scheduler::CheckWorthRunning(const Job& job) const {
 Scheduler::Load Scheduler::Capacity(Priority priority) const {
   const auto slots = static_cast<size_t>(options_.slots);
   const size_t bytes = std::min(options_.max_queued_bytes, byte_limit_.load());
-  const Load& other = priority == Priority::kOnline ? batch_.load : online_.load;
+  Load other = priority == Priority::kOnline ? batch_.load : online_.load;
+  // A batch job that started at once may be larger than its half.
+  if (priority == Priority::kOnline) other.bytes = std::min(other.bytes, bytes / 2);
   const Load left{SaturatingMinus(slots + options_.max_queued_jobs, other.jobs),
                   SaturatingMinus(bytes, other.bytes)};
   if (priority == Priority::kOnline) return left;

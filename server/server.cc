@@ -213,7 +213,8 @@ class GrpcServer final : public Server {
 
   grpc::Service* AddAdminService(const AdminAccess& access) {
     Manager* manager = options_.enable_admin ? manager_.get() : nullptr;
-    const auto learning = options_.learner ? std::optional(options_.limits) : std::nullopt;
+    std::optional<Learning> learning;
+    if (options_.learner) learning = {options_.limits, &memory_.scratch()};
     return other_services_.emplace_back(MakeAdminService(registry_, manager, learning, access))
         .get();
   }

@@ -4,6 +4,7 @@ sparch_library(sparse_arch
     executors/thread_team.cc
     files/checksum.cc
     files/config.cc
+    files/folder_watch.cc
     files/model_folder.cc
     files/safetensors.cc
     files/table_config.cc
@@ -17,6 +18,7 @@ sparch_library(sparse_arch
     learn/backward.cc
     learn/learner.cc
     loader/load_model.cc
+    loader/verify_files.cc
     memory/arena.cc
     memory/buffer_pool.cc
     memory/memory_limit.cc
@@ -55,6 +57,8 @@ sparch_library(sparse_arch
     stores/store_import.cc
     tables/id_map.cc
     updates/check_update.cc
+    updates/log_files.cc
+    updates/publish.cc
     updates/update_file.cc
     updates/update_log.cc
     version.cc

@@ -78,6 +78,7 @@ sparch_test(allocation_test
 sparch_test(sparse_arch_test THREADS
   SOURCES
     sparse_arch/golden_test.cc
+    sparse_arch/id_map_test.cc
     sparse_arch/learner_test.cc
     sparse_arch/load_model_test.cc
     sparse_arch/memory_test.cc
@@ -87,9 +88,10 @@ sparch_test(sparse_arch_test THREADS
     sparse_arch/request_errors_test.cc
     sparse_arch/row_cache_test.cc
     sparse_arch/thread_team_test.cc
+    sparse_arch/update_log_test.cc
   LIBRARIES sparch_test_support)
 sparch_test(tools_test
-  SOURCES tools/json_test.cc tools/load_run_test.cc tools/workload_test.cc
+  SOURCES tools/json_test.cc tools/load_run_test.cc tools/publish_folder_test.cc tools/workload_test.cc
   LIBRARIES sparch_client_tools sparch_model_tools)
 sparch_test(server_core_test THREADS
   SOURCES server/manager_test.cc server/scheduler_test.cc server/version_policy_test.cc

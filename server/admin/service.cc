@@ -8,16 +8,19 @@
 #include "server/native/protocol.h"
 #include "server/rpc/convert.h"
 #include "sparch/v1/admin.grpc.pb.h"
+#include "sparse_arch/memory/memory_limit.h"
+#include "sparse_arch/memory/out_of_memory.h"
 
 namespace sparch::server {
 namespace {
 
 // `context.limits` must be set.
 absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& request,
-                              const Context& context, v1::LearnResponse& response) {
+                              const Context& context, OutputAllocator& scratch,
+                              v1::LearnResponse& response) {
   using Stream = google::protobuf::io::ArrayInputStream;
   const std::string& bytes = request.request();
-  const Protocol protocol = MakeNativeProtocol(*context.limits);
+  const Protocol protocol = MakeNativeProtocol(*context.limits, &scratch);
   Stream header_stream(bytes.data(), static_cast<int>(bytes.size()));
   const absl::StatusOr<RequestHeader> header = protocol.parse_header({header_stream, bytes.size()});
   if (!header.ok()) return header.status();
@@ -34,6 +37,8 @@ absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& 
   if (!decoded.ok()) return decoded.status();
   if (request.gradients().size() % sizeof(float) != 0)
     return Invalid("the gradients are not whole fp32 values");
+  Reservation copy(model.follower->memory_limit(), MemoryUse::kLearner);
+  if (auto status = copy.Resize(request.gradients().size()); !status.ok()) return status;
   std::vector<float> gradients(request.gradients().size() / sizeof(float));
   std::ranges::copy(request.gradients(), reinterpret_cast<char*>(gradients.data()));
   Learner::Rates rates{request.learning_rate()};
@@ -50,7 +55,7 @@ absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& 
 
 class AdminService final : public v1::Admin::Service {
  public:
-  AdminService(const Registry& registry, Manager* manager, const std::optional<Limits>& learning,
+  AdminService(const Registry& registry, Manager* manager, const std::optional<Learning>& learning,
                AdminAccess access)
       : registry_(registry), manager_(manager), learning_(learning), access_(std::move(access)) {}
 
@@ -76,10 +81,16 @@ class AdminService final : public v1::Admin::Service {
         learning_
             ? access_.Check(*context)
             : absl::PermissionDeniedError("gradient steps are off; the server needs --learner");
-    if (status.ok())
-      status = TakeGradientStep(registry_, *request,
-                                {.deadline = DeadlineOf(*context), .limits = learning_}, *response);
-    return ToGrpc(status);
+    if (!status.ok()) return ToGrpc(status);
+    // A synchronous call learns of its cancellation only by asking.
+    std::atomic<bool> cancelled = false;
+    const Context step{.deadline = DeadlineOf(*context),
+                       .cancelled = &cancelled,
+                       .limits = learning_->limits,
+                       .yield = [&] { cancelled = context->IsCancelled(); }};
+    return ToGrpc(CatchOutOfMemory([&] {
+      return TakeGradientStep(registry_, *request, step, *learning_->scratch, *response);
+    }));
   }
 
  private:
@@ -107,14 +118,14 @@ class AdminService final : public v1::Admin::Service {
 
   const Registry& registry_;
   Manager* manager_;
-  const std::optional<Limits> learning_;
+  const std::optional<Learning> learning_;
   const AdminAccess access_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeAdminService(const Registry& registry, Manager* manager,
-                                                const std::optional<Limits>& learning,
+                                                const std::optional<Learning>& learning,
                                                 const AdminAccess& access) {
   return std::make_unique<AdminService>(registry, manager, learning, access);
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "base/mutex.h"
 #include "sparch/v1/admin.pb.h"
 #include "sparse_arch/learn/learner.h"
@@ -15,12 +17,17 @@ class Follower {
   Follower(std::string label, LoadedModel& model);
 
   // Applies the new updates. A fault in the log stops every replica at the same place, so it only
-  // shows in the status. An error means that this replica is behind the others. After `until` no
-  // further update is started, and the result is DEADLINE_EXCEEDED.
+  // shows in the status. An error, such as too little memory, means that this replica is behind
+  // the others, and the next call tries again. After `until` no further update is started, and the
+  // result is DEADLINE_EXCEEDED.
   absl::Status Poll(const std::stop_token& stop = {},
                     Context::Clock::time_point until = Context::Clock::time_point::max());
 
+  // Returns false if the log no longer has the updates that were applied.
+  bool CanContinue();
+
   v1::UpdateStatus status() const;
+  const std::shared_ptr<MemoryLimit>& memory_limit() const { return memory_limit_; }
 
   // Calls Learner::Learn, and applies the step on this server before it returns.
   absl::StatusOr<Learner::Step> Learn(const Request& request, std::span<const float> gradients,
@@ -29,9 +36,12 @@ class Follower {
  private:
   using Clock = std::chrono::system_clock;
 
+  absl::Status Apply(const Update& update, int64_t sequence);
+
   const std::string label_;
   const std::unique_ptr<const ModelFolder> folder_;
   const std::string base_;
+  const std::shared_ptr<MemoryLimit> memory_limit_;
   Engine& engine_;
 
   Mutex log_mutex_;
@@ -43,6 +53,8 @@ class Follower {
   int64_t sequence_ ABSL_GUARDED_BY(status_mutex_) = 0;
   Clock::time_point published_ ABSL_GUARDED_BY(status_mutex_);
   absl::Status blocked_ ABSL_GUARDED_BY(status_mutex_);
+  // Set while the engine has an update that has been read and checked.
+  std::optional<Context::Clock::time_point> applying_since_ ABSL_GUARDED_BY(status_mutex_);
 };
 
 }  // namespace sparch::server

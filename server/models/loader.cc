@@ -2,12 +2,16 @@
 
 #include <array>
 #include <cmath>
+#include <thread>
 
 #include "base/resources.h"
 #include "base/status.h"
 #include "server/log.h"
 #include "server/models/follower.h"
 #include "sparse_arch/executors/executor.h"
+#include "sparse_arch/files/table_config.h"
+#include "sparse_arch/loader/verify_files.h"
+#include "sparse_arch/model/load_head.h"
 #include "sparse_arch/placement/place.h"
 
 namespace sparch::server {
@@ -35,86 +39,215 @@ void WarmUp(const Engine& engine, OutputAllocator& outputs) {
   engine.Run(request, outputs, result).IgnoreError();
 }
 
-}  // namespace
-
-absl::Status Loader::Prepare(std::span<const ServedModel* const> staying) {
-  // The head is started now, so that a version with a bad one evicts nothing.
-  absl::StatusOr<ModelFolder> folder = ModelFolder::Open(request_.folder, ModelFolder::kServing);
-  if (!folder.ok()) return folder.status();
-  folder_ = *std::move(folder);
-  verified_.resize(folder_.tables.size());
-  for (TableFile& file : folder_.tables) {
-    file.set_reading({request_.threads, [this](size_t bytes) { return OnBlock(bytes); }});
-    file_bytes_ += file.has_rows() ? file.info().bytes() : 0;
-    checksums_.push_back(file.checksum());
+// Requests and other loads may hold the memory that an update needs, but usually not for long.
+absl::Status CatchUp(Follower& follower, const std::stop_token& stop) {
+  constexpr int kMaxWaits = 50;
+  for (int waits = 0;; ++waits) {
+    absl::Status status = follower.Poll(stop);
+    if (!absl::IsResourceExhausted(status) || !follower.memory_limit() || waits == kMaxWaits)
+      return status;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
-  // The first placement trusts the config, so a version that cannot fit is refused unread.
-  const TableCache kept(staying);
-  const TableCache all(owner_.models());
-  absl::Status status = PlanTables(kept, all);
-  // A table is shared only after its own file is verified, so that a new replica can load it too.
-  for (size_t t = 0; t < checksums_.size() && status.ok(); ++t) {
-    if (all.Find(Info(t), checksums_[t]) != nullptr) status = VerifyTable(t);
-  }
-  if (status.ok()) status = PlanTables(kept, all);
-  for (size_t t = 0; t < checksums_.size() && status.ok(); ++t) {
-    for (size_t s = 0; verified_[t] && s < placement_.tables[t].shards.size(); ++s) {
-      const Table* table = all.Find(Info(t), checksums_[t], &placement_.tables[t].shards[s]);
-      if (table != nullptr) shared_[{t, s}] = *table;
-    }
-  }
-  return status;
 }
 
-absl::Status Loader::PlanTables(const TableCache& staying, const TableCache& all) {
+}  // namespace
+
+void Claim::Add(const Claim& other) {
+  ++loads;
+  host_bytes += other.host_bytes;
+  for (const auto& [gpu, bytes] : other.gpu_bytes) gpu_bytes[gpu] += bytes;
+}
+
+absl::Status Loader::Open(const Previous& previous) {
+  start_ = std::chrono::steady_clock::now();
+  absl::StatusOr<ModelFolder> folder = ParseModelFolder(request_.folder);
+  if (!folder.ok()) return folder.status();
+  folder_ = *std::move(folder);
+  SetReading(folder_, {request_.threads, [this](size_t bytes) { return OnBlock(bytes); }});
+  verified_.resize(folder_.tables.size());
+  for (const TableFile& file : folder_.tables) {
+    file_bytes_ += file.info().bytes();
+    checksums_.push_back(file.checksum());
+  }
+  if (previous.model != nullptr) {
+    if (previous.model->follower != nullptr)
+      served_sequence_ = previous.model->follower->status().sequence();
+    const absl::StatusOr<bool> same = Matches(previous);
+    unchanged_ = same.value_or(false);
+    if (!same.ok() || unchanged_) return same.status();
+  }
+  // The head is started now, so that a version with a bad one evicts nothing.
+  return LoadHead(folder_);
+}
+
+absl::StatusOr<bool> Loader::Matches(const Previous& previous) {
+  const Engine& engine = *previous.model->engine;
+  // A store keeps reading the files that it opened, so it must open those that replace them.
+  if (!previous.same_stores || engine.schema().fingerprint != folder_.schema.fingerprint ||
+      engine.golden().SerializeAsString() != folder_.golden.SerializeAsString())
+    return false;
+  absl::Status status;
+  if (folder_.config.has_head()) status = ReadHeadFile(folder_).status();
+  if (!status.ok()) return false;  // LoadHead reports it.
+  if (previous.same_contents) return true;
+  if (!HasChecksumsBesideTables(folder_)) return false;
+  if (status = VerifyVectors(folder_); !status.ok()) return status;
+  for (size_t t = 0; t < checksums_.size(); ++t) {
+    const TableInfo& loaded = engine.schema().tables[t];
+    if (!TableCache::HaveSameShape(loaded, Info(t))) return false;
+    if (status = VerifyTable(t); !status.ok()) return status;
+    for (const Shard& shard : engine.shards(t)) {
+      if (shard.store == nullptr && shard.resident.checksum != checksums_[t]) return false;
+    }
+  }
+  return previous.model->follower == nullptr || previous.model->follower->CanContinue();
+}
+
+absl::StatusOr<Pass::Step> Loader::Plan(std::span<const ServedModel* const> leaving,
+                                        const Claim& others) {
+  const absl::StatusOr<Capacity> capacity = FindCapacity(leaving, others);
+  if (!capacity.ok()) return capacity.status();
+  absl::StatusOr<ModelPlacement> chosen = ChoosePlacement(folder_, *capacity);
+  if (!chosen.ok()) return chosen.status();
+  placement_ = *std::move(chosen);
+  // The first plan trusts the config, so a version that cannot fit is refused unread.
+  if (!placement_.fits()) {
+    shortage_ = absl::ResourceExhaustedError(
+        Cat(DescribeNeed(placement_.ram_bytes, request_.memory_budget - capacity->ram), "; ",
+            placement_.Explain()));
+    const bool could_fit = !others.empty() && placement_.ram_bytes <= request_.memory_budget;
+    return could_fit ? Pass::kCrowded : Pass::kTooLarge;
+  }
+  shareable_.clear();
+  for (size_t t = 0; t < checksums_.size(); ++t) {
+    if (!verified_[t] && folder_.tables[t].has_rows() &&
+        owner_.tables().Find(Info(t), checksums_[t]) != nullptr)
+      shareable_.push_back(t);
+  }
+  if (!shareable_.empty()) return Pass::kMayShare;
+
+  ClaimUnshared();
+  const absl::StatusOr<bool> competes = CompetesForGpus(others);
+  if (!competes.ok()) return competes.status();
+  if (*competes) {
+    shortage_ = absl::ResourceExhaustedError("other versions are being loaded into the same GPUs");
+    return Pass::kCrowded;
+  }
+  shortage_ = CheckRoom(others);
+  if (shortage_.ok()) return Pass::kFits;
+  if (!absl::IsResourceExhausted(shortage_)) return shortage_;
+  return all_verified_ ? Pass::kVerified : Pass::kNeedsRoom;
+}
+
+absl::StatusOr<Capacity> Loader::FindCapacity(std::span<const ServedModel* const> leaving,
+                                              const Claim& others) const {
+  std::map<Home, size_t> freed_bytes;
+  std::set<const TableCache::Entry*> freed;
+  std::map<const TableCache::Entry*, int64_t> released;
+  for (const ServedModel* model : leaving) {
+    freed_bytes[{Home::kRam}] += model->own_bytes;
+    for (const TableCache::Ref& entry : model->resident) {
+      if (++released[entry.get()] < entry.use_count()) continue;
+      freed.insert(entry.get());
+      freed_bytes[entry->home] += entry->table.bytes;
+    }
+  }
+  static const size_t usable = UsableMemory();
   const size_t budget = request_.memory_budget;
-  Capacity capacity{.ram = budget - std::min(budget, staying.host_bytes()),
-                    .caches = DefaultCacheBytes(std::min<size_t>(budget, UsableMemory())),
-                    .is_loaded = [&](size_t t, const ShardPlacement& shard) {
-                      return staying.Find(Info(t), checksums_[t], &shard) != nullptr;
+  const size_t held = owner_.host_bytes() - freed_bytes[{Home::kRam}] + others.host_bytes;
+  Capacity capacity{.ram = budget - std::min(budget, held),
+                    .caches = DefaultCacheBytes(std::min(budget, usable)),
+                    .is_loaded = [this, freed](size_t t, const ShardPlacement& shard) {
+                      return owner_.tables().Find(Info(t), checksums_[t], &shard, freed) != nullptr;
                     }};
   for (uint32_t gpu = 0; gpu < request_.engine.gpus.size(); ++gpu) {
     const absl::StatusOr<size_t> free = request_.engine.gpus[gpu]->FreeBytes();
     if (!free.ok()) return free.status();
-    const Home home{Home::kGpu, gpu};
-    capacity.gpus.push_back(*free + all.table_bytes(home) - staying.table_bytes(home));
+    capacity.gpus.push_back(*free + freed_bytes[{Home::kGpu, gpu}]);
   }
-  absl::StatusOr<ModelPlacement> chosen = ChoosePlacement(folder_, capacity);
-  if (!chosen.ok()) return chosen.status();
-  placement_ = *std::move(chosen);
-  if (placement_.fits()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      Cat(DescribeNeed(placement_.ram_bytes, staying), "; ", placement_.Explain()));
+  return capacity;
 }
 
-absl::Status Loader::CheckRoom() const {
-  const TableCache all(owner_.models());
-  size_t bytes = OwnBytes();
-  std::vector<std::vector<TableInfo>> by_gpu(request_.engine.gpus.size());
+void Loader::ClaimUnshared() {
+  // The last plan's references may be the only ones, so they are held until they are found again.
+  const std::map<Position, TableCache::Ref> held = std::exchange(cached_, {});
+  unshared_.clear();
+  claim_ = {OwnBytes()};
   for (size_t t = 0; t < checksums_.size(); ++t) {
     for (size_t s = 0; s < placement_.tables[t].shards.size(); ++s) {
-      const ShardPlacement& shard = placement_.tables[t].shards[s];
-      // A shared table counts against this version once the version that loaded it is gone.
-      const bool shared = shared_.contains({t, s});
-      if (shard.home.kind == Home::kRam &&
-          (!shared || all.Find(Info(t), checksums_[t], &shard) == nullptr))
-        bytes += shard.weight_bytes;
-      if (shard.home.kind == Home::kGpu && !shared)
-        by_gpu[*shard.home.gpu].push_back(Info(t).Slice(shard.columns));
+      const ShardPlacement& shard = ShardAt({t, s});
+      if (shard.home.is_store()) continue;
+      if (TableCache::Ref entry = owner_.tables().Find(Info(t), checksums_[t], &shard)) {
+        cached_[{t, s}] = std::move(entry);
+        continue;
+      }
+      unshared_[{t, s}] = {};
+      size_t& claimed = shard.home.gpu ? claim_.gpu_bytes[*shard.home.gpu] : claim_.host_bytes;
+      claimed += shard.weight_bytes;
     }
   }
-  if (bytes + all.host_bytes() > request_.memory_budget)
-    return absl::ResourceExhaustedError(DescribeNeed(bytes, all));
+}
+
+// A GPU does not say how much of another load's claim it has already allocated. So a plan is good
+// only if it leaves room for all of that claim, and has kept no table off the GPUs.
+absl::StatusOr<bool> Loader::CompetesForGpus(const Claim& others) const {
+  if (others.gpu_bytes.empty()) return false;
+  for (const auto& [position, table] : unshared_) {
+    const v1::TableConfig& config = folder_.config.tables(static_cast<int>(position.first));
+    const ShardPlacement& shard = ShardAt(position);
+    for (const auto& [columns, home] : ConfiguredShards(config, Info(position.first).dim)) {
+      if (shard.home.kind == Home::kRam && home.kind == Home::kAuto) return true;
+    }
+  }
+  for (const auto& [gpu, bytes] : claim_.gpu_bytes) {
+    if (!others.gpu_bytes.contains(gpu)) continue;
+    const absl::StatusOr<size_t> free = request_.engine.gpus[gpu]->FreeBytes();
+    if (!free.ok()) return free.status();
+    if (bytes + others.gpu_bytes.at(gpu) > *free - GpuHeadroom(*free)) return true;
+  }
+  return false;
+}
+
+absl::Status Loader::CheckRoom(const Claim& others) const {
+  const size_t held = owner_.host_bytes() + others.host_bytes;
+  if (claim_.host_bytes + held > request_.memory_budget)
+    return absl::ResourceExhaustedError(DescribeNeed(claim_.host_bytes, held));
+  std::vector<std::vector<TableInfo>> by_gpu(request_.engine.gpus.size());
+  for (const auto& [position, table] : unshared_) {
+    const ShardPlacement& shard = ShardAt(position);
+    if (shard.home.gpu)
+      by_gpu[*shard.home.gpu].push_back(Info(position.first).Slice(shard.columns));
+  }
   absl::Status status;
   for (size_t gpu = 0; gpu < by_gpu.size(); ++gpu)
     status.Update(request_.engine.gpus[gpu]->CheckRoom(by_gpu[gpu]));
   return status;
 }
 
-absl::Status Loader::VerifyTables() {
-  absl::Status status;
+absl::Status Loader::VerifyShareable() {
+  for (const size_t table : shareable_) {
+    if (auto status = VerifyTable(table); !status.ok()) return status;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Loader::VerifyAll() {
+  // The stores are opened without their caches, for which there is no room yet.
+  ModelPlacement uncached = placement_;
+  for (TablePlacement& table : uncached.tables) {
+    for (ShardPlacement& shard : table.shards) shard.cache_bytes = 0;
+  }
+  absl::Status status = OpenPlacement(folder_, uncached, request_.engine).status();
+  if (status.ok()) status = VerifyStoresOnce();
+  if (status.ok()) status = VerifyVectors(folder_);
   for (size_t t = 0; t < verified_.size() && status.ok(); ++t) status = VerifyTable(t);
+  all_verified_ = status.ok();
   return status;
+}
+
+absl::Status Loader::VerifyStoresOnce() {
+  if (!request_.verify_stores || std::exchange(stores_verified_, true)) return absl::OkStatus();
+  return VerifyStores(folder_);
 }
 
 absl::Status Loader::VerifyTable(size_t table) {
@@ -126,44 +259,76 @@ absl::Status Loader::VerifyTable(size_t table) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ServedModel> Loader::Load(Metrics& metrics, OutputAllocator& outputs) {
+absl::Status Loader::ReadTables() {
+  auto opened = OpenPlacement(folder_, placement_, request_.engine);
+  if (!opened.ok()) return opened.status();
+  opened_ = *std::move(opened);
+  if (auto status = VerifyStoresOnce(); !status.ok()) return status;
+  for (auto& [position, table] : unshared_) {
+    const ShardPlacement& shard = ShardAt(position);
+    Executor& executor =
+        shard.home.gpu ? *request_.engine.gpus[*shard.home.gpu] : *request_.engine.executor;
+    absl::StatusOr<Table> read = executor.Load(folder_.tables[position.first].Slice(shard.columns));
+    if (!read.ok()) return At(read.status(), "table ", Quote(Info(position.first).name));
+    table = *std::move(read);
+  }
+  return absl::OkStatus();
+}
+
+void Loader::ShareTables() {
+  TableCache& cache = owner_.tables();
+  for (const auto& [position, table] : unshared_) {
+    if (TableCache::Ref same = cache.Find(Info(position.first), table.checksum, &ShardAt(position)))
+      cached_[position] = std::move(same);
+  }
+  shared_count_ = cached_.size();
+  for (auto& [position, table] : unshared_) {
+    if (!cached_.contains(position))
+      cached_[position] = cache.Add(Info(position.first), ShardAt(position), std::move(table));
+  }
+  unshared_.clear();
+  claim_ = {OwnBytes()};
+}
+
+absl::Status Loader::Build(Metrics& metrics, OutputAllocator& outputs) {
   LoadOptions options{.engine = request_.engine,
                       .name_folder_in_errors = false,
                       .follow_updates = true,
                       .stop = request_.stop};
-  auto placements = OpenPlacement(folder_, placement_, options.engine);
-  if (!placements.ok()) return placements.status();
-  options.engine.placements = *std::move(placements);
-  for (const auto& [position, table] : shared_)
-    options.engine.placements[position.first][position.second].shared = &table;
-  const size_t own_bytes = OwnBytes();
+  options.engine.placements = std::move(opened_);
+  for (const auto& [position, entry] : cached_)
+    options.engine.placements[position.first][position.second].shared = &entry->table;
   absl::StatusOr<LoadedModel> loaded = LoadAndVerify(std::move(folder_), options);
   if (!loaded.ok()) return loaded.status();
   std::shared_ptr<Follower> follower;
   if (loaded->log != nullptr) {
     follower = std::make_shared<Follower>(label_, *loaded);
-    if (auto status = follower->Poll(request_.stop); !status.ok()) return status;
+    if (auto status = CatchUp(*follower, request_.stop); !status.ok()) return status;
     const v1::UpdateStatus updates = follower->status();
-    if (!updates.blocked().empty() && updates.sequence() < request_.served_sequence) {
-      return absl::FailedPreconditionError(Cat("it would go back from update ",
-                                               request_.served_sequence, " to ", updates.sequence(),
-                                               ": ", updates.reason()));
+    if (!updates.blocked().empty() && updates.sequence() < served_sequence_) {
+      return absl::FailedPreconditionError(Cat("it would go back from update ", served_sequence_,
+                                               " to ", updates.sequence(), ": ", updates.reason()));
     }
   }
   WarmUp(*loaded->engine, outputs);
-  ServedModel model{request_.name,
-                    request_.version,
-                    own_bytes,
-                    metrics.AddModel(request_.name, loaded->engine->schema()),
-                    std::move(loaded->engine),
-                    placement_.tables,
-                    std::move(follower)};
-  LogLoaded(model);
-  return model;
+  model_ = {request_.name,
+            request_.version,
+            claim_.host_bytes,
+            metrics.AddModel(request_.name, loaded->engine->schema()),
+            std::move(loaded->engine),
+            placement_.tables,
+            std::move(follower)};
+  LogLoaded(model_);
+  return absl::OkStatus();
+}
+
+ServedModel Loader::Finish() {
+  for (const auto& [position, entry] : cached_) model_.resident.push_back(entry);
+  return std::move(model_);
 }
 
 absl::Status Loader::OnBlock(size_t bytes) {
-  if (request_.stop.stop_requested()) return absl::CancelledError("the server is stopping");
+  if (request_.stop.stop_requested()) return absl::CancelledError("the load was cancelled");
   const size_t read = read_bytes_ += bytes;
   const auto interval = (std::chrono::steady_clock::now() - start_) / std::chrono::seconds(2);
   if (interval > logged_interval_ && logged_interval_.exchange(interval) < interval) {
@@ -182,10 +347,10 @@ size_t Loader::OwnBytes() const {
   return bytes;
 }
 
-std::string Loader::DescribeNeed(size_t bytes, const TableCache& others) const {
+std::string Loader::DescribeNeed(size_t bytes, size_t held) const {
   return Cat("it needs ", FormatBytes(bytes), " of memory, and other versions hold ",
-             FormatBytes(others.host_bytes()), " of the budget of ",
-             FormatBytes(request_.memory_budget), " (--memory-budget)");
+             FormatBytes(held), " of the budget of ", FormatBytes(request_.memory_budget),
+             " (--memory-budget)");
 }
 
 void Loader::LogLoaded(const ServedModel& model) const {
@@ -195,7 +360,7 @@ void Loader::LogLoaded(const ServedModel& model) const {
   }
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start_;
   std::string text = Cat("loaded ", label_, " in ", std::round(time.count() * 100) / 100,
-                         " s: ", model.tables.size(), " tables (", shared_.size(), " shared), ");
+                         " s: ", model.tables.size(), " tables (", shared_count_, " shared), ");
   for (const auto& [home, size] : by_device)
     text += Cat(FormatBytes(size), " on ", home.name(), ", ");
   text += Cat(model.engine->golden().requests_size(), " golden requests passed");

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <stop_token>
 
-#include "server/models/table_cache.h"
+#include "server/models/model_owner.h"
+#include "server/models/version_policy.h"
 #include "sparse_arch/files/model_folder.h"
 
 namespace sparch::server {
@@ -14,49 +16,109 @@ struct LoadRequest {
   std::string folder;
   EngineOptions engine;
   size_t memory_budget = SIZE_MAX;
+  bool verify_stores = true;
   int threads = 0;  // The most threads to read with. 0 means all of the executor's.
-  // The update that this version has already served, if it is being loaded again.
-  int64_t served_sequence = 0;
   std::stop_token stop;
 };
 
+// Memory that loads are going to take, and that the ModelOwner does not count yet.
+struct Claim {
+  void Add(const Claim& other);
+  bool empty() const { return loads == 0; }
+
+  size_t host_bytes = 0;
+  std::map<uint32_t, size_t> gpu_bytes;  // By GPU. No value is 0.
+  // The claims that were added. One may have no bytes left to take, and yet free some by failing.
+  int loads = 0;
+};
+
 // Loads one version in steps, sharing the tables that other versions have loaded. It never evicts.
-// Call Prepare first, and Load once CheckRoom succeeds. Between them the caller may make room.
+// Call Open, then Plan until it returns kFits, and then ReadTables, ShareTables, Build and Finish.
+//
+// The slow steps, which are those that return absl::Status, may run on any thread, one at a time.
+// All else runs on the owner's thread.
 class Loader {
  public:
-  Loader(LoadRequest request, const ModelOwner& owner)
-      : request_(std::move(request)), owner_(owner) {}
+  Loader(LoadRequest request, ModelOwner& owner) : request_(std::move(request)), owner_(owner) {}
 
-  // Parses the folder, loads the head, and places the tables as if only `staying` were in memory.
-  // Returns RESOURCE_EXHAUSTED if the version would not fit even then.
-  absl::Status Prepare(std::span<const ServedModel* const> staying);
-  // Returns RESOURCE_EXHAUSTED, with the room that is needed, if the model does not fit now.
-  absl::Status CheckRoom() const;
-  // Reads every table and checks its checksum, without keeping any rows.
-  absl::Status VerifyTables();
-  // Returns a version that is verified, up to date and warm. It also warms `outputs`.
-  absl::StatusOr<ServedModel> Load(Metrics& metrics, OutputAllocator& outputs);
+  // What is known about a version that is loaded from earlier files of the same folder.
+  struct Previous {
+    ModelHandle model;
+    bool same_contents = false;  // Only the files' modes or owners have changed since.
+    bool same_stores = false;    // The files of its tables on SSD are the same ones, unwritten.
+  };
+
+  // Parses the folder and loads the head, unless the files turn out to be unchanged().
+  absl::Status Open(const Previous& previous);
+  // Returns true if the previous version is just what these files would load as.
+  bool unchanged() const { return unchanged_; }
+
+  // Places the tables as if `leaving` were freed and `others` were taken. Returns the step of the
+  // pass that follows from it. If the version does not fit now, shortage() says why.
+  absl::StatusOr<Pass::Step> Plan(std::span<const ServedModel* const> leaving, const Claim& others);
+  const absl::Status& shortage() const { return shortage_; }
+  // Returns what the last plan has yet to take. It may be called during a slow step.
+  const Claim& claim() const { return claim_; }
+
+  // Checks the files of the tables that Plan could share, so that a new replica can load them too.
+  absl::Status VerifyShareable();
+  // Checks every file and opens every store, without keeping anything.
+  absl::Status VerifyAll();
+
+  // Opens the stores, and reads the tables that are not shared.
+  absl::Status ReadTables();
+  // Adds those to the cache. If another load has brought in the same rows, it takes these instead.
+  void ShareTables();
+  // Makes a version that is verified, up to date and warm. It also warms `outputs`.
+  absl::Status Build(Metrics& metrics, OutputAllocator& outputs);
+  ServedModel Finish();
 
  private:
+  using Position = std::pair<size_t, size_t>;  // A table, and one of its shards.
+
   const TableInfo& Info(size_t table) const { return folder_.schema.tables[table]; }
-  absl::Status PlanTables(const TableCache& staying, const TableCache& all);
+  const ShardPlacement& ShardAt(const Position& position) const {
+    return placement_.tables[position.first].shards[position.second];
+  }
+  absl::StatusOr<bool> Matches(const Previous& previous);
+  absl::StatusOr<Capacity> FindCapacity(std::span<const ServedModel* const> leaving,
+                                        const Claim& others) const;
+  void ClaimUnshared();
+  absl::StatusOr<bool> CompetesForGpus(const Claim& others) const;
+  absl::Status CheckRoom(const Claim& others) const;
   absl::Status VerifyTable(size_t table);
+  absl::Status VerifyStoresOnce();
   absl::Status OnBlock(size_t bytes);
   size_t OwnBytes() const;
-  std::string DescribeNeed(size_t bytes, const TableCache& others) const;
+  std::string DescribeNeed(size_t bytes, size_t held) const;
   void LogLoaded(const ServedModel& model) const;
 
   const LoadRequest request_;
-  const ModelOwner& owner_;
+  ModelOwner& owner_;
   const std::string label_ = VersionLabel(request_.name, request_.version);
-  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point start_;
   ModelFolder folder_;
-  ModelPlacement placement_;
-  // By table and shard. These copies keep the rows in memory even if their version is evicted.
-  std::map<std::pair<size_t, size_t>, Table> shared_;
+  bool unchanged_ = false;
+  // The update that this version has already served, if it is being loaded again.
+  int64_t served_sequence_ = 0;
+
   // Until a table is verified, its checksum is the one that the config states.
   std::vector<std::string> checksums_;
   std::vector<bool> verified_;
+  std::vector<size_t> shareable_;  // The tables that VerifyShareable reads.
+  bool stores_verified_ = false;
+  bool all_verified_ = false;
+
+  ModelPlacement placement_;
+  absl::Status shortage_;
+  Claim claim_;
+  // These references keep shared rows in memory even if their version is evicted.
+  std::map<Position, TableCache::Ref> cached_;
+  std::map<Position, Table> unshared_;  // They are empty until ReadTables.
+  size_t shared_count_ = 0;
+  std::vector<std::vector<Placement>> opened_;
+  ServedModel model_;
+
   size_t file_bytes_ = 0;
   std::atomic<size_t> read_bytes_ = 0;
   std::atomic<int64_t> logged_interval_ = 0;

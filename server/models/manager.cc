@@ -1,44 +1,12 @@
 #include "server/models/manager.h"
 
-#include <sched.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
 #include "base/status.h"
-#include "server/models/follower.h"
+#include "base/thread_priority.h"
 #include "server/models/reconciler.h"
 #include "server/models/repository.h"
 #include "sparse_arch/plan/plan.h"
 
 namespace sparch::server {
-namespace {
-
-// Lets requests preempt this thread and those that it starts, if the system allows. The thread
-// still gets a tenth of a busy core, so that a rollback works under overload.
-void LowerThreadPriority() {
-  const sched_param none{};
-  sched_setscheduler(0, SCHED_BATCH, &none);
-  const auto thread = static_cast<id_t>(gettid());
-  setpriority(PRIO_PROCESS, thread, getpriority(PRIO_PROCESS, thread) + 10);
-}
-
-// This has its own thread so that a long load delays no update. That thread keeps the normal
-// priority, because requests wait while an update is applied.
-void FollowUpdates(const Registry& registry, const std::stop_token& stop) {
-  constexpr std::chrono::milliseconds kTimeSlice(100);
-  while (!stop.stop_requested()) {
-    bool behind = false;
-    for (const ModelHandle& model : registry.List()) {
-      if (model->follower == nullptr) continue;
-      // Any other error shows in the version's status, and the next poll tries again.
-      behind |=
-          absl::IsDeadlineExceeded(model->follower->Poll(stop, Context::Clock::now() + kTimeSlice));
-    }
-    if (!behind) std::this_thread::sleep_for(kTimeSlice);
-  }
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Manager>> Manager::Start(Options options, Registry& registry,
                                                         Metrics& metrics,
@@ -59,51 +27,67 @@ absl::StatusOr<std::unique_ptr<Manager>> Manager::Start(Options options, Registr
 
 Manager::Manager(Options options, Registry& registry, Metrics& metrics, OutputAllocator& outputs)
     : options_(std::move(options)),
-      reconciler_(new Reconciler(options_, registry, metrics, outputs, stop_.get_token())),
-      update_thread_(FollowUpdates, std::cref(registry), stop_.get_token()),
-      load_thread_([this] { Run(); }) {}
+      reconciler_(new Reconciler(options_, registry, metrics, outputs, [this] { Wake(); })),
+      updates_(registry),
+      thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
 Manager::~Manager() {
-  const MutexLock lock(mutex_);
-  stop_.request_stop();
-  wake_.notify_one();
+  thread_.request_stop();
+  Wake();
 }
 
 std::future<absl::Status> Manager::Load(const std::string& name, int64_t version) {
-  return Enqueue(Command([=, this] { return reconciler_->Load(name, version); }));
+  return Enqueue({&Reconciler::Load, name, version});
 }
 
 std::future<absl::Status> Manager::Unload(const std::string& name, int64_t version) {
-  return Enqueue(Command([=, this] { return reconciler_->Unload(name, version); }));
+  return Enqueue({&Reconciler::Unload, name, version});
 }
 
 std::future<absl::Status> Manager::Enqueue(Command command) {
-  constexpr size_t kMaxCommands = 64;
-  const MutexLock lock(mutex_);
-  if (commands_.size() == kMaxCommands) {
-    std::promise<absl::Status> refusal;
-    refusal.set_value(absl::ResourceExhaustedError("too many commands are waiting"));
-    return refusal.get_future();
+  std::future<absl::Status> outcome = command.reply.get_future();
+  {
+    const MutexLock lock(mutex_);
+    if (Reconciler::AdmitCommand(commands_.size(), command.reply))
+      commands_.push_back(std::move(command));
   }
-  wake_.notify_one();
-  return commands_.emplace_back(std::move(command)).get_future();
+  Wake();
+  return outcome;
 }
 
-void Manager::Run() {
-  start_.set_value(reconciler_->Start());
-  if (!started_.get().ok()) return;
-  LowerThreadPriority();
-  const auto short_interval = std::min(options_.settle_time, options_.poll_interval);
-  for (bool soon = true; !stop_.stop_requested();
-       soon = reconciler_->Reconcile(/*immediately=*/false)) {
-    std::vector<Command> commands;
-    {
-      MutexLock lock(mutex_);
-      if (commands_.empty() && !stop_.stop_requested())
-        lock.WaitFor(wake_, soon ? short_interval : options_.poll_interval);
-      commands.swap(commands_);
+void Manager::Wake() {
+  const MutexLock lock(mutex_);
+  woken_ = true;
+  wake_.notify_one();
+}
+
+std::vector<Manager::Command> Manager::Wait(std::chrono::steady_clock::duration timeout) {
+  MutexLock lock(mutex_);
+  if (!woken_) lock.WaitFor(wake_, timeout);
+  woken_ = false;
+  return std::exchange(commands_, {});
+}
+
+void Manager::Run(const std::stop_token& stop) {
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point polled = Clock::now();
+  for (bool starting = true; !stop.stop_requested();) {
+    reconciler_->Advance();
+    if (const std::optional<absl::Status>& start = reconciler_->start(); starting && start) {
+      starting = false;
+      start_.set_value(*start);
+      if (!start->ok()) return;
+      // Loads inherit this. They keep a tenth of a busy core, so a rollback works under overload.
+      SetLowPriority(10);
     }
-    for (Command& command : commands) command();
+    const Clock::time_point next_poll =
+        polled + (reconciler_->poll_soon() ? std::min(options_.settle_time, options_.poll_interval)
+                                           : options_.poll_interval);
+    for (Command& command : Wait(next_poll - Clock::now()))
+      (*reconciler_.*command.run)(command.name, command.version, std::move(command.reply));
+    if (Clock::now() < next_poll) continue;
+    reconciler_->Poll(/*immediately=*/false);
+    polled = Clock::now();
   }
 }
 

@@ -4,13 +4,14 @@
 #include <thread>
 
 #include "server/models/registry.h"
+#include "server/models/update_poller.h"
 
 namespace sparch::server {
 
 class Reconciler;
 
-// Loads and unloads versions on a thread of its own, as docs/versions.md describes, and applies
-// their updates on another. It is thread-safe.
+// Loads and unloads versions, as docs/versions.md describes, and applies their updates. No model
+// waits for another's load or update. It is thread-safe.
 class Manager {
  public:
   struct Options {
@@ -21,7 +22,7 @@ class Manager {
     std::chrono::milliseconds poll_interval = std::chrono::seconds(1);
     // A version is read only after its files have not changed for this long.
     std::chrono::milliseconds settle_time = std::chrono::milliseconds(200);
-    // The number of threads that read tables once the server is ready.
+    // The number of threads that read each version's tables once the server is ready.
     int background_threads = 1;
     struct {
       EngineOptions engine;  // It must have an executor.
@@ -53,23 +54,32 @@ class Manager {
   std::future<absl::Status> Unload(const std::string& name, int64_t version);
 
  private:
-  using Command = std::packaged_task<absl::Status()>;
+  using Reply = std::promise<absl::Status>;
+  struct Command {
+    void (Reconciler::*run)(const std::string& name, int64_t version, Reply reply);
+    std::string name;
+    int64_t version;
+    Reply reply;
+  };
 
   Manager(Options options, Registry& registry, Metrics& metrics, OutputAllocator& outputs);
   std::future<absl::Status> Enqueue(Command command);
-  void Run();
+  void Wake();
+  // Waits for up to `timeout`, or until Wake is called, and returns the commands that have come.
+  std::vector<Command> Wait(std::chrono::steady_clock::duration timeout);
+  void Run(const std::stop_token& stop);
 
   const Options options_;
-  std::stop_source stop_;
-  const std::unique_ptr<Reconciler> reconciler_;
-  std::promise<absl::Status> start_;
+  Reply start_;
   const std::shared_future<absl::Status> started_ = start_.get_future();
   Mutex mutex_;
   std::condition_variable wake_;
+  bool woken_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
+  const std::unique_ptr<Reconciler> reconciler_;
   // The threads are declared last, so that they are joined before the other members are destroyed.
-  std::jthread update_thread_;
-  std::jthread load_thread_;
+  UpdatePoller updates_;
+  std::jthread thread_;
 };
 
 }  // namespace sparch::server

@@ -2,7 +2,6 @@
 
 #include "base/status.h"
 #include "server/log.h"
-#include "server/models/follower.h"
 #include "server/models/repository.h"
 
 namespace sparch::server {
@@ -47,12 +46,13 @@ Registry::Versions ListVersions(const ModelState& model) {
 }  // namespace
 
 Reconciler::Reconciler(const Manager::Options& options, Registry& registry, Metrics& metrics,
-                       OutputAllocator& outputs, std::stop_token stop)
+                       OutputAllocator& outputs, std::function<void()> wake)
     : options_(options),
       registry_(registry),
       metrics_(metrics),
       outputs_(outputs),
-      stop_(std::move(stop)),
+      wake_(std::move(wake)),
+      owner_(wake_),
       snapshot_{.keep_versions = options.keep_versions} {
   for (const std::string& folder : options.folders)
     snapshot_.models[ModelName(folder)] = {.versions = {{1, {.folder = folder}}}, .watched = false};
@@ -60,52 +60,47 @@ Reconciler::Reconciler(const Manager::Options& options, Registry& registry, Metr
 }
 
 Reconciler::~Reconciler() {
+  for (RunningPass* pass : loading_) pass->load->stop.request_stop();
   for (const auto& [name, model] : snapshot_.models) registry_.SetVersions(name, {});
 }
 
-bool Reconciler::Reconcile(bool immediately) {
-  snapshot_.settle_time = immediately ? std::chrono::milliseconds(0) : options_.settle_time;
-  ReadRepository();
-  bool again_soon = false;
-  // Every model gets its default version before any model gets a spare one.
-  for (const size_t keep : {size_t{1}, options_.keep_versions}) {
+void Reconciler::Advance() {
+  while (!start_ && starting_.empty() && start_rounds_ < 2) {
+    ++start_rounds_;
+    ReadRepository();
     for (const auto& [name, model] : snapshot_.models) {
-      RunningPass pass{{name, keep}};
-      while (const std::optional<Action> action = NextAction(snapshot_, pass, options_.now())) {
-        if (stop_.stop_requested()) return false;
-        Execute(*action, pass);
-      }
-      if (pass.unloaded_any) RetryVersionsWithoutRoom();
-      again_soon |= pass.unloaded_any;  // The next call frees what requests still hold now.
-      if (!started_ && !model.watched && model.DefaultVersion() == 0) return false;
+      if (!passes_.contains(name)) starting_.insert(name);
     }
+    for (const std::string& name : std::set(starting_)) Visit(name, /*immediately=*/true);
   }
-  owner_.FreeReleased();
-  for (auto& [name, model] : snapshot_.models) {
-    const std::vector<int64_t> wanted = model.WantedVersions(options_.keep_versions);
-    for (auto& [number, version] : model.versions) {
-      version.listed &= std::ranges::count(wanted, number) > 0;
-      again_soon |= version.listed && version.state == VersionStatus::WAITING;
-    }
-    Publish(name);
-    std::erase_if(model.versions, [](const auto& entry) {
-      return entry.second.folder.empty() && entry.second.loaded == nullptr;
-    });
+  FreeReleased();
+  for (RunningPass* pass : std::vector(loading_)) Resume(*pass);
+  while (loading_.size() < kMaxLoads && !queued_.empty()) {
+    loading_.push_back(&passes_.at(queued_.extract(queued_.begin()).value()));
+    Resume(*loading_.back());
   }
-  std::erase_if(snapshot_.models, [](const auto& entry) {
-    return entry.second.versions.empty() && !entry.second.disabled;
-  });
-  started_ = true;
+  if (!start_ && starting_.empty() && start_rounds_ == 2) start_ = absl::OkStatus();
   PublishTotals();
-  return again_soon;
+}
+
+void Reconciler::Poll(bool immediately) {
+  poll_soon_ = false;
+  ReadRepository();
+  // A visit may erase its model.
+  for (auto next = snapshot_.models.begin(); next != snapshot_.models.end();)
+    Visit(std::string((next++)->first), immediately);
 }
 
 void Reconciler::ReadRepository() {
   if (options_.repository.empty()) return;
-  absl::StatusOr<Listing> listing = ListRepository(options_.repository);
+  absl::StatusOr<Listing> listing =
+      CatchOutOfMemory([this] { return ListRepository(options_.repository); });
   std::set<std::string> problems;
   if (listing.ok()) {
     problems = std::move(listing->problems);
+    if (had_models_ && listing->models.empty() && problems.empty())
+      problems.insert("the repository no longer lists any model");
+    had_models_ |= !listing->models.empty();
     for (const auto& [name, folders] : listing->models) {
       if (!snapshot_.models[name].watched)
         problems.insert(
@@ -125,45 +120,107 @@ void Reconciler::ReadRepository() {
   problems_ = std::move(problems);
 }
 
+void Reconciler::Visit(const std::string& name, bool immediately, std::vector<Command> commands) {
+  const auto [position, is_new] = passes_.try_emplace(name);
+  RunningPass& pass = position->second;
+  if (is_new) {
+    pass.model = name;
+    if (!immediately) pass.settle_time = options_.settle_time;
+    pass.commands = std::move(commands);
+    return Run(pass);
+  }
+  std::ranges::move(commands, std::back_inserter(pass.later_commands));
+  // The pass is paused in a load, which is cancelled if its version has been removed or unloaded.
+  if (snapshot_.models.at(name).IsEligible(Version(name, pass.version))) return;
+  pass.load->stop.request_stop();
+  Resume(pass);
+}
+
+void Reconciler::Run(RunningPass& pass) {
+  while (!pass.load || !pass.load->next) {
+    if (const std::optional<Action> action = NextAction(snapshot_, pass, options_.now())) {
+      Execute(*action, pass);
+      continue;
+    }
+    if (std::exchange(pass.unloaded_any, false)) RetryVersionsWithoutRoom();
+    if (pass.keep == options_.keep_versions || start_rounds_ < 2) return EndPass(pass);
+    // The model has its default version, and is rid of those that it does not need. Spares follow.
+    pass.keep = options_.keep_versions;
+    pass.version = 0;
+    pass.step = Pass::kDone;
+  }
+}
+
+void Reconciler::Resume(RunningPass& pass) {
+  RunningLoad& load = *pass.load;
+  if (load.job && !load.job->done()) return;
+  absl::Status status = load.job ? load.job->status() : absl::OkStatus();
+  load.job.reset();
+  if (load.stop.stop_requested()) status = absl::CancelledError();
+  if (status.ok()) {
+    std::exchange(load.next, nullptr)();
+  } else {
+    FinishLoad(pass, status);
+  }
+  Run(pass);
+}
+
+void Reconciler::EndPass(RunningPass& pass) {
+  const auto ended = passes_.extract(pass.model);
+  const std::string& name = pass.model;
+  ModelState& model = snapshot_.models.at(name);
+  const std::vector<int64_t> wanted = model.WantedVersions(options_.keep_versions);
+  for (auto& [number, version] : model.versions) {
+    version.listed &= std::ranges::count(wanted, number) > 0;
+    poll_soon_ |= version.listed && version.state == VersionStatus::WAITING;
+  }
+  Publish(name);
+  if (starting_.erase(name) > 0 && !start_ && !model.watched && !Version(name, 1).error.ok())
+    start_ = At(Version(name, 1).error, "model ", Quote(name));
+  if (!pass.commands.empty()) {
+    FreeReleased();
+    PublishTotals();
+  }
+  std::erase_if(model.versions, [](const auto& entry) {
+    return entry.second.folder.empty() && entry.second.loaded == nullptr;
+  });
+  for (Command& command : pass.commands) command.reply.set_value(Outcome(name, command));
+  if (!pass.later_commands.empty()) {
+    Visit(name, /*immediately=*/true, std::move(pass.later_commands));
+  } else if (model.versions.empty() && !model.disabled) {
+    snapshot_.models.erase(name);
+  }
+}
+
 void Reconciler::Execute(const Action& action, RunningPass& pass) {
-  absl::Status status;
+  const auto plan = [this, &pass] { Plan(pass); };
   switch (action.kind) {
     case Action::kCheckFiles:
       pass.version = action.version;
       pass.step = Pass::kChecked;
       CheckFiles(pass);
       return;
+    case Action::kOpen:
+      return QueueLoad(pass);
+    case Action::kVerifyShareable:
+      return StartJob(pass, &Loader::VerifyShareable, plan);
+    case Action::kVerifyAll:
+      return StartJob(pass, &Loader::VerifyAll, plan);
+    case Action::kWait:
+      pass.load->next = plan;
+      return;
+    case Action::kEvict:
+      pass.load->claims = true;
+      UnloadVersion(action);
+      return plan();
+    case Action::kRefuse:
+      return FinishLoad(pass, absl::Status(pass.load->loader->shortage()),
+                        /*lasting=*/pass.step == Pass::kTooLarge || OtherClaims(pass).empty());
+    case Action::kLoad:
+      return ReadAndBuild(pass);
     case Action::kUnload:
       pass.unloaded_any = true;
       return UnloadVersion(action);
-    case Action::kLoad:
-      return FinishLoad(pass, pass.loader->Load(metrics_, outputs_));
-    case Action::kRefuse:
-      return FinishLoad(pass, pass.room);
-    case Action::kPrepare:
-      pass.step = Pass::kNeedsRoom;
-      status = Prepare(pass);
-      break;
-    case Action::kVerify:
-      pass.step = Pass::kVerified;
-      status = pass.loader->VerifyTables();
-      break;
-    case Action::kEvict:
-      UnloadVersion(action);
-      break;
-    case Action::kDrain:
-      owner_.FreeReleased(std::chrono::milliseconds(100));
-      break;
-  }
-  if (!status.ok()) return FinishLoad(pass, status);
-  // The load is still under way, so find out whether it fits now.
-  owner_.FreeReleased();
-  snapshot_.draining = owner_.models().size() > LoadedVersions().size();
-  pass.room = pass.loader->CheckRoom();
-  if (pass.room.ok()) {
-    pass.step = Pass::kFits;
-  } else if (!absl::IsResourceExhausted(pass.room)) {
-    FinishLoad(pass, pass.room);
   }
 }
 
@@ -171,87 +228,145 @@ bool Reconciler::CheckFiles(const Pass& pass) {
   VersionState& version = Version(pass.model, pass.version);
   version.listed = true;
   if (!snapshot_.models.at(pass.model).watched) return false;
-  std::string signature = FolderSignature(version.folder);
-  if (signature == version.signature) return false;
-  const bool is_loaded = version.loaded != nullptr && signature == version.loaded_signature;
+  FolderStamp stamp = version.watch.Stamp(version.folder);
+  if (stamp.all == version.stamp.all) return false;
+  const bool is_loaded = version.loaded != nullptr && stamp.all == version.loaded_stamp.all;
   version.state = is_loaded ? VersionStatus::READY : VersionStatus::WAITING;
   version.error = absl::OkStatus();
-  version.signature = std::move(signature);
+  version.stamp = std::move(stamp);
   version.changed_at = options_.now();
   version.failures = 0;
   return true;
-}
-
-absl::Status Reconciler::Prepare(RunningPass& pass) {
-  VersionState& version = Version(pass.model, pass.version);
-  if (version.error.ok()) version.state = VersionStatus::LOADING;
-  registry_.SetVersions(pass.model, ListVersions(snapshot_.models.at(pass.model)));
-  LoadRequest request{pass.model,
-                      pass.version,
-                      version.folder,
-                      options_.loader.engine,
-                      options_.loader.memory_budget,
-                      ready_ ? options_.background_threads : 0};
-  request.stop = stop_;
-  if (version.loaded != nullptr && version.loaded->follower != nullptr)
-    request.served_sequence = version.loaded->follower->status().sequence();
-  std::vector<const ServedModel*> staying = LoadedVersions();
-  for (const Action& eviction : AllowedEvictions(snapshot_, pass))
-    std::erase(staying, Version(eviction.model, eviction.version).loaded.get());
-  return pass.loader.emplace(std::move(request), owner_).Prepare(staying);
-}
-
-void Reconciler::FinishLoad(RunningPass& pass, absl::StatusOr<ServedModel> result) {
-  pass.step = Pass::kDone;
-  pass.loader.reset();
-  const absl::Status status = result.status();
-  ModelHandle loaded = status.ok() ? owner_.Adopt(*std::move(result)) : nullptr;
-  VersionState& version = Version(pass.model, pass.version);
-  // If the files changed while they were read, the result may be a mixture, and is discarded.
-  const bool valid = !CheckFiles(pass) && !stop_.stop_requested();
-  if (valid && status.ok()) {
-    version.state = VersionStatus::READY;
-    version.error = absl::OkStatus();
-    version.loaded = std::move(loaded);
-    version.loaded_signature = version.signature;
-    metrics_.CountLoad(pass.model, /*succeeded=*/true);
-    // The previous default version has become a spare, which may be evicted.
-    if (snapshot_.models.at(pass.model).WouldBeDefault(pass.version)) RetryVersionsWithoutRoom();
-  } else if (valid) {
-    RecordFailure(pass, status);
-  }
-  Publish(pass.model);
-}
-
-void Reconciler::RecordFailure(const Pass& pass, absl::Status error) {
-  const ModelState& model = snapshot_.models.at(pass.model);
-  VersionState& version = Version(pass.model, pass.version);
-  // A timed retry may not evict, so its lack of room says nothing new about the files.
-  if (!version.error.ok() && absl::IsResourceExhausted(error)) error = version.error;
-  version.state = absl::IsResourceExhausted(error) ? VersionStatus::NO_ROOM : VersionStatus::FAILED;
-  // It is normal for a spare version not to fit.
-  const bool serious = version.state == VersionStatus::FAILED || model.WouldBeDefault(pass.version);
-  if (serious) metrics_.CountLoad(pass.model, /*succeeded=*/false);
-  // The caller of Start reports the errors that it returns.
-  if (error != version.error && (started_ || model.watched)) {
-    Log(serious ? Level::kError : Level::kInfo,
-        Cat(VersionLabel(pass.model, pass.version), " is not loaded: ", error.message()));
-  }
-  version.retry_at = options_.now() + RetryDelay(error, version.failures++);
-  version.error = std::move(error);
 }
 
 void Reconciler::UnloadVersion(const Action& action) {
   Log(Level::kInfo,
       Cat("unloading ", VersionLabel(action.model, action.version), " ", action.reason));
   VersionState& version = Version(action.model, action.version);
-  version.loaded = nullptr;
+  owner_.Retire(std::move(version.loaded));
   version.listed = version.state == VersionStatus::LOADING;
   if (version.state == VersionStatus::READY) version.state = VersionStatus::WAITING;
+  poll_soon_ = true;
   Publish(action.model);
 }
 
+void Reconciler::QueueLoad(RunningPass& pass) {
+  VersionState& version = Version(pass.model, pass.version);
+  if (version.error.ok()) version.state = VersionStatus::LOADING;
+  Publish(pass.model);
+  pass.load.emplace().next = [this, &pass] { Open(pass); };
+  queued_.insert(pass.model);
+}
+
+void Reconciler::Open(RunningPass& pass) {
+  const VersionState& version = Version(pass.model, pass.version);
+  pass.load->loader.emplace(
+      LoadRequest{pass.model, pass.version, version.folder, options_.loader.engine,
+                  options_.loader.memory_budget, options_.loader.verify_stores,
+                  ready_ ? options_.background_threads : 0, pass.load->stop.get_token()},
+      owner_);
+  Loader::Previous previous{version.loaded, version.stamp.contents == version.loaded_stamp.contents,
+                            version.stamp.stores == version.loaded_stamp.stores};
+  StartJob(
+      pass, [previous = std::move(previous)](Loader& loader) { return loader.Open(previous); },
+      [this, &pass] {
+        if (pass.load->loader->unchanged()) return FinishLoad(pass, absl::OkStatus());
+        Plan(pass);
+      });
+}
+
+void Reconciler::Plan(RunningPass& pass) {
+  FreeReleased();
+  snapshot_.draining = !owner_.draining().empty();
+  snapshot_.loading =
+      std::ranges::any_of(loading_, [](const RunningPass* each) { return each->load->fits; });
+  const absl::StatusOr<Pass::Step> step = CatchOutOfMemory([&] {
+    std::vector<const ServedModel*> leaving(owner_.draining().begin(), owner_.draining().end());
+    for (const Action& eviction : AllowedEvictions(snapshot_, pass))
+      leaving.push_back(Version(eviction.model, eviction.version).loaded.get());
+    return pass.load->loader->Plan(leaving, OtherClaims(pass));
+  });
+  if (!step.ok()) return FinishLoad(pass, step.status());
+  pass.step = *step;
+}
+
+void Reconciler::ReadAndBuild(RunningPass& pass) {
+  pass.load->claims = pass.load->fits = true;
+  PublishTotals();
+  StartJob(pass, &Loader::ReadTables, [this, &pass] {
+    pass.load->loader->ShareTables();
+    StartJob(
+        pass, [this](Loader& loader) { return loader.Build(metrics_, outputs_); },
+        [this, &pass] { FinishLoad(pass, absl::OkStatus()); });
+  });
+}
+
+void Reconciler::StartJob(RunningPass& pass, std::function<absl::Status(Loader&)> step,
+                          std::function<void()> next) {
+  RunningLoad& load = *pass.load;
+  load.next = std::move(next);
+  load.job.emplace([&load, step = std::move(step)] { return step(*load.loader); }, wake_);
+}
+
+void Reconciler::FinishLoad(RunningPass& pass, const absl::Status& status, bool lasting) {
+  const bool cancelled = pass.load->stop.stop_requested();
+  ModelHandle loaded;
+  if (status.ok() && pass.load->fits) loaded = owner_.Adopt(pass.load->loader->Finish());
+  pass.step = Pass::kDone;
+  pass.load.reset();
+  queued_.erase(pass.model);
+  std::erase(loading_, &pass);
+  wake_();  // Other loads may be waiting for its turn or its room.
+
+  VersionState& version = Version(pass.model, pass.version);
+  // If the files changed while they were read, the result may be a mixture, and is discarded. So is
+  // the finding that nothing has changed, if the version has been evicted meanwhile.
+  if (cancelled || CheckFiles(pass) || (status.ok() && !loaded && !version.loaded)) {
+    if (version.state == VersionStatus::LOADING) version.state = VersionStatus::WAITING;
+  } else if (!status.ok()) {
+    RecordFailure(pass, status, lasting);
+  } else {
+    version.state = VersionStatus::READY;
+    version.error = absl::OkStatus();
+    version.loaded_stamp = version.stamp;
+    if (loaded != nullptr) {
+      version.loaded.swap(loaded);
+      metrics_.CountLoad(pass.model, /*succeeded=*/true);
+      // The previous default version has become a spare, which may be evicted.
+      if (snapshot_.models.at(pass.model).WouldBeDefault(pass.version)) RetryVersionsWithoutRoom();
+    }
+  }
+  owner_.Retire(std::move(loaded));
+  PublishTableBytes(pass.model);
+  PublishTotals();
+  Publish(pass.model);
+}
+
+void Reconciler::RecordFailure(const Pass& pass, absl::Status error, bool lasting) {
+  const ModelState& model = snapshot_.models.at(pass.model);
+  VersionState& version = Version(pass.model, pass.version);
+  // A timed retry may not evict, so its lack of room says nothing new about the files.
+  if (version.state == VersionStatus::FAILED && absl::IsResourceExhausted(error))
+    error = version.error;
+  const bool no_room = absl::IsResourceExhausted(error);
+  version.state = no_room ? VersionStatus::NO_ROOM : VersionStatus::FAILED;
+  any_without_room_ |= no_room;
+  // It is normal for a spare version not to fit.
+  const bool serious = !no_room || model.WouldBeDefault(pass.version);
+  if (serious) metrics_.CountLoad(pass.model, /*succeeded=*/false);
+  // Whoever waits for the start reports the error that it ends with.
+  if (error != version.error && (started() || model.watched)) {
+    Log(serious ? Level::kError : Level::kInfo,
+        Cat(VersionLabel(pass.model, pass.version), " is not loaded: ", error.message()));
+  }
+  version.retry_at =
+      no_room && lasting ? Time::max() : options_.now() + RetryDelay(error, version.failures++);
+  version.error = std::move(error);
+}
+
 void Reconciler::RetryVersionsWithoutRoom() {
+  if (!std::exchange(any_without_room_, false)) return;
+  poll_soon_ = true;
   for (auto& [name, model] : snapshot_.models) {
     for (auto& [number, version] : model.versions) {
       if (version.state == VersionStatus::NO_ROOM) ClearError(version);
@@ -259,93 +374,72 @@ void Reconciler::RetryVersionsWithoutRoom() {
   }
 }
 
-std::vector<const ServedModel*> Reconciler::LoadedVersions() const {
-  std::vector<const ServedModel*> loaded;
-  for (const auto& [name, model] : snapshot_.models) {
-    for (const auto& [number, version] : model.versions) {
-      if (version.loaded != nullptr) loaded.push_back(version.loaded.get());
+Claim Reconciler::OtherClaims(const RunningPass& pass) const {
+  Claim claims;
+  for (const RunningPass* other : loading_) {
+    if (other != &pass && other->load->claims) claims.Add(other->load->loader->claim());
+  }
+  return claims;
+}
+
+void Reconciler::Load(const std::string& name, int64_t number, Reply reply) {
+  ReadRepository();
+  RunCommand(name, {.unload = false, .number = number, .reply = std::move(reply)});
+}
+
+void Reconciler::Unload(const std::string& name, int64_t number, Reply reply) {
+  ReadRepository();
+  RunCommand(name, {.unload = true, .number = number, .reply = std::move(reply)});
+}
+
+bool Reconciler::AdmitCommand(size_t waiting, Reply& reply) {
+  constexpr size_t kMaxCommands = 64;
+  if (waiting < kMaxCommands) return true;
+  reply.set_value(absl::ResourceExhaustedError("too many commands are waiting"));
+  return false;
+}
+
+void Reconciler::RunCommand(const std::string& name, Command command) {
+  if (auto status = CheckExists(name, command.number); !status.ok())
+    return command.reply.set_value(status);
+  if (passes_.contains(name) &&
+      !AdmitCommand(passes_.at(name).later_commands.size(), command.reply))
+    return;
+  ModelState& model = snapshot_.models.at(name);
+  if (command.number == 0) model.disabled = command.unload;
+  for (auto& [number, version] : model.versions) {
+    if (command.number != 0 && number != command.number) continue;
+    if (command.unload) {
+      version.command = VersionState::kUnload;
+    } else {
+      version.command = command.number == 0 ? VersionState::kNone : VersionState::kPin;
+      ClearError(version);
     }
   }
-  return loaded;
+  if (command.unload) RetryVersionsWithoutRoom();
+  std::vector<Command> commands;
+  commands.push_back(std::move(command));
+  Visit(name, /*immediately=*/true, std::move(commands));
 }
 
-void Reconciler::Publish(const std::string& name) {
-  ModelState& model = snapshot_.models.at(name);
-  registry_.SetVersions(name, ListVersions(model));
-  std::vector<const ServedModel*> in_memory = owner_.models();
-  std::erase_if(in_memory, [&](const ServedModel* each) { return each->name != name; });
-  const TableCache tables(in_memory);
-  std::map<std::string, size_t> by_device;
-  const auto add = [&](const Home& home) { by_device[home.name()] = tables.table_bytes(home); };
-  add({Home::kRam});
-  for (uint32_t gpu = 0; gpu < options_.loader.engine.gpus.size(); ++gpu) add({Home::kGpu, gpu});
-  metrics_.SetTableBytes(name, by_device);
-  const bool serving = model.DefaultVersion() != 0;
-  if (std::exchange(model.serving, serving) != serving && options_.on_serving)
-    options_.on_serving(name, serving);
-  PublishTotals();
-}
-
-void Reconciler::PublishTotals() {
-  registry_.SetMemoryUsed(TableCache(owner_.models()).host_bytes());
-  if (!started_ || stop_.stop_requested()) return;
-  registry_.SetStarted();
-  // One good model makes the server ready. So does an empty repository, unless it only looks empty
-  // because its models are unreadable or misplaced.
-  const auto serving = [](const auto& entry) { return entry.second.serving; };
-  const bool ready = (snapshot_.models.empty() && problems_.empty()) ||
-                     std::ranges::any_of(snapshot_.models, serving);
-  if (std::exchange(ready_, ready) != ready && options_.on_serving) options_.on_serving("", ready);
-}
-
-absl::Status Reconciler::Start() {
-  Reconcile(/*immediately=*/true);
-  for (const auto& [name, model] : snapshot_.models) {
-    if (!model.watched && !Version(name, 1).error.ok())
-      return At(Version(name, 1).error, "model ", Quote(name));
+absl::Status Reconciler::Outcome(const std::string& name, const Command& command) const {
+  const ModelState& model = snapshot_.models.at(name);
+  if (command.unload) {
+    for (const auto& [other, version] : model.versions) {
+      if (!model.serving && model.IsEligible(version) && !version.error.ok())
+        return At(version.error, "it is unloaded, but ", VersionLabel(name, other),
+                  " cannot take over, so none is served");
+    }
+    return absl::OkStatus();
   }
-  return absl::OkStatus();
-}
-
-absl::Status Reconciler::Load(const std::string& name, int64_t number) {
-  ReadRepository();
-  absl::Status status =
-      RunCommand(name, number, number == 0 ? VersionState::kNone : VersionState::kPin);
-  if (status.ok()) status = CheckExists(name, number);
-  if (!status.ok()) return status;
-  if (number == 0) number = snapshot_.models.at(name).versions.begin()->first;
-  const VersionState& version = Version(name, number);
+  if (auto status = CheckExists(name, command.number); !status.ok()) return status;
+  const int64_t number = command.number != 0 ? command.number : model.versions.begin()->first;
+  const VersionState& version = model.versions.at(number);
   if (!version.error.ok()) return At(version.error, VersionLabel(name, number));
   if (version.loaded != nullptr) return absl::OkStatus();
-  return absl::AbortedError(Cat(VersionLabel(name, number), " changed while it was being loaded"));
-}
-
-absl::Status Reconciler::Unload(const std::string& name, int64_t number) {
-  absl::Status status = RunCommand(name, number, VersionState::kUnload);
-  if (!status.ok() || !snapshot_.models.contains(name)) return status;
-  const ModelState& model = snapshot_.models.at(name);
-  for (const auto& [other, version] : model.versions) {
-    if (!model.serving && model.IsEligible(version) && !version.error.ok())
-      return At(version.error, "it is unloaded, but ", VersionLabel(name, other),
-                " cannot take over, so none is served");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Reconciler::RunCommand(const std::string& name, int64_t number,
-                                    VersionState::Command command) {
-  if (auto status = CheckExists(name, number); !status.ok()) return status;
-  ModelState& model = snapshot_.models.at(name);
-  const bool unload = command == VersionState::kUnload;
-  if (number == 0) model.disabled = unload;
-  for (auto& [each, version] : model.versions) {
-    if (number != 0 && each != number) continue;
-    version.command = command;
-    if (!unload) ClearError(version);
-  }
-  if (unload) RetryVersionsWithoutRoom();
-  Reconcile(/*immediately=*/true);
-  return absl::OkStatus();
+  return absl::AbortedError(Cat(VersionLabel(name, number),
+                                model.IsDisabled(version) ? " was unloaded" : " changed",
+                                " while it was being loaded"));
 }
 
 absl::Status Reconciler::CheckExists(const std::string& name, int64_t number) const {
@@ -354,6 +448,45 @@ absl::Status Reconciler::CheckExists(const std::string& name, int64_t number) co
     return absl::NotFoundError(Cat("unknown model ", Quote(name)));
   if (number == 0 || model->second.versions.contains(number)) return absl::OkStatus();
   return absl::NotFoundError(Cat("model ", Quote(name), " has no version ", number));
+}
+
+void Reconciler::FreeReleased() {
+  for (const std::string& name : owner_.FreeReleased()) PublishTableBytes(name);
+}
+
+void Reconciler::Publish(const std::string& name) {
+  ModelState& model = snapshot_.models.at(name);
+  registry_.SetVersions(name, ListVersions(model));
+  const bool serving = model.DefaultVersion() != 0;
+  if (std::exchange(model.serving, serving) == serving) return;
+  serving_models_ = serving ? serving_models_ + 1 : serving_models_ - 1;
+  if (options_.on_serving) options_.on_serving(name, serving);
+  PublishTotals();
+}
+
+void Reconciler::PublishTableBytes(const std::string& name) {
+  std::map<Home, size_t> bytes = owner_.TableBytes(name);
+  std::map<std::string, size_t> by_device;
+  const auto add = [&](const Home& home) { by_device[home.name()] = bytes[home]; };
+  add({Home::kRam});
+  for (uint32_t gpu = 0; gpu < options_.loader.engine.gpus.size(); ++gpu) add({Home::kGpu, gpu});
+  metrics_.SetTableBytes(name, by_device);
+}
+
+void Reconciler::PublishTotals() {
+  size_t bytes = owner_.host_bytes();
+  registry_.SetMemoryUsed(bytes);
+  for (const RunningPass* pass : loading_) {
+    if (pass->load->fits) bytes += pass->load->loader->claim().host_bytes;
+  }
+  if (std::exchange(reported_bytes_, bytes) != bytes && options_.on_memory)
+    options_.on_memory(bytes);
+  if (!started()) return;
+  registry_.SetStarted();
+  // One good model makes the server ready. So does an empty repository, unless it has lost its
+  // models, or only looks empty because they are unreadable or misplaced.
+  const bool ready = serving_models_ > 0 || (snapshot_.models.empty() && problems_.empty());
+  if (std::exchange(ready_, ready) != ready && options_.on_serving) options_.on_serving("", ready);
 }
 
 }  // namespace sparch::server

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "server/models/job.h"
 #include "server/models/loader.h"
 #include "server/models/manager.h"
 #include "server/models/version_policy.h"
@@ -9,45 +10,95 @@
 namespace sparch::server {
 
 // Keeps the snapshot of every version's state, carries out the actions that the version policy
-// chooses, and publishes the results in the registry. It is not thread-safe.
+// chooses, and publishes the results in the registry.
+//
+// One thread calls its methods, and none of them blocks. Each slow step of a load runs as a Job,
+// which touches only its own Loader. Its model's pass pauses meanwhile, and Advance resumes it.
 class Reconciler {
  public:
-  // A stop request cancels the load that is running, and no further action is taken.
+  using Reply = std::promise<absl::Status>;
+
+  // The most versions that load at once. It bounds threads, open files and heads.
+  static constexpr size_t kMaxLoads = 8;
+
+  // `wake` is called on any thread when Advance has something to do.
   Reconciler(const Manager::Options& options, Registry& registry, Metrics& metrics,
-             OutputAllocator& outputs, std::stop_token stop = {});
+             OutputAllocator& outputs, std::function<void()> wake);
+  // Cancels the loads, and waits for them and for every handle.
   ~Reconciler();
 
-  // Lists the repository and acts until the policy has nothing left to do. With `immediately`, new
-  // files get no time to settle. Returns true if the next call should come soon.
-  bool Reconcile(bool immediately);
+  // Frees what has drained, and resumes the passes that can go on. The first call starts loading.
+  void Advance();
+  // Lists the repository, and starts a pass for each model that has none. With `immediately`, new
+  // files get no time to settle.
+  void Poll(bool immediately);
+  bool poll_soon() const { return poll_soon_; }
+  bool busy() const { return !passes_.empty(); }
+  // Set once every model of the start has been tried, or one of Options::folders has failed.
+  const std::optional<absl::Status>& start() const { return start_; }
 
-  // Reconciles for the first time. Returns an error if one of Options::folders does not load.
-  absl::Status Start();
-  // These carry out the admin calls of the same names.
-  absl::Status Load(const std::string& name, int64_t number);
-  absl::Status Unload(const std::string& name, int64_t number);
+  // These carry out the admin calls of the same names. They reply after the model's next pass.
+  void Load(const std::string& name, int64_t number, Reply reply);
+  void Unload(const std::string& name, int64_t number, Reply reply);
+  // Refuses a command, and returns false, if too many are `waiting` before it.
+  static bool AdmitCommand(size_t waiting, Reply& reply);
 
  private:
-  struct RunningPass : Pass {
+  struct Command {
+    bool unload;
+    int64_t number;
+    Reply reply;
+  };
+
+  struct RunningLoad {
+    std::stop_source stop;
     std::optional<Loader> loader;
-    absl::Status room;  // The result of the loader's last CheckRoom.
+    // Other loads leave room for this one once it fits, or has evicted a version.
+    bool claims = false;
+    bool fits = false;
+    // Set while the pass is paused. It is called once `job`, if there is one, has succeeded.
+    std::function<void()> next;
+    std::optional<Job> job;
+  };
+
+  struct RunningPass : Pass {
+    std::optional<RunningLoad> load;
     bool unloaded_any = false;
+    std::vector<Command> commands;  // These came before the pass started.
+    std::vector<Command> later_commands;
   };
 
   void ReadRepository();
+  void Visit(const std::string& name, bool immediately, std::vector<Command> commands = {});
+  void Run(RunningPass& pass);
+  void Resume(RunningPass& pass);
+  void EndPass(RunningPass& pass);
   void Execute(const Action& action, RunningPass& pass);
-  absl::Status Prepare(RunningPass& pass);
-  void FinishLoad(RunningPass& pass, absl::StatusOr<ServedModel> result);
-  void RecordFailure(const Pass& pass, absl::Status error);
   // Returns true if the version's files have changed since the last check.
   bool CheckFiles(const Pass& pass);
   void UnloadVersion(const Action& action);
+
+  void QueueLoad(RunningPass& pass);
+  void Open(RunningPass& pass);
+  void Plan(RunningPass& pass);
+  void ReadAndBuild(RunningPass& pass);
+  void StartJob(RunningPass& pass, std::function<absl::Status(Loader&)> step,
+                std::function<void()> next);
+  // With `lasting`, a lack of room ends only when another version goes.
+  void FinishLoad(RunningPass& pass, const absl::Status& status, bool lasting = false);
+  void RecordFailure(const Pass& pass, absl::Status error, bool lasting);
   void RetryVersionsWithoutRoom();
+  Claim OtherClaims(const RunningPass& pass) const;
+
+  void RunCommand(const std::string& name, Command command);
+  absl::Status Outcome(const std::string& name, const Command& command) const;
   absl::Status CheckExists(const std::string& name, int64_t number) const;
-  absl::Status RunCommand(const std::string& name, int64_t number, VersionState::Command command);
+
+  void FreeReleased();
   void Publish(const std::string& name);
+  void PublishTableBytes(const std::string& name);
   void PublishTotals();
-  std::vector<const ServedModel*> LoadedVersions() const;
+  bool started() const { return start_ && start_->ok(); }
   VersionState& Version(const std::string& name, int64_t number) {
     return snapshot_.models.at(name).versions.at(number);
   }
@@ -56,12 +107,26 @@ class Reconciler {
   Registry& registry_;
   Metrics& metrics_;
   OutputAllocator& outputs_;
-  const std::stop_token stop_;
-  ModelOwner owner_;  // It must outlive the snapshot's handles.
+  const std::function<void()> wake_;
+  ModelOwner owner_;  // It must outlive the snapshot's handles, and the loaders.
   Snapshot snapshot_;
+  std::map<std::string, RunningPass> passes_;
+  // A pass that has a load is in one of these two.
+  std::set<std::string> queued_;
+  std::vector<RunningPass*> loading_;
   std::set<std::string> problems_;  // The repository's problems, which have all been logged.
-  bool started_ = false;
+  bool poll_soon_ = false;
+  bool any_without_room_ = false;
+
+  // The start has two rounds, so that every model gets its default version before any gets a spare.
+  int start_rounds_ = 0;
+  std::set<std::string> starting_;  // The models that the current round waits for.
+  std::optional<absl::Status> start_;
+
+  size_t serving_models_ = 0;
+  bool had_models_ = false;
   bool ready_ = false;
+  size_t reported_bytes_ = 0;
 };
 
 }  // namespace sparch::server

@@ -33,6 +33,8 @@ class Registry {
   // A server that is ready should get traffic. One that is not live should be restarted.
   bool ready() const { return ready_; }
   bool live() const { return live_; }
+  // Returns false if the server is stopping or broken. Then none of its models should get traffic.
+  bool healthy() const { return healthy_; }
 
   // Replaces all versions of a model at once. With no versions, the model is removed.
   void SetVersions(const std::string& name, Versions versions);
@@ -41,6 +43,7 @@ class Registry {
   void SetStarted() { started_ = true; }
   void SetReady(bool ready) { ready_ = ready; }
   void SetLive(bool live) { live_ = live; }
+  void SetHealthy(bool healthy) { healthy_ = healthy; }
 
  private:
   absl::Status ExplainMissing(std::string_view name, int64_t version) const
@@ -53,6 +56,7 @@ class Registry {
   std::atomic<bool> started_ = false;
   std::atomic<bool> ready_ = false;
   std::atomic<bool> live_ = true;
+  std::atomic<bool> healthy_ = true;
 };
 
 }  // namespace sparch::server

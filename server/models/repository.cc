@@ -25,8 +25,9 @@ absl::StatusOr<std::vector<fs::path>> Subfolders(const fs::path& folder) {
     if (IsHidden(*it)) continue;
     // An entry is skipped only if it is surely not a folder. An error must not look like a removal.
     std::error_code problem;
-    const fs::file_type type = fs::status(it->path() / ".", problem).type();
-    if (type != fs::file_type::not_found) found.push_back(*it);
+    if (it->is_directory(problem) ||
+        fs::status(it->path() / ".", problem).type() != fs::file_type::not_found)
+      found.push_back(*it);
   }
   if (error) {
     return absl::Status(absl::ErrnoToStatusCode(error.value()),

@@ -1,37 +1,32 @@
 #include "server/models/table_cache.h"
 
-#include <set>
-
-#include "sparse_arch/plan/schema.h"
-
 namespace sparch::server {
 
-TableCache::TableCache(std::span<const ServedModel* const> models) {
-  std::set<const std::byte*> seen;
-  for (const ServedModel* model : models) {
-    own_bytes_ += model->own_bytes;
-    for (size_t t = 0; t < model->tables.size(); ++t) {
-      const TableInfo& info = model->engine->schema().tables[t];
-      for (size_t s = 0; s < model->tables[t].shards.size(); ++s) {
-        const ShardPlacement& shard = model->tables[t].shards[s];
-        const Table& table = model->engine->shards(t)[s].resident;
-        if (table.memory == nullptr || !seen.insert(table.memory.get()).second) continue;
-        bytes_[shard.home] += table.bytes;
-        if (!info.is_mutable) tables_.insert({MakeKey(info, table.checksum), {&table, &shard}});
-      }
-    }
-  }
+TableCache::Ref TableCache::Add(const TableInfo& info, const ShardPlacement& shard, Table table) {
+  const auto position = entries_.emplace(MakeKey(info, table.checksum), Ref());
+  const size_t ram = shard.home.kind == Home::kRam ? table.bytes : 0;
+  ram_bytes_ += ram;
+  const auto remove = [this, position, ram](const Entry* entry) {
+    delete entry;
+    entries_.erase(position);
+    ram_bytes_ -= ram;
+  };
+  Ref added(new Entry{std::move(table), shard.columns, shard.home}, remove);
+  position->second = added;
+  return added;
 }
 
-const Table* TableCache::Find(const TableInfo& info, const std::string& checksum,
-                              const ShardPlacement* shard) const {
+TableCache::Ref TableCache::Find(const TableInfo& info, const std::string& checksum,
+                                 const ShardPlacement* shard,
+                                 const std::set<const Entry*>& except) const {
   if (info.is_mutable) return nullptr;
   // "~" sorts after every checksum.
-  const auto end = tables_.upper_bound(MakeKey(info, checksum.empty() ? "~" : checksum));
-  for (auto entry = tables_.lower_bound(MakeKey(info, checksum)); entry != end; ++entry) {
-    const auto [table, placed] = entry->second;
-    if (shard == nullptr || (placed->columns == shard->columns && placed->home == shard->home))
-      return table;
+  const auto end = entries_.upper_bound(MakeKey(info, checksum.empty() ? "~" : checksum));
+  for (auto each = entries_.lower_bound(MakeKey(info, checksum)); each != end; ++each) {
+    Ref entry = each->second.lock();
+    if (except.contains(entry.get())) continue;
+    if (shard == nullptr || (entry->columns == shard->columns && entry->home == shard->home))
+      return entry;
   }
   return nullptr;
 }

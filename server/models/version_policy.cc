@@ -8,19 +8,36 @@ namespace {
 
 using v1::VersionStatus;
 
-bool IsDue(const Snapshot& snapshot, const VersionState& version, Time now) {
-  if (version.state == VersionStatus::FAILED) return now >= version.retry_at;
-  return version.state == VersionStatus::WAITING &&
-         now - version.changed_at >= snapshot.settle_time;
+bool IsDue(const VersionState& version, const Pass& pass, Time now) {
+  if (!version.error.ok()) return now >= version.retry_at;
+  return version.state == VersionStatus::WAITING && now - version.changed_at >= pass.settle_time;
 }
 
-Action MakeRoom(const Snapshot& snapshot, const Pass& pass) {
-  if (snapshot.draining) return {Action::kDrain, pass.model, pass.version};
-  const std::vector<Action> evictions = AllowedEvictions(snapshot, pass);
-  if (evictions.empty()) return {Action::kRefuse, pass.model, pass.version};
-  // A damaged version must displace nothing.
-  if (pass.step != Pass::kVerified) return {Action::kVerify, pass.model, pass.version};
-  return evictions.front();
+// A spare version gets only the room that is left over. So does a timed retry, except for the first
+// few after a passing shortage, which says nothing about the version.
+bool IsUrgent(const Snapshot& snapshot, const Pass& pass) {
+  constexpr int kMaxUrgentRetries = 3;
+  const ModelState& model = snapshot.models.at(pass.model);
+  const VersionState& version = model.versions.at(pass.version);
+  const bool was_short =
+      version.state == VersionStatus::NO_ROOM && version.failures <= kMaxUrgentRetries;
+  return (version.error.ok() || was_short) &&
+         (version.command == VersionState::kPin || model.WouldBeDefault(pass.version));
+}
+
+Action NextLoadAction(const Snapshot& snapshot, const Pass& pass) {
+  const auto act = [&](Action::Kind kind) { return Action{kind, pass.model, pass.version}; };
+  if (pass.step == Pass::kFits) return act(Action::kLoad);
+  if (pass.step == Pass::kMayShare) return act(Action::kVerifyShareable);
+  if (pass.step == Pass::kTooLarge) return act(Action::kRefuse);
+  if (pass.step != Pass::kCrowded) {
+    if (snapshot.draining) return act(Action::kWait);
+    const std::vector<Action> evictions = AllowedEvictions(snapshot, pass);
+    // A damaged version must displace nothing.
+    if (!evictions.empty())
+      return pass.step == Pass::kVerified ? evictions.front() : act(Action::kVerifyAll);
+  }
+  return act(snapshot.loading && IsUrgent(snapshot, pass) ? Action::kWait : Action::kRefuse);
 }
 
 std::optional<Action> NextUnload(const Snapshot& snapshot, const std::string& name) {
@@ -81,11 +98,9 @@ std::vector<int64_t> ModelState::WantedVersions(size_t keep) const {
 
 std::optional<Action> NextAction(const Snapshot& snapshot, const Pass& pass, Time now) {
   const ModelState& model = snapshot.models.at(pass.model);
-  if (pass.step == Pass::kFits) return Action{Action::kLoad, pass.model, pass.version};
-  if (pass.step == Pass::kNeedsRoom || pass.step == Pass::kVerified)
-    return MakeRoom(snapshot, pass);
-  if (pass.step == Pass::kChecked && IsDue(snapshot, model.versions.at(pass.version), now))
-    return Action{Action::kPrepare, pass.model, pass.version};
+  if (pass.step > Pass::kChecked) return NextLoadAction(snapshot, pass);
+  if (pass.step == Pass::kChecked && IsDue(model.versions.at(pass.version), pass, now))
+    return Action{Action::kOpen, pass.model, pass.version};
   for (const int64_t number : model.WantedVersions(pass.keep)) {
     if (pass.version == 0 || number < pass.version)
       return Action{Action::kCheckFiles, pass.model, number};
@@ -94,11 +109,7 @@ std::optional<Action> NextAction(const Snapshot& snapshot, const Pass& pass, Tim
 }
 
 std::vector<Action> AllowedEvictions(const Snapshot& snapshot, const Pass& pass) {
-  const ModelState& own = snapshot.models.at(pass.model);
-  const VersionState& incoming = own.versions.at(pass.version);
-  // Neither a timed retry nor a spare version may evict a loaded version.
-  if (incoming.state == VersionStatus::FAILED) return {};
-  if (incoming.command != VersionState::kPin && !own.WouldBeDefault(pass.version)) return {};
+  if (!IsUrgent(snapshot, pass)) return {};
   const std::string reason = "to make room for " + VersionLabel(pass.model, pass.version);
   std::vector<Action> evictions;
   for (const auto& [name, model] : snapshot.models) {
@@ -119,8 +130,10 @@ std::vector<Action> AllowedEvictions(const Snapshot& snapshot, const Pass& pass)
 }
 
 std::chrono::seconds RetryDelay(const absl::Status& error, int earlier_failures) {
-  // A store that is down may soon be back. Other failures rarely end unless the files change.
-  if (absl::IsUnavailable(error)) return std::chrono::seconds(3 << std::min(earlier_failures, 4));
+  // A store that is down may soon be back, and memory that is short may soon be free. Other
+  // failures rarely end unless the files change.
+  if (absl::IsUnavailable(error) || absl::IsResourceExhausted(error))
+    return std::chrono::seconds(3 << std::min(earlier_failures, 4));
   return std::chrono::minutes(1 << std::min(earlier_failures, 6));
 }
 

@@ -50,7 +50,7 @@ class Control : public Base {
 
   grpc::Status ModelReady(ServerContext* /*context*/, const ModelRequest* request,
                           inference::ReadyResponse* response) override {
-    response->set_ready(Find(*request).ok());
+    response->set_ready(registry_.healthy() && Find(*request).ok());
     return grpc::Status::OK;
   }
 

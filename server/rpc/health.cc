@@ -2,6 +2,8 @@
 
 #include <grpcpp/health_check_service_interface.h>
 
+#include <algorithm>
+
 #include "health/health.pb.h"
 
 namespace sparch::server {
@@ -12,7 +14,7 @@ void Health::Attach(grpc::HealthCheckServiceInterface& service, std::vector<std:
   grpc::health::v1::HealthCheckRequest::descriptor();
   service_ = &service;
   aliases_ = std::move(aliases);
-  Publish();
+  PublishAll();
 }
 
 void Health::Detach() {
@@ -23,32 +25,35 @@ void Health::Detach() {
 void Health::Set(const std::string& name, bool serving) {
   const MutexLock lock(mutex_);
   serving_[name] = serving;
-  Publish();
+  Publish(name);
 }
 
 void Health::SetStopping() {
   const MutexLock lock(mutex_);
   stopping_ = true;
-  Publish();
+  PublishAll();
 }
 
 void Health::SetBroken() {
   const MutexLock lock(mutex_);
   broken_ = true;
-  Publish();
+  PublishAll();
 }
 
-void Health::Publish() {
-  const bool healthy = !stopping_ && !broken_;
-  registry_.SetReady(healthy && serving_[""]);
+void Health::PublishAll() {
+  registry_.SetHealthy(!stopping_ && !broken_);
   registry_.SetLive(!broken_);
-  if (service_ == nullptr) return;
-  for (const auto& [name, serving] : serving_) {
-    if (name != kLiveness) service_->SetServingStatus(name, healthy && serving);
-  }
-  for (const std::string& name : aliases_)
-    service_->SetServingStatus(name, healthy && serving_[""]);
-  service_->SetServingStatus(kLiveness, !broken_);
+  for (const auto& [name, serving] : serving_) Publish(name);
+  if (service_ != nullptr) service_->SetServingStatus(kLiveness, !broken_);
+}
+
+void Health::Publish(const std::string& name) {
+  const bool serving = !stopping_ && !broken_ && serving_.at(name);
+  if (name.empty()) registry_.SetReady(serving);
+  if (service_ == nullptr || name == kLiveness || std::ranges::count(aliases_, name) > 0) return;
+  service_->SetServingStatus(name, serving);
+  if (!name.empty()) return;
+  for (const std::string& alias : aliases_) service_->SetServingStatus(alias, serving);
 }
 
 }  // namespace sparch::server

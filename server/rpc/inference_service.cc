@@ -78,9 +78,10 @@ class InferenceService::Call final : public Scheduler::Job {
 
   void Run() override {
     rpc_->time.queue = TakeElapsed();
-    rpc_->workspace = state_.workspaces.Take(state_.protocol);
+    rpc_->started = true;
     rpc_->lists = Reservation(backend_.memory.limit(), MemoryUse::kScratch);
     const absl::StatusOr<const Request*> request = CatchOutOfMemory([this] {
+      rpc_->workspace = state_.workspaces.Take(state_.protocol);
       grpc::ProtoBufferReader reader(&rpc_->request);
       return rpc_->workspace->codec->Decode({reader, ticket.bytes, &ticket.context, &rpc_->lists},
                                             rpc_->model->engine->schema());
@@ -110,7 +111,8 @@ class InferenceService::Call final : public Scheduler::Job {
     std::atomic<bool> cancelled = false;
     std::string model_name;
     ModelHandle model;
-    Workspace* workspace = nullptr;  // set once the request runs
+    bool started = false;
+    Workspace* workspace = nullptr;
     Reservation lists;
     std::optional<ReplyAllocator> outputs;
     Clock::time_point stage_start;
@@ -185,8 +187,8 @@ class InferenceService::Call final : public Scheduler::Job {
       if (rpc_->lists.bytes() > kMaxKeptListBytes) *workspace = Workspace(state_.protocol);
       rpc_->lists = {};
       state_.workspaces.Return(workspace);
-      backend_.scheduler.Finished(*this, OutcomeOf(status));
     }
+    if (rpc_->started) backend_.scheduler.Finished(*this, OutcomeOf(status));
     backend_.send_watchdog.Add(rpc_->context);
     if (status.ok()) {
       // The call may be over, and reused, before Finish returns.

@@ -1,12 +1,11 @@
 #include "sparse_arch/files/model_folder.h"
 
 #include <filesystem>
-#include <set>
 
 #include "base/status.h"
-#include "sparch/memory.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/tensor_finder.h"
+#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/plan/compile_schema.h"
 
 namespace sparch {
@@ -14,7 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMaxConfigBytes = size_t{16} << 20;
 constexpr size_t kMaxGoldenBytes = size_t{1} << 30;
 // Protobuf cannot parse a larger message.
 constexpr size_t kMaxHeadBytes = INT32_MAX;
@@ -66,6 +64,35 @@ absl::Status FindTensors(const std::string& path, ModelFolder& folder) {
   return absl::OkStatus();
 }
 
+// Reads a block at a time, so that the load takes hardly more memory than the map itself.
+absl::StatusOr<std::unique_ptr<IdMap>> ReadIdMap(const ModelFolder::IdMapFiles& files,
+                                                 int64_t table_rows) {
+  const int64_t count = files.ids.info().rows;
+  if (count != files.rows.info().rows)
+    return Invalid("it has ", count, " ids but ", files.rows.info().rows, " rows");
+  // This makes room for TorchRec's empty slots too, as the planner does. Updates fill them.
+  auto map = std::make_unique<IdMap>(static_cast<size_t>(count));
+  TableReader id_reader(files.ids);
+  TableReader row_reader(files.rows);
+  std::vector<int64_t> ids;
+  std::vector<int64_t> rows;
+  absl::Status added;
+  for (size_t b = 0; b < id_reader.blocks(); ++b) {
+    ids.resize(id_reader.block(b).rows);
+    rows.resize(ids.size());
+    absl::Status status = id_reader.Read(b, reinterpret_cast<std::byte*>(ids.data()));
+    if (status.ok()) status = row_reader.Read(b, reinterpret_cast<std::byte*>(rows.data()));
+    if (!status.ok()) return status;
+    if (added.ok()) added = map->Add(ids, rows, table_rows);
+  }
+  // A wrong checksum is reported first, because it explains any wrong entry.
+  absl::Status status = id_reader.Finish();
+  status.Update(row_reader.Finish());
+  status.Update(added);
+  if (!status.ok()) return status;
+  return map;
+}
+
 absl::Status ReadGolden(const std::string& folder, const std::string& name,
                         v1::GoldenRequests& golden) {
   const absl::StatusOr<std::string> bytes = ReadInside(folder, name, kMaxGoldenBytes);
@@ -79,31 +106,6 @@ absl::Status ReadGolden(const std::string& folder, const std::string& name,
   return absl::DataLossError(Cat(path, ": not a whole file of golden requests"));
 }
 
-// Lists the config file, and, if it can be read, the files that it names.
-std::set<std::string> ListModelFiles(const std::string& path) {
-  std::set<std::string> files = {std::string(kConfigFile)};
-  const absl::StatusOr<std::string> file = PathInside(path, kConfigFile);
-  const absl::StatusOr<std::string> text = file.ok() ? ReadText(*file, kMaxConfigBytes) : file;
-  const absl::StatusOr<v1::ModelConfig> config = text.ok() ? ParseConfig(*text) : text.status();
-  if (!config.ok()) return files;
-  files.insert({std::string(kDefaultTableFile), config->golden(), config->head().file()});
-  for (const v1::TableConfig& table : config->tables()) {
-    files.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
-    if (table.store().folder().empty()) continue;
-    std::error_code error;
-    for (fs::directory_iterator entry(fs::path(path) / table.store().folder(), error), end;
-         !error && entry != end; entry.increment(error)) {
-      files.insert(Cat(table.store().folder(), "/", entry->path().filename().string()));
-    }
-  }
-  for (const v1::Collection& collection : config->collections()) {
-    for (const v1::Lookup& lookup : collection.lookups())
-      files.insert(lookup.position_weights().file());
-  }
-  files.erase("");
-  return files;
-}
-
 }  // namespace
 
 absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path) {
@@ -112,11 +114,9 @@ absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path) {
     return absl::NotFoundError(Cat(Quote(path), " is not a model folder",
                                    error ? Cat(": ", error.message()) : ", but a file"));
   }
-  const absl::StatusOr<std::string> config_path = PathInside(path, kConfigFile);
-  if (!config_path.ok()) return config_path.status();
-  const absl::StatusOr<std::string> text = ReadText(*config_path, kMaxConfigBytes);
+  const absl::StatusOr<std::string> text = ReadConfigText(path);
   if (!text.ok()) return text.status();
-  const std::string place = Escape(*config_path);
+  const std::string place = Escape((fs::path(path) / kConfigFile).native());
   const absl::StatusOr<v1::ModelConfig> config = ParseConfig(*text);
   if (!config.ok()) return At(config.status(), place);
 
@@ -138,18 +138,10 @@ absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path) {
 
 absl::StatusOr<std::unique_ptr<IdMap>> ModelFolder::LoadIdMap(size_t table) const {
   if (!id_maps[table]) return nullptr;
-  const auto& [ids, rows] = *id_maps[table];
-  // This memory is not from malloc, which would keep it after it is freed.
-  const absl::StatusOr<Memory> memory = AllocatePages(ids.info().bytes() + rows.info().bytes());
-  absl::Status status = memory.ok() ? ReadWhole(ids, memory->get()) : memory.status();
-  if (status.ok()) status = ReadWhole(rows, memory->get() + ids.info().bytes());
-  if (!status.ok()) return At(status, "id_map");
-  const std::span both(reinterpret_cast<const int64_t*>(memory->get()),
-                       ids.info().rows + rows.info().rows);
-  absl::StatusOr<IdMap> map = IdMap::Build(both.first(ids.info().rows), both.last(rows.info().rows),
-                                           schema.tables[table].rows);
+  absl::StatusOr<std::unique_ptr<IdMap>> map =
+      CatchOutOfMemory([&] { return ReadIdMap(*id_maps[table], schema.tables[table].rows); });
   if (!map.ok()) return At(map.status(), "id_map");
-  return std::make_unique<IdMap>(*std::move(map));
+  return map;
 }
 
 absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
@@ -161,13 +153,6 @@ absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
   return absl::DataLossError(
       Cat("the checksum is ", checksum, ", not ", Quote(config.checksum()),
           " as the config says; the file is damaged or from another export"));
-}
-
-std::string FolderSignature(const std::string& folder) {
-  std::string signature;
-  for (const std::string& name : ListModelFiles(folder))
-    signature += Cat(name, " ", FileSignature(Cat(folder, "/", name)), "\n");
-  return signature;
 }
 
 std::string ModelName(const std::string& path) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/status.h"
+#include "sparse_arch/memory/out_of_memory.h"
 
 namespace sparch {
 
@@ -56,13 +57,16 @@ TableReader::Block TableReader::block(size_t index) const {
 }
 
 absl::Status TableReader::Read(size_t index, std::byte* out) {
-  const auto [first_row, rows] = block(index);
-  const std::span bytes(out, rows * file_.info_.stride);
-  absl::Status status;
-  if (file_.reading_.on_block) status = file_.reading_.on_block(bytes.size());
-  if (!status.ok()) return status;
-  return file_.Read(first_row, bytes,
-                    [&](std::span<const std::byte> stored) { checksum_.Add(index, stored); });
+  const Block part = block(index);
+  const std::span bytes(out, part.rows * file_.info_.stride);
+  // This may run on a helper thread, where an exception would end the process.
+  return CatchOutOfMemory([&] {
+    absl::Status status;
+    if (file_.reading_.on_block) status = file_.reading_.on_block(bytes.size());
+    if (!status.ok()) return status;
+    return file_.Read(part.first_row, bytes,
+                      [&](std::span<const std::byte> stored) { checksum_.Add(index, stored); });
+  });
 }
 
 absl::Status TableReader::Finish() const {

@@ -19,6 +19,22 @@ std::string Hint(const TensorIndex& index, const std::string& name) {
   return "";
 }
 
+// Compares folders by identity. Canonical paths would not do: /proc/PID/root reads as a link to
+// "/", but leads to the files of another container.
+bool IsInside(const fs::path& folder, fs::path file) {
+  constexpr int kMaxLinks = 40;
+  std::error_code error;
+  for (int links = 0; fs::is_symlink(file, error); ++links) {
+    if (links == kMaxLinks) return false;
+    file = file.parent_path() / fs::read_symlink(file, error);
+  }
+  for (fs::path parent = file.parent_path(); !fs::equivalent(parent, folder, error);
+       parent /= "..") {
+    if (error || fs::equivalent(parent, parent / "..", error)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> PathInside(const std::string& folder, std::string_view name) {
@@ -29,15 +45,18 @@ absl::StatusOr<std::string> PathInside(const std::string& folder, std::string_vi
   }
   const fs::path path = folder / relative;
   std::error_code error;
-  const fs::path real_folder = fs::canonical(folder, error);
-  const fs::path real = error ? fs::path() : fs::canonical(path, error);
+  const fs::file_status status = fs::status(path, error);
   if (error) return absl::NotFoundError(Cat(Escape(path.string()), ": ", error.message()));
-  if (std::ranges::mismatch(real_folder, real).in1 != real_folder.end()) {
+  if (!IsInside(folder, path))
     return Invalid(Escape(path.string()), " is a link that leaves the model folder");
-  }
-  if (!fs::is_regular_file(real, error))
-    return Invalid(Escape(path.string()), ": not a regular file");
+  if (!fs::is_regular_file(status)) return Invalid(Escape(path.string()), ": not a regular file");
   return path.string();
+}
+
+absl::StatusOr<std::string> ReadConfigText(const std::string& folder) {
+  constexpr size_t kMaxConfigBytes = size_t{16} << 20;
+  const absl::StatusOr<std::string> path = PathInside(folder, kConfigFile);
+  return path.ok() ? ReadText(*path, kMaxConfigBytes) : path;
 }
 
 absl::StatusOr<TableFile> TensorFinder::Find(const v1::TableConfig& config) {

@@ -13,6 +13,9 @@ namespace sparch {
 // Returns the path of the regular file `name`, which must be in `folder` after links are followed.
 absl::StatusOr<std::string> PathInside(const std::string& folder, std::string_view name);
 
+// Reads the model.pbtxt of `folder`.
+absl::StatusOr<std::string> ReadConfigText(const std::string& folder);
+
 // Finds the tensors that a config names, and checks that they match it. It opens each file once.
 class TensorFinder {
  public:

@@ -15,11 +15,9 @@ std::span<const T> View(const google::protobuf::RepeatedField<T>& field) {
   return {field.data(), static_cast<size_t>(field.size())};
 }
 
-absl::Status Record(const Result& result, v1::GoldenRequest::Key& key) {
-  const Tensor& output = result.outputs[0];
+absl::Status Record(const Tensor& output, std::span<const int32_t> lengths,
+                    v1::GoldenRequest::Key& key) {
   const std::span<const float> values = output.As<float>();
-  const auto lengths =
-      result.outputs.size() > 1 ? result.outputs[1].As<int32_t>() : std::span<const int32_t>();
   key.mutable_lengths()->Assign(lengths.begin(), lengths.end());
   if (!output.sequence || output.rank < 3) {
     key.mutable_values()->Assign(values.begin(), values.end());
@@ -36,6 +34,40 @@ absl::Status Record(const Result& result, v1::GoldenRequest::Key& key) {
     }
   }
   return absl::OkStatus();
+}
+
+// Asks for all of `keys` in one run. If that is refused, as when long padded sequences add up to
+// too much, it tries each half. The head's outputs must come first.
+absl::Status RunKeys(const Engine& engine, Request request, OutputAllocator& allocator,
+                     std::span<v1::GoldenRequest::Key* const> keys) {
+  constexpr size_t kMaxSharedOutputBytes = size_t{16} << 20;
+  std::vector<std::string_view> names;
+  names.reserve(keys.size());
+  std::vector<GroupSpec> groups;
+  for (const v1::GoldenRequest::Key* key : keys) {
+    const std::string_view& name = names.emplace_back(key->name());
+    // A key is asked for as a group, which works even if a group of the model hides its name.
+    if (!key->from_head()) groups.push_back({name, {&name, 1}});
+  }
+  request.outputs = std::span(names).first(names.size() - groups.size());
+  request.groups = groups;
+  // Golden requests use the default limits, because an operator's limits are meant for callers.
+  Limits limits;
+  if (keys.size() > 1) limits.max_output_bytes = kMaxSharedOutputBytes;
+  Result result;
+  absl::Status status = engine.Run(request, allocator, result, {.limits = limits});
+  if (!status.ok() && !absl::IsUnavailable(status) && keys.size() > 1) {
+    status = RunKeys(engine, request, allocator, keys.first(keys.size() / 2));
+    return status.ok() ? RunKeys(engine, request, allocator, keys.subspan(keys.size() / 2))
+                       : status;
+  }
+  for (size_t k = 0, next = 0; k < keys.size() && status.ok(); ++k) {
+    const Tensor& output = result.outputs[next++];
+    std::span<const int32_t> lengths;
+    if (output.sequence) lengths = result.outputs[next++].As<int32_t>();
+    status = Record(output, lengths, *keys[k]);
+  }
+  return status;
 }
 
 void Compare(const v1::GoldenRequest::Key& expected, const v1::GoldenRequest::Key& actual,
@@ -79,26 +111,18 @@ absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden) {
   dense.reserve(static_cast<size_t>(golden.dense_features_size()));
   for (const auto& feature : golden.dense_features())
     dense.push_back({feature.name(), std::as_bytes(View(feature.values()))});
-  // Golden requests use the default limits, because an operator's limits are meant for callers.
-  BufferPool allocator(Limits().max_output_bytes);
-  Result result;
-  // Keys run one at a time, so that long padded sequences never add up to a limit. Each is asked
-  // for as a group, which works even if a group of the model hides the key's name.
-  for (v1::GoldenRequest::Key& key : *golden.mutable_keys()) {
-    const std::string_view name = key.name();
-    const GroupSpec group{name, {&name, 1}};
-    Request request{View(golden.candidates()), request_features, candidate_features};
-    request.dense_features = dense;
-    if (key.from_head()) {
-      request.outputs = group.keys;
-    } else {
-      request.groups = {&group, 1};
+  Request request{View(golden.candidates()), request_features, candidate_features};
+  request.dense_features = dense;
+  std::vector<v1::GoldenRequest::Key*> keys;
+  for (const bool from_head : {true, false}) {
+    for (v1::GoldenRequest::Key& key : *golden.mutable_keys()) {
+      if (key.from_head() == from_head) keys.push_back(&key);
     }
-    absl::Status status = engine.Run(request, allocator, result, {.limits = Limits()});
-    if (status.ok()) status = Record(result, key);
-    if (!status.ok()) return At(status, "a golden request fails");
   }
-  return absl::OkStatus();
+  if (keys.empty()) return absl::OkStatus();
+  BufferPool allocator(Limits().max_output_bytes);
+  absl::Status status = RunKeys(engine, request, allocator, keys);
+  return status.ok() ? status : At(status, "a golden request fails");
 }
 
 std::vector<KeyError> CompareGolden(const v1::GoldenRequests& expected,

@@ -89,12 +89,17 @@ std::span<const Slice> CutIntoSlices(const Head& head, std::span<const int32_t> 
   bool has_room = false;  // another request may join the last slice
   for (uint32_t r = 0; r < candidates.size(); first += candidates[r++]) {
     const auto own = static_cast<uint32_t>(candidates[r]);
-    if (has_room && slices[count - 1].candidates + own <= most) {
+    // Many graphs cannot reshape a tensor that has no rows, so an empty request stays with a
+    // neighbour, which is then not cut.
+    if (has_room && (slices[count - 1].candidates + own <= most || own == 0 ||
+                     slices[count - 1].candidates == 0)) {
       slices[count - 1].candidates += own;
       has_room = ++slices[count - 1].requests < most;
       continue;
     }
-    const uint32_t parts = head.independent_rows && own > most ? (own + most - 1) / most : 1;
+    const bool before_empty = r + 1 < candidates.size() && candidates[r + 1] == 0;
+    const bool cut = head.independent_rows && own > most && !before_empty;
+    const uint32_t parts = cut ? (own + most - 1) / most : 1;
     for (uint32_t part = 0; part < parts; ++part) {
       const uint32_t begin = own * part / parts;
       slices[count++] = {r, 1, first + begin, own * (part + 1) / parts - begin, part > 0};

@@ -34,8 +34,10 @@ Ort::Env& Environment() {
 
 // ONNX Runtime keeps only the text of an exception that one of its operators throws.
 absl::Status FromException(const std::exception& error) {
-  if (absl::StrContains(error.what(), "std::bad_alloc"))
-    return absl::ResourceExhaustedError("the server has no memory for it");
+  for (const char* sign : {"std::bad_alloc", "Failed to allocate memory", "out of memory"}) {
+    if (absl::StrContains(error.what(), sign))
+      return absl::ResourceExhaustedError("the server has no memory for it");
+  }
   return Invalid(Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
 }
 

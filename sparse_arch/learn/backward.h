@@ -17,8 +17,11 @@ struct RowGradients {
 };
 
 // `gradients` holds the gradients of the request's outputs, concatenated. The result has an entry
-// for each mutable table that the request reads. Other tables are frozen.
+// for each mutable table that the request reads. Other tables are frozen. `memory` grows by the
+// size of the result. All else comes from the model's scratch memory, and throws if that has no
+// room.
 absl::StatusOr<std::vector<RowGradients>> Backward(const Model& model, const Request& request,
-                                                   std::span<const float> gradients);
+                                                   std::span<const float> gradients,
+                                                   const Context& context, Reservation& memory);
 
 }  // namespace sparch

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/status.h"
 #include "kernels/quantize.h"
+#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/model/build_model.h"
 #include "sparse_arch/model/staged_update.h"
+#include "sparse_arch/placement/footprint.h"
 #include "sparse_arch/stores/open_store.h"
+#include "sparse_arch/updates/update_memory.h"
 
 namespace sparch {
 namespace {
@@ -34,18 +38,43 @@ void Optimize(Optimizer optimizer, const Learner::Rates& rates, std::span<const 
   }
 }
 
+// The learner has its own id maps, and opens for itself the tables that are only on SSD.
+size_t BytesToOpen(const ModelFolder& folder) {
+  size_t bytes = 0;
+  for (size_t t = 0; t < folder.tables.size(); ++t) {
+    bytes += IdMapBytes(folder, t);
+    if (!folder.tables[t].has_rows())
+      bytes += folder.config.tables(static_cast<int>(t)).store().index_bytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Learner>> Learner::Open(const ModelFolder& folder,
-                                                       const std::string& base,
-                                                       const Limits& limits) {
-  auto placements = OpenAllRows(folder);
-  if (!placements.ok()) return placements.status();
-  std::unique_ptr<Learner> learner(new Learner(folder, base));
-  absl::Status status =
-      BuildModel(folder, {.limits = limits, .placements = *std::move(placements)}, learner->model_);
-  if (!status.ok()) return status;
-  return learner;
+Learner::Learner(const ModelFolder& folder, const std::string& base,
+                 const std::shared_ptr<MemoryLimit>& memory_limit)
+    : folder_(folder),
+      log_(folder, base, memory_limit),
+      kept_(memory_limit, MemoryUse::kLearner),
+      scratch_(std::make_shared<BufferPool>(SIZE_MAX / 2,
+                                            ReservedFrom(memory_limit, MemoryUse::kLearner))),
+      overlay_(folder.tables.size()) {}
+
+absl::StatusOr<std::unique_ptr<Learner>> Learner::Open(
+    const ModelFolder& folder, const std::string& base, const Limits& limits,
+    const std::shared_ptr<MemoryLimit>& memory_limit) {
+  return CatchOutOfMemory([&]() -> absl::StatusOr<std::unique_ptr<Learner>> {
+    std::unique_ptr<Learner> learner(new Learner(folder, base, memory_limit));
+    if (auto status = learner->kept_.Resize(BytesToOpen(folder)); !status.ok()) return status;
+    auto placements = OpenAllRows(folder);
+    if (!placements.ok()) return placements.status();
+    const EngineOptions options{.limits = limits,
+                                .placements = *std::move(placements),
+                                .scratch_memory = learner->scratch_,
+                                .memory_limit = memory_limit};
+    if (auto status = BuildModel(folder, options, learner->model_); !status.ok()) return status;
+    return learner;
+  });
 }
 
 absl::StatusOr<Learner::Step> Learner::Learn(const Request& request,
@@ -57,52 +86,83 @@ absl::StatusOr<Learner::Step> Learner::Learn(const Request& request,
   if (!AreFinite(gradients)) return Invalid("a gradient is not finite");
   // If another publisher takes the sequence number, the step is recomputed on top of its update.
   while (true) {
-    if (auto status = CatchUp(); !status.ok()) return status;
-    const absl::StatusOr<std::vector<RowGradients>> tables = Backward(model_, request, gradients);
-    if (!tables.ok()) return tables.status();
-    if (tables->empty()) return Step{log_.sequence()};
-    Update update;
-    for (const RowGradients& table : *tables) {
-      absl::StatusOr<TableUpdate> change = UpdateRows(table, rates);
-      if (!change.ok())
-        return At(change.status(), "table ", Quote(model_.schema.tables[table.table].name));
-      update.tables.push_back(*std::move(change));
-    }
-    if (auto status = context.Check(); !status.ok()) return status;
-    const absl::StatusOr<int64_t> sequence =
-        PublishUpdate(folder_, log_.base(), update, log_.sequence() + 1);
-    if (sequence.ok()) return Step{*sequence, update.rows()};
-    if (!absl::IsAlreadyExists(sequence.status())) return sequence.status();
+    absl::StatusOr<Step> step =
+        CatchOutOfMemory([&] { return TryStep(request, gradients, rates, context); });
+    if (!absl::IsAlreadyExists(step.status())) return step;
   }
 }
 
-// The learner applies its own updates too only by reading them back from the log.
-absl::Status Learner::CatchUp() {
-  const absl::Status status = log_.CatchUp([this](const Update& update, int64_t /*sequence*/) {
-    absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, model_);
-    if (!staged.ok()) return staged.status();
-    overlay_.Add(update);
-    return staged->Apply();
-  });
-  return status.ok() ? status
-                     : absl::FailedPreconditionError(Cat("the log is blocked: ", status.message()));
+absl::StatusOr<Learner::Step> Learner::TryStep(const Request& request,
+                                               std::span<const float> gradients, const Rates& rates,
+                                               const Context& context) {
+  if (auto status = CatchUp(context); !status.ok()) return status;
+  if (auto status = log_.CheckApplied(); !status.ok()) return status;
+  UpdateMemory memory(log_.memory_limit(), MemoryUse::kLearner);
+  const absl::StatusOr<std::vector<RowGradients>> tables = [&] {
+    const absl::Cleanup free_scratch = [this] { scratch_->FreeIdle(); };
+    return Backward(model_, request, gradients, context, memory);
+  }();
+  if (!tables.ok()) return tables.status();
+  if (tables->empty()) return Step{log_.sequence()};
+  Update update;
+  PeriodicCheck check(context);
+  for (const RowGradients& table : *tables) {
+    absl::StatusOr<TableUpdate> change = UpdateRows(table, rates, check, memory);
+    if (!change.ok())
+      return At(change.status(), "table ", Quote(model_.schema.tables[table.table].name));
+    update.tables.push_back(*std::move(change));
+  }
+  if (auto status = context.Checkpoint(); !status.ok()) return status;
+  const absl::StatusOr<int64_t> sequence =
+      PublishUpdate(folder_, log_.base(), update, log_.sequence() + 1);
+  if (!sequence.ok()) return sequence.status();
+  return Step{*sequence, update.rows()};
 }
 
-absl::StatusOr<TableUpdate> Learner::UpdateRows(const RowGradients& gradients,
-                                                const Rates& rates) const {
+// The learner applies its own updates too only by reading them back from the log. If the deadline
+// ends a long replay, the next step goes on from there.
+absl::Status Learner::CatchUp(const Context& context) {
+  const auto apply = [this](const Update& update, int64_t /*sequence*/) {
+    absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, model_);
+    absl::Status status = staged.ok() ? overlay_.AddRows(update, kept_) : staged.status();
+    return status.ok() ? staged->Apply() : status;
+  };
+  for (int64_t before = -1; log_.sequence() > before;) {
+    if (auto status = context.Checkpoint(); !status.ok()) return status;
+    before = log_.sequence();
+    absl::Status status = log_.CatchUp(apply, before + 1);
+    if (absl::IsResourceExhausted(status)) return status;
+    if (!status.ok())
+      return absl::FailedPreconditionError(Cat("the log is blocked: ", status.message()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TableUpdate> Learner::UpdateRows(const RowGradients& gradients, const Rates& rates,
+                                                PeriodicCheck& check, Reservation& memory) const {
   const TableInfo& table = model_.schema.tables[gradients.table];
   if (!IsFloat(table.format)) return Invalid("only an FP32, FP16 or BF16 table can be trained");
   if (table.optimizer == Optimizer::kUnknown || table.optimizer == Optimizer::kAdam)
     return Invalid("training needs the optimizer SGD, ADAGRAD or ROWWISE_ADAGRAD");
   const size_t row_bytes = RowBytes(table.format, table.dim);
   const size_t state_values = *table.state_values();
-  TableUpdate change{gradients.table, gradients.rows,
-                     std::vector<std::byte>(gradients.rows.size() * row_bytes),
-                     std::vector<float>(gradients.rows.size() * state_values)};
+  const size_t count = gradients.rows.size();
+  if (auto status =
+          memory.Grow(count * (sizeof(int64_t) + row_bytes + state_values * sizeof(float)));
+      !status.ok())
+    return status;
+  // The vectors grow row by row, because clearing them at once would take long.
+  TableUpdate change{gradients.table, gradients.rows};
+  change.weights.reserve(count * row_bytes);
+  change.state.reserve(count * state_values);
   std::vector<std::byte> scratch(table.stride);
   std::vector<float> weights(table.dim);
-  for (size_t i = 0; i < change.rows.size(); ++i) {
-    const std::span state = std::span(change.state).subspan(i * state_values, state_values);
+  for (size_t i = 0; i < count; ++i) {
+    // Reading a row from its file takes at least as long as computing a thousand values.
+    if (check.ShouldStop(table.dim + 1000)) return check.status();
+    change.weights.resize((i + 1) * row_bytes);
+    change.state.resize((i + 1) * state_values);
+    const std::span state = std::span(change.state).last(state_values);
     if (auto status = ReadRow(change.table, change.rows[i], scratch, weights, state); !status.ok())
       return status;
     Optimize(table.optimizer, rates, std::span(gradients.values).subspan(i * table.dim, table.dim),

@@ -1,22 +1,12 @@
 #include "sparse_arch/loader/load_model.h"
 
 #include "base/status.h"
+#include "sparse_arch/loader/verify_files.h"
 #include "sparse_arch/model/load_head.h"
-#include "sparse_arch/stores/ssd_store.h"
 #include "sparse_arch/tables/table.h"
 
 namespace sparch {
 namespace {
-
-absl::Status VerifyStores(const ModelFolder& folder) {
-  for (const v1::TableConfig& table : folder.config.tables()) {
-    const std::string& database = table.store().folder();
-    if (database.empty()) continue;
-    if (auto status = VerifySsdStore(Cat(folder.path, "/", database)); !status.ok())
-      return At(status, "table ", Quote(table.name()));
-  }
-  return absl::OkStatus();
-}
 
 absl::Status VerifyGolden(LoadedModel& model, const LoadOptions& options) {
   absl::StatusOr<std::vector<KeyError>> errors = ReplayGolden(*model.engine);
@@ -43,7 +33,7 @@ absl::Status ApplyUpdates(LoadedModel& model, const LoadOptions& options) {
   }
   const absl::StatusOr<std::string> base = BaseFingerprint(folder, checksums);
   if (!base.ok()) return base.status();
-  model.log = std::make_unique<UpdateLog>(folder, *base);
+  model.log = std::make_unique<UpdateLog>(folder, *base, options.engine.memory_limit);
   const auto apply = [&](const Update& update, int64_t sequence) {
     if (options.stop.stop_requested()) return absl::CancelledError("the load was cancelled");
     return model.engine->Apply(update, sequence);
@@ -60,7 +50,7 @@ absl::StatusOr<LoadedModel> LoadAndVerify(ModelFolder folder, const LoadOptions&
   absl::StatusOr<std::unique_ptr<Engine>> engine = Engine::Load(folder, options.engine);
   if (!engine.ok()) return engine.status();
   // The folder outlives this load, so it must not keep the load's progress callbacks.
-  for (TableFile& file : folder.tables) file.set_reading({});
+  SetReading(folder, {});
   LoadedModel model{std::make_unique<ModelFolder>(std::move(folder)), *std::move(engine)};
   if (options.verify_stores) status = VerifyStores(*model.folder);
   if (!status.ok()) return status;

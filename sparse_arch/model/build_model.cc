@@ -121,6 +121,7 @@ absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options,
   // They may point at another engine's tables, and are not needed after the load.
   model.options.placements.clear();
   if (model.options.executor == nullptr) model.options.executor = MakeCpuExecutor();
+  model.id_map_growth = Reservation(options.memory_limit, MemoryUse::kIdMaps);
   model.head = folder.head;
   model.default_plan = std::make_unique<Plan>();
   if (auto status = model.default_plan->CompileRequest(model.schema, Request(),

@@ -6,6 +6,7 @@
 
 #include "sparch/options.h"
 #include "sparse_arch/executors/executor.h"
+#include "sparse_arch/memory/memory_limit.h"
 #include "sparse_arch/model/read_gate.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/id_map.h"
@@ -34,6 +35,7 @@ struct Model {
   std::unique_ptr<Plan> default_plan;
   bool has_stores = false;
   std::vector<std::shared_ptr<Executor>> executors;  // GPUs come first, so that they start first
+  Reservation id_map_growth;                         // what updates have added to the id maps
   std::vector<PlacedTable> tables;                   // in the order of schema.tables
   std::vector<LookupData> lookups;                   // in the order of schema.lookups
 

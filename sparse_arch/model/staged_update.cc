@@ -4,51 +4,66 @@
 
 #include "base/status.h"
 #include "sparse_arch/head/head.h"
+#include "sparse_arch/memory/out_of_memory.h"
 
 namespace sparch {
 namespace {
 
-void ChangeIdMap(const TableUpdate& change, IdMap& map) {
-  for (const int64_t id : change.evict_ids) map.Evict(id);
-  for (size_t i = 0; i < change.admit_ids.size(); ++i)
-    map.Admit(change.admit_ids[i], change.admit_rows[i]);
+// A request that waits for a store may stay inside for long. The gate then opens again for four
+// times as long as it was closed, so other requests are held up a fifth of the time at most.
+void RunBetweenRequests(ReadGate& gate, absl::FunctionRef<void()> change) {
+  for (std::chrono::milliseconds timeout(25); !gate.Write(timeout, change); timeout *= 2)
+    std::this_thread::sleep_for(4 * timeout);
 }
 
 }  // namespace
 
 absl::StatusOr<StagedUpdate> StagedUpdate::Stage(const Update& update, Model& model) {
   StagedUpdate staged(update, model);
-  for (const TableUpdate& change : update.tables) {
-    if (auto status = staged.StageRows(change); !status.ok()) return status;
-    const IdMap* map = model.tables[change.table].id_map.get();
-    std::unique_ptr<IdMap>& grown = staged.grown_.emplace_back();
-    if (map == nullptr || map->HasRoomFor(change.admit_ids.size())) continue;
-    grown = std::make_unique<IdMap>(map->WithRoomFor(change.admit_ids.size()));
-    ChangeIdMap(change, *grown);
-  }
-  if (update.head == nullptr) return staged;
-  staged.default_plan_ = std::make_unique<Plan>();
-  absl::Status status =
-      staged.default_plan_->CompileRequest(model.schema, Request(), update.head->embeddings);
-  if (!status.ok()) return status;
+  if (auto status = CatchOutOfMemory([&] { return staged.StageAll(); }); !status.ok())
+    return status;
   return staged;
+}
+
+absl::Status StagedUpdate::StageAll() {
+  const auto between_requests = [this](absl::FunctionRef<void()> change) {
+    RunBetweenRequests(model_->gate, change);
+  };
+  for (const TableUpdate& change : update_->tables) {
+    absl::Status status = StageRows(change);
+    if (IdMap* map = model_->tables[change.table].id_map.get(); map != nullptr && status.ok())
+      status = map->MakeRoomFor(change.admit_ids, model_->id_map_growth, between_requests);
+    if (!status.ok()) return status;
+  }
+  if (head_ == nullptr) return absl::OkStatus();
+  default_plan_ = std::make_unique<Plan>();
+  return default_plan_->CompileRequest(model_->schema, Request(), head_->embeddings);
 }
 
 absl::Status StagedUpdate::StageRows(const TableUpdate& change) {
   const TableInfo& info = model_->schema.tables[change.table];
   const size_t row_bytes = RowBytes(info.format, info.dim);
+  const size_t count = change.rows.size();
   for (const Shard& shard : model_->tables[change.table].shards) {
-    if (shard.store != nullptr || change.rows.empty()) continue;
+    if (shard.store != nullptr || count == 0) continue;
     TableView values{change.weights.data(), row_bytes, shard.columns.size(), info.format};
     if (shard.columns.begin > 0) {
       const RowPart part = RowPart::Of(info, shard.columns);
-      std::vector<std::byte>& slice = slices_.emplace_back(change.rows.size() * part.size());
-      for (size_t i = 0; i < change.rows.size(); ++i)
-        part.Copy(&change.weights[i * row_bytes], &slice[i * part.size()]);
-      values.rows = slice.data();
+      absl::Status status = memory_.Grow(count * part.size());
+      const absl::StatusOr<Memory> slice =
+          status.ok() ? AllocatePages(count * part.size()) : status;
+      if (!slice.ok()) return slice.status();
+      for (size_t i = 0; i < count; ++i)
+        part.Copy(&change.weights[i * row_bytes], slice->get() + i * part.size());
+      values.rows = slices_.emplace_back(*slice).get();
       values.stride = part.size();
     }
-    auto write = model_->executors[shard.executor]->StageRows(shard.resident, change.rows, values);
+    Executor& executor = *model_->executors[shard.executor];
+    // A GPU lays out the rows and their numbers in host memory, and frees that after the upload.
+    Reservation upload(model_->options.memory_limit, MemoryUse::kUpdates);
+    const size_t each = executor.works_apart() ? shard.resident.view.stride + sizeof(int64_t) : 0;
+    if (auto status = upload.Resize(count * each); !status.ok()) return status;
+    auto write = executor.StageRows(shard.resident, change.rows, values);
     if (!write.ok()) return write.status();
     writes_.push_back(*std::move(write));
   }
@@ -59,15 +74,12 @@ absl::Status StagedUpdate::Apply() {
   for (const Executor::Write& write : writes_) {
     if (auto status = write(); !status.ok()) return status;
   }
-  for (size_t i = 0; i < grown_.size(); ++i) {
-    const TableUpdate& change = update_->tables[i];
-    std::unique_ptr<IdMap>& map = model_->tables[change.table].id_map;
+  for (const TableUpdate& change : update_->tables) {
+    IdMap* map = model_->tables[change.table].id_map.get();
     if (map == nullptr) continue;
-    if (grown_[i] != nullptr) {
-      map.swap(grown_[i]);
-    } else {
-      ChangeIdMap(change, *map);
-    }
+    for (const int64_t id : change.evict_ids) map->Evict(id);
+    for (size_t i = 0; i < change.admit_ids.size(); ++i)
+      map->Admit(change.admit_ids[i], change.admit_rows[i]);
   }
   for (size_t i = 0; i < model_->lookups.size(); ++i) {
     const Lookup& lookup = model_->schema.lookups[i];
@@ -86,18 +98,14 @@ absl::Status StagedUpdate::Apply() {
 
 absl::Status StagedUpdate::ApplyBetweenRequests(int64_t sequence) {
   absl::Status status;
-  const auto change = [&] {
-    status = Apply();
+  RunBetweenRequests(model_->gate, [&] {
+    status = CatchOutOfMemory([this] { return Apply(); });
     if (status.ok()) model_->sequence = sequence;
     model_->update_error = status.ok()
                                ? status
                                : absl::UnavailableError(Cat(
                                      "update ", sequence, " is half applied: ", status.message()));
-  };
-  // A request that waits for a store may stay inside for long. The gate then opens again for four
-  // times as long as it was closed, so other requests are held up a fifth of the time at most.
-  for (std::chrono::milliseconds timeout(25); !model_->gate.Write(timeout, change); timeout *= 2)
-    std::this_thread::sleep_for(4 * timeout);
+  });
   return status;
 }
 

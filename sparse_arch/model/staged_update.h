@@ -13,7 +13,8 @@ namespace sparch {
 class StagedUpdate {
  public:
   // Requests may be reading `model`. Both arguments must outlive the result. Tables in a store are
-  // left as they are.
+  // left as they are. Id maps get room for the new ids, which does not change their contents.
+  // Returns RESOURCE_EXHAUSTED if the model's memory limit has no room.
   static absl::StatusOr<StagedUpdate> Stage(const Update& update, Model& model);
 
   // Changes the model, which no request may be reading. If it fails, the model is partly changed,
@@ -24,16 +25,19 @@ class StagedUpdate {
 
  private:
   StagedUpdate(const Update& update, Model& model)
-      : update_(&update), model_(&model), head_(update.head) {}
+      : update_(&update),
+        model_(&model),
+        memory_(model.options.memory_limit, MemoryUse::kUpdates),
+        head_(update.head) {}
 
+  absl::Status StageAll();
   absl::Status StageRows(const TableUpdate& change);
 
   const Update* update_;
   Model* model_;
-  std::vector<std::vector<std::byte>> slices_;  // for column shards
+  Reservation memory_;
+  std::vector<Memory> slices_;  // for column shards
   std::vector<Executor::Write> writes_;
-  // For each table whose id map is too small, this has a larger one with the changes. Else null.
-  std::vector<std::unique_ptr<IdMap>> grown_;
   std::shared_ptr<const Head> head_;
   std::unique_ptr<Plan> default_plan_;  // for the new head
 };

@@ -1,6 +1,7 @@
 #include "sparch/engine.h"
 
 #include "base/status.h"
+#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/model/build_model.h"
 #include "sparse_arch/model/staged_update.h"
 #include "sparse_arch/pipeline/pipeline.h"
@@ -73,8 +74,12 @@ Engine::~Engine() = default;
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {
-  state_->pipelines.Take(state_->model, state_->pipelines)
-      ->Start(request, context, allocator, result, std::move(done));
+  const auto pipeline = CatchOutOfMemory([&]() -> absl::StatusOr<Pipeline*> {
+    result.Reset(schema().features.size());
+    return state_->pipelines.Take(state_->model, state_->pipelines);
+  });
+  if (!pipeline.ok()) return done(pipeline.status());
+  (*pipeline)->Start(request, context, allocator, result, std::move(done));
 }
 
 absl::Status Engine::Run(const Request& request, OutputAllocator& allocator, Result& result,

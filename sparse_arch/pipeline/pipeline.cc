@@ -55,7 +55,6 @@ void Pipeline::Start(const Request& request, const Context& context, OutputAlloc
   state_.context = context;
   state_.allocator = &allocator;
   state_.result = &result;
-  result.Reset(state_.model.schema.features.size());
   done_ = std::move(done);
   next_stage_ = 0;
   RunStages(absl::OkStatus());

@@ -338,10 +338,14 @@ class Loop final : public RedisLoop {
       node.cooldown_end = now_ + kNodeCooldown;
       Suspect(node);
     }
+    // A command fails at its second timeout, unless there is a node that has not been asked yet.
+    const bool all_tried = std::ranges::none_of(nodes_, [](const Node& other) {
+      return !other.connection && other.suspected_at == Clock::time_point::min();
+    });
     for (Command& command : node.waiting) {
       if (command.call == nullptr) continue;
       ++command.retries;
-      if (absl::IsDeadlineExceeded(reason) && std::exchange(command.timed_out, true)) {
+      if (absl::IsDeadlineExceeded(reason) && std::exchange(command.timed_out, true) && all_tried) {
         End(*command.call, node.failure);
       } else {
         unrouted_.push_back(std::move(command));
@@ -353,7 +357,9 @@ class Loop final : public RedisLoop {
   void Expire() {
     for (Node& node : nodes_) {
       if (node.waiting.empty()) continue;
-      const Call* first = node.waiting.front().call.get();
+      const auto own = std::ranges::find_if(
+          node.waiting, [](const Command& command) { return command.call != nullptr; });
+      const Call* first = own != node.waiting.end() ? own->call.get() : nullptr;
       if (now_ >= node.last_progress + options_.timeout) {
         Disconnect(node,
                    absl::DeadlineExceededError(

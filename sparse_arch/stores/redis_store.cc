@@ -4,7 +4,9 @@
 #include <bit>
 #include <cstdlib>
 #include <numeric>
+#include <set>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/warn.h"
 #include "sparse_arch/stores/redis_cluster.h"
@@ -20,7 +22,8 @@ constexpr size_t kMaxPieceBytes = size_t{1} << 20;
 constexpr size_t kBytesPerCommand = 400;
 
 // Rows are spread over buckets, each of which is on one node. A bucket's completion marker is
-// written last. It tells an id that the table never had from one that a node has lost.
+// written last. It tells an id that the table never had from one that a node has lost. Each import
+// gives the markers a new value.
 class Keys {
  public:
   explicit Keys(const v1::StoreConfig& config)
@@ -111,7 +114,7 @@ struct Eviction {
     evicts = absl::UnavailableError(
         Cat("Redis node ", Escape(node), " has maxmemory-policy ", Escape(policy),
             ", so an evicted row would look like an id that the table never had; set it to "
-            "noeviction, and run `sparch import` with --refill if it has evicted any"));
+            "noeviction, and then run `sparch import` with --refill"));
   }
 
   absl::Status evicts;  // An error if some node may evict them.
@@ -180,6 +183,7 @@ class RedisStore final : public RowStore {
     Done done;
     // The replies so far set these.
     std::vector<uint64_t> buckets_of_absent_ids;
+    std::set<std::string> marker_values;
     bool lost = false;
     Eviction eviction;
   };
@@ -198,8 +202,7 @@ class RedisStore final : public RowStore {
     const bool finished = pending->rest.keys.empty() && pending->buckets_of_absent_ids.empty();
     if (status.ok()) {
       status = CatchOutOfMemory([&] {
-        absl::Status outcome = pending->eviction.evicts;
-        if (pending->lost) outcome.Update(MissingRows());
+        absl::Status outcome = CheckNoneLost(*pending);
         if (!finished) outcome.Update(pending->context->Check());
         if (finished || !outcome.ok()) return outcome;
         return pending->buckets_of_absent_ids.empty() ? SendPiece(pending) : ConfirmAbsent(pending);
@@ -209,6 +212,18 @@ class RedisStore final : public RowStore {
     const Done done = std::move(pending->done);
     delete pending;
     done(std::move(status));
+  }
+
+  // An import that has been under an evicting policy stays suspect after the policy is changed.
+  absl::Status CheckNoneLost(const PendingFetch& pending) {
+    bool lost = pending.lost;
+    for (const std::string& value : pending.marker_values) {
+      const MutexLock lock(mutex_);
+      if (!pending.eviction.evicts.ok()) suspect_imports_.insert(value);
+      lost |= suspect_imports_.contains(value);
+    }
+    if (!pending.eviction.evicts.ok()) return pending.eviction.evicts;
+    return lost ? MissingRows() : absl::OkStatus();
   }
 
   absl::Status SendPiece(PendingFetch* pending) {
@@ -250,12 +265,14 @@ class RedisStore final : public RowStore {
     std::ranges::sort(buckets);
     buckets.erase(std::ranges::unique(buckets).begin(), buckets.end());
     RedisCommands commands;
-    for (const uint64_t bucket : buckets) commands.Add({"EXISTS", keys_.CompletionMarker(bucket)});
+    for (const uint64_t bucket : buckets)
+      commands.Add({"GETRANGE", keys_.CompletionMarker(bucket), "0", "31"});
     if (knows_eviction_) Eviction::Ask(*cluster_, commands, commands);
     const auto on_reply = [pending, markers = buckets.size()](size_t index, const RedisReply& reply,
                                                               const std::string& node) {
       if (index >= markers) return pending->eviction.AddAnswer(reply, node);
-      pending->lost |= reply.number != 1;
+      pending->lost |= reply.text.empty();
+      pending->marker_values.emplace(reply.text);
     };
     return Send(pending, std::move(commands), on_reply);
   }
@@ -271,6 +288,8 @@ class RedisStore final : public RowStore {
   const Keys keys_;
   const bool knows_eviction_;
   const std::shared_ptr<MemoryLimit> limit_;
+  Mutex mutex_;
+  std::set<std::string> suspect_imports_ ABSL_GUARDED_BY(mutex_);  // the values of their markers
 };
 
 class RedisWriter final : public StoreWriter {
@@ -302,9 +321,10 @@ class RedisWriter final : public StoreWriter {
   bool may_evict() const override { return may_evict_; }
 
   absl::Status Finish() override {
+    const std::string value = Cat(std::chrono::system_clock::now().time_since_epoch().count());
     RedisCommands commands;
     for (const uint64_t bucket : keys_.AllBuckets())
-      commands.Add({"SET", keys_.CompletionMarker(bucket), "1"});
+      commands.Add({"SET", keys_.CompletionMarker(bucket), value});
     if (auto status = CallAndCount(*cluster_, std::move(commands)).status(); !status.ok())
       return status;
     const absl::StatusOr<Survey> survey =

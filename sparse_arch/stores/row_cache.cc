@@ -24,11 +24,16 @@ uint64_t Hash(int64_t key) {
   return hash ^ (hash >> 32);
 }
 
-// This is held only while one row is copied, which is too short to be worth sleeping.
+// This is held only while one row is copied. Its holder may have a low priority and lose its core,
+// so nobody waits long for it: the cache then misses.
 class SpinLock {
  public:
-  void lock() {
-    while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  bool try_lock() {
+    for (int tries = 0; tries < 16; ++tries) {
+      if (!held_.exchange(true, std::memory_order_acquire)) return true;
+      std::this_thread::yield();
+    }
+    return false;
   }
   void unlock() { held_.store(false, std::memory_order_release); }
 
@@ -128,8 +133,8 @@ void RowCache::Find(const RowFetch& fetch, std::vector<uint32_t>& misses) {
     if (i >= count) continue;
     const size_t index = sets[i % sets.size()];
     Set& set = sets_[index];
-    const std::scoped_lock lock(set.lock);
-    const unsigned ways = set.Lookup(fetch.keys[i], by_id);
+    const std::unique_lock lock(set.lock, std::try_to_lock);
+    const unsigned ways = lock ? set.Lookup(fetch.keys[i], by_id) : 0;
     if (ways == 0) {
       misses.push_back(static_cast<uint32_t>(i));
       continue;
@@ -147,8 +152,8 @@ void RowCache::Offer(const RowFetch& fetch) {
     const uint64_t hash = Hash(fetch.keys[i]);
     const size_t index = SetOf(hash);
     Set& set = sets_[index];
-    const std::scoped_lock lock(set.lock);
-    if (set.Lookup(fetch.keys[i], by_id) != 0) continue;
+    const std::unique_lock lock(set.lock, std::try_to_lock);
+    if (!lock || set.Lookup(fetch.keys[i], by_id) != 0) continue;
     const int way = set.Admit(static_cast<uint32_t>(hash) | 1);
     if (way < 0) continue;
     const bool absent = by_id && !fetch.found[fetch.Slot(i)];

@@ -61,7 +61,8 @@ class SstFile final : public rocksdb::FSRandomAccessFile {
       *result = {scratch, static_cast<size_t>(count)};
       return IOStatus::OK();
     };
-    if (read_rules.stop.stop_requested()) return IOStatus::IOError("the read was stopped");
+    if (read_rules.may_read && !read_rules.may_read(size))
+      return IOStatus::IOError("the read was stopped");
     if (const int descriptor = kept_; descriptor >= 0) return read(descriptor);
     if (!read_rules.may_block) return IOStatus::IOError("opening the file may block");
     return WithNewDescriptor([&](int descriptor, const Start& start) {

@@ -2,7 +2,8 @@
 // without waiting for the disk, bounds the number of open files, and starts no threads.
 #pragma once
 
-#include <stop_token>
+#include <cstddef>
+#include <functional>
 
 namespace rocksdb {
 class Env;
@@ -18,7 +19,7 @@ rocksdb::Env* SsdEnv();
 struct ReadScope {
   struct Rules {
     bool may_block = true;  // If false, a read fails instead of waiting for the disk.
-    std::stop_token stop;   // Reads fail once a stop is requested.
+    std::function<bool(size_t bytes)> may_read;  // If it is set, a read that it refuses fails.
   };
 
   explicit ReadScope(Rules rules);

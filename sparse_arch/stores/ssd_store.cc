@@ -291,11 +291,15 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
   return std::make_shared<SsdStore>(*std::move(db), config.row_bytes());
 }
 
-absl::Status VerifySsdStore(const std::string& path, const std::stop_token& stop) {
-  const ReadScope scope({.stop = stop});
-  absl::Status status = CatchOutOfMemory([&] { return VerifyDatabase(path); });
-  if (stop.stop_requested()) return absl::CancelledError("the check of the table was stopped");
-  return status;
+absl::Status VerifySsdStore(const std::string& path,
+                            const std::function<absl::Status(size_t bytes)>& on_read) {
+  absl::Status stopped;
+  const ReadScope scope({.may_read = [&](size_t bytes) {
+    if (on_read) stopped.Update(on_read(bytes));
+    return stopped.ok();
+  }});
+  const absl::Status status = CatchOutOfMemory([&] { return VerifyDatabase(path); });
+  return stopped.ok() ? status : stopped;
 }
 
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path) {

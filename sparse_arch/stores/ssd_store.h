@@ -1,8 +1,8 @@
 // Stores a table in a RocksDB database that is written once. Only the ssd_* files use RocksDB.
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <stop_token>
 #include <string>
 
 #include "sparch/v1/model_config.pb.h"
@@ -17,9 +17,10 @@ absl::StatusOr<std::shared_ptr<RowStore>> OpenSsdStore(const std::string& path,
                                                        const v1::StoreConfig& config);
 
 // Reads every block and verifies its checksum, one file at a time. Returns DATA_LOSS if the
-// database is damaged or incomplete, CANCELLED soon after a stop, and UNAVAILABLE if the system
-// cannot read it.
-absl::Status VerifySsdStore(const std::string& path, const std::stop_token& stop = {});
+// database is damaged or incomplete, and UNAVAILABLE if the system cannot read it. `on_read` is
+// called before each read, and an error from it ends the check.
+absl::Status VerifySsdStore(const std::string& path,
+                            const std::function<absl::Status(size_t bytes)>& on_read = {});
 
 // Returns the RAM that the open database takes.
 absl::StatusOr<uint64_t> MeasureSsdIndex(const std::string& path);

@@ -8,7 +8,6 @@
 #include "base/status.h"
 #include "kernels/quantize.h"
 #include "sparse_arch/files/config.h"
-#include "sparse_arch/files/safetensors.h"
 #include "sparse_arch/head/head.h"
 
 namespace sparch {
@@ -53,7 +52,8 @@ class TableChecker {
     if (tensor.dtype == "I64") {
       out = Values<int64_t>(tensor);
     } else {
-      std::ranges::copy(Values<int32_t>(tensor), std::back_inserter(out));
+      const std::vector<int32_t> narrow = Values<int32_t>(tensor);
+      out.assign(narrow.begin(), narrow.end());
     }
     return absl::OkStatus();
   }
@@ -71,7 +71,9 @@ class TableChecker {
     std::iota(order.begin(), order.end(), 0);
     if (!std::ranges::is_sorted(ids))
       std::ranges::sort(order, {}, [&](uint32_t i) { return ids[i]; });
+    update_.rows.reserve(ids.size());
     update_.weights.reserve(ids.size() * row_bytes_);
+    if (state_ != nullptr) update_.state.reserve(ids.size() * state_->shape[1]);
     for (size_t i = 0; i < order.size() && status.ok(); ++i) {
       const int64_t id = ids[order[i]];
       if (i == 0 || id != ids[order[i - 1]]) {
@@ -210,6 +212,34 @@ absl::Status CheckHead(const UpdateTensor& tensor, const ModelFolder& folder, Up
 }
 
 }  // namespace
+
+size_t BytesToCheck(const TensorIndex& index, const Schema& schema) {
+  size_t bytes = 0;
+  for (const auto& [name, tensor] : index) {
+    const size_t integers = tensor.bytes / (tensor.dtype == "I32" ? 4 : 8);
+    if (name == "head") {
+      // The update keeps the bytes, and ONNX Runtime parses them and then builds its own tensors.
+      bytes += 3 * tensor.bytes;
+    } else if (name.ends_with(".ids")) {
+      // The ids as they are given, their order, and the sorted ids.
+      bytes += integers * (8 + 4 + 8);
+    } else if (name.ends_with(".state")) {
+      bytes += tensor.bytes;
+    } else if (!name.ends_with(".rows")) {
+      bytes += integers * (4 + 8) + (name.ends_with(".admit_ids") ? IdMap::Bytes(integers) : 0);
+    }
+  }
+  for (const TableInfo& table : schema.tables) {
+    const auto entry = index.find(table.name + ".rows");
+    if (entry == index.end() || entry->second.shape.empty()) continue;
+    // Valid rows never triple in size. The bound keeps a wrong shape from asking for more than
+    // that.
+    const size_t given = entry->second.bytes;
+    const size_t count = std::min<size_t>(entry->second.shape[0], given);
+    bytes += std::min(count * RowBytes(table.format, table.dim), 3 * given);
+  }
+  return bytes;
+}
 
 absl::StatusOr<Update> CheckUpdate(const UpdateTensors& tensors, const ModelFolder& folder) {
   const Schema& schema = folder.schema;

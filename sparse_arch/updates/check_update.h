@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "sparse_arch/files/model_folder.h"
+#include "sparse_arch/files/safetensors.h"
 #include "sparse_arch/updates/update.h"
 
 namespace sparch {
@@ -16,6 +17,9 @@ struct UpdateTensor {
   std::span<const std::byte> bytes;  // Its size matches the shape. It may be unaligned.
 };
 using UpdateTensors = std::map<std::string, UpdateTensor>;
+
+// Returns an upper bound on the memory that CheckUpdate takes for a file with this header.
+size_t BytesToCheck(const TensorIndex& index, const Schema& schema);
 
 // Validates an update file's tensors against the model, and converts them to an Update.
 absl::StatusOr<Update> CheckUpdate(const UpdateTensors& tensors, const ModelFolder& folder);

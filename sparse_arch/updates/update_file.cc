@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <chrono>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "base/status.h"
 #include "sparch/limits.h"
 #include "sparse_arch/files/safetensors.h"
+#include "sparse_arch/memory/memory_limit.h"
+#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/updates/check_update.h"
 
 namespace sparch {
@@ -93,15 +96,27 @@ absl::StatusOr<UpdateStamp> ReadUpdateStamp(const File& file) {
 }
 
 absl::StatusOr<Update> ReadUpdate(const File& file, const ModelFolder& folder) {
+  Reservation unlimited;
+  return ReadReservedUpdate(file, folder, unlimited);
+}
+
+absl::StatusOr<Update> ReadReservedUpdate(const File& file, const ModelFolder& folder,
+                                          Reservation& memory) {
   UpdateStamp stamp;
   const absl::StatusOr<TensorIndex> index = ReadHeader(file, stamp);
   if (!index.ok()) return index.status();
-  const auto bytes = std::make_unique_for_overwrite<std::byte[]>(file.size());
-  if (auto status = file.ReadAt(0, {bytes.get(), file.size()}); !status.ok()) return status;
+  if (auto status = memory.Grow(file.size() + BytesToCheck(*index, folder.schema)); !status.ok())
+    return At(status, file.path());
+  const absl::Cleanup release_file = [&] {
+    memory.Resize(memory.bytes() - file.size()).IgnoreError();
+  };
+  const absl::StatusOr<Memory> bytes = AllocatePages(file.size());
+  if (!bytes.ok()) return At(bytes.status(), file.path());
+  if (auto status = file.ReadAt(0, {bytes->get(), file.size()}); !status.ok()) return status;
   UpdateTensors tensors;
   for (const auto& [name, tensor] : *index)
-    tensors[name] = {tensor.dtype, tensor.shape, {bytes.get() + tensor.offset, tensor.bytes}};
-  absl::StatusOr<Update> update = CheckUpdate(tensors, folder);
+    tensors[name] = {tensor.dtype, tensor.shape, {bytes->get() + tensor.offset, tensor.bytes}};
+  absl::StatusOr<Update> update = CatchOutOfMemory([&] { return CheckUpdate(tensors, folder); });
   if (!update.ok()) return At(update.status(), file.path());
   if (!stamp.checksum.empty() && stamp.checksum != ChecksumOf(tensors))
     return absl::DataLossError(Cat(file.path(), ": it does not match its checksum"));

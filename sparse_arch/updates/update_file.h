@@ -10,6 +10,8 @@
 
 namespace sparch {
 
+class Reservation;
+
 // The metadata that publishing adds to an update. An unpublished file may lack any of it.
 struct UpdateStamp {
   std::string base;
@@ -28,6 +30,11 @@ absl::StatusOr<UpdateStamp> ReadUpdateStamp(const File& file);
 
 // Validates everything except the stamp's base, and converts float rows to the table's format.
 absl::StatusOr<Update> ReadUpdate(const File& file, const ModelFolder& folder);
+
+// Calls ReadUpdate, but first adds all that it will take to `memory`, or returns
+// RESOURCE_EXHAUSTED. Keep `memory` for as long as the result.
+absl::StatusOr<Update> ReadReservedUpdate(const File& file, const ModelFolder& folder,
+                                          Reservation& memory);
 
 // Creates the file, with a stamp, and syncs it to disk.
 absl::Status WriteUpdate(const std::string& path, const Schema& schema, const std::string& base,

@@ -115,7 +115,7 @@ def send_traffic(client):
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
-    flags = "--model-repository", write_repository(folder), "--threads", 1
+    flags = "--model-repository", write_repository(folder), "--threads", 1, "--no-verify-ssd"
     with (
         serve(*flags, "--max-queued-requests", 2, metrics="127.0.0.1:0") as server,
         scrape(server, folder) as prometheus,

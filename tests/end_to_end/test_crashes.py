@@ -8,14 +8,17 @@ import concurrent.futures
 import contextlib
 import os
 import random
+import resource
+import signal
 import subprocess
 import threading
 import time
 
 import numpy as np
+import pytest
 from loopback import wait_until
 from mutable_models import draft, filling, sequence_in, write_model
-from programs import BIN, LOCAL, Server
+from programs import BIN, LOCAL, Server, sparch
 
 from sparch import Client, Unavailable
 
@@ -169,3 +172,26 @@ def test_nothing_acknowledged_is_lost_and_nothing_is_half_applied(tmp_path):
             reply.sequence
         )
     print(f"{len(fleet.replies)} replies, {fleet.model.sequence} updates: {dict(fleet.outcomes)}")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("tool", ["snapshot", "quantize", "synth"])
+def test_a_tool_that_is_killed_while_it_writes_a_folder_can_be_run_again(tmp_path, tool, exists):
+    source, folder = write_model(tmp_path / "source", rows=ROWS), tmp_path / "out/m"
+    (folder if exists else folder.parent).mkdir(parents=True)
+    command = [tool, source, folder]
+    if tool == "synth":
+        command = [tool, "ranking", folder, "--scale", "0.001"]
+
+    def die_past_a_file_size():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+
+    killed = subprocess.run(
+        [BIN / "sparch", *command], check=False, preexec_fn=die_past_a_file_size
+    )
+    assert killed.returncode == -signal.SIGXFSZ
+    assert list(tmp_path.rglob(".sparch-staging-*/tables.safetensors"))
+    sparch(*command)
+    sparch("inspect", folder)
+    assert not list(tmp_path.rglob(".*"))

@@ -278,7 +278,7 @@ def test_slices_give_every_kind_of_input_and_output_its_own_rows(tmp_path):
     )
     folder = write_head_model(tmp_path / "m", EVERY_INPUT, config, independent_rows="true")
     random = np.random.default_rng(1)
-    counts = np.array([2, 3000, 0, 5, 1025, 1])
+    counts = np.array([0, 1500, 3000, 5, 1025, 0])
     users, contexts = random.integers(0, 999, 6), random.integers(0, 99, (6, 2))
     lengths, prices = random.integers(1, 4, counts.sum()), random.integers(0, 99, counts.sum())
     tags = random.integers(0, 999, lengths.sum())

@@ -144,11 +144,11 @@ def test_a_silent_node_fails_within_the_deadline_and_stalls_no_other_model(tmp_p
     with reader(*flags, timeout=4) as read, concurrent.futures.ThreadPoolExecutor(8) as pool:
         cluster.nodes[2].process.send_signal(signal.SIGSTOP)
         calls = [pool.submit(read) for _ in range(8)]
-        # Three fit, and wait; the others are refused at once.
-        wait_until(lambda: sum(call.done() for call in calls) >= 5)
+        # The rows of four fit, and those wait; the others are refused at once.
+        wait_until(lambda: sum(call.done() for call in calls) >= 4)
         waiting = [call for call in calls if not call.done()]
         assert np.array_equal(read(model="near"), WEIGHTS)
-        assert [call.done() for call in waiting] == [False] * 3
+        assert [call.done() for call in waiting] == [False] * 4
         for call in waiting:
             with pytest.raises(Unavailable, match=f"{cluster.nodes[2].address}: no reply"):
                 call.result()
@@ -243,8 +243,9 @@ def test_it_leaves_a_primary_that_was_replaced_and_removed(tmp_path):
             assert works(new)
 
 
-def test_it_leaves_a_frozen_primary_although_no_call_lasts_until_the_timeout(tmp_path):
-    with redis_cluster.cluster(spares=1) as cluster:
+def test_it_leaves_a_frozen_primary_although_no_call_lasts_until_the_timeout(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARCH_REDIS_PASSWORD", "secret")
+    with redis_cluster.cluster(spares=1, password="secret") as cluster:
         folder = put(tmp_path, cluster.addresses)
         edit_config(folder, "store {", "store { redis_timeout_ms: 600000")
         old, *others, spare = cluster.nodes
@@ -257,6 +258,8 @@ def test_it_leaves_a_frozen_primary_although_no_call_lasts_until_the_timeout(tmp
 
             wait_until(in_time)
             old.process.send_signal(signal.SIGSTOP)
+            # The other nodes still name it, so the client connects again and waits to log in.
+            assert not any(in_time() for _ in range(3))
             assert spare.call("cluster", "failover", "takeover") == "OK"
             wait_for_new_primary(others, spare)
             wait_until(in_time)
@@ -329,6 +332,15 @@ def test_a_bad_first_node_is_passed_over_and_alone_gives_its_own_reason(
         )
 
 
+def test_any_number_of_silent_first_nodes_is_passed_over(tmp_path):
+    with redis_cluster.cluster(0) as server, contextlib.ExitStack() as stack:
+        folder = put(tmp_path, server.addresses)
+        silent = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        first = "".join(f' redis: "127.0.0.1:{each.getsockname()[1]}"' for each in silent)
+        edit_config(folder, "store {", "store { redis_timeout_ms: 300" + first)
+        assert rows(folder, IDS[3])[0]["weights"] == WEIGHTS[3].tolist()
+
+
 def test_raw_ids_are_refused_while_any_node_may_evict_them(tmp_path, cluster):
     folder, node = put(tmp_path, cluster.addresses), cluster.nodes[2]
     why = f"{node.address} has maxmemory-policy allkeys-lru"
@@ -345,6 +357,8 @@ def test_raw_ids_are_refused_while_any_node_may_evict_them(tmp_path, cluster):
         assert not (tmp_path / "n").exists()
 
         node.call("config", "set", "maxmemory-policy", "volatile-lru")
+        with pytest.raises(Unavailable, match="--refill"):
+            read()
         put(tmp_path, cluster.addresses, "--refill")
         assert works(read)
         assert not read([12345]).any()

@@ -2,9 +2,12 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,6 +98,10 @@ def of_another_base(path):
     shutil.copy(other / "updates/1.safetensors", path)
 
 
+def cut_short(path):
+    os.truncate(path, path.stat().st_size - 1)
+
+
 def flipped(path):
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
@@ -113,7 +120,7 @@ def flipped(path):
             "not finite",
         ),
         (lambda path: os.truncate(path, 2**30 + 1), "too_large", "over the limit of 1073741824 B"),
-        (lambda path: os.truncate(path, path.stat().st_size - 1), "damaged", "truncated"),
+        (cut_short, "damaged", "truncated"),
         (flipped, "damaged", "checksum"),
     ],
 )
@@ -138,13 +145,55 @@ def test_serving_stays_at_the_last_good_update_and_says_why(tmp_path, spoil, kin
         )
         assert why in run("sparch", "snapshot", folder, tmp_path / "new").stderr
         assert why in run("sparch", "verify", folder).stderr
-        if kind == "gap":
-            assert (
-                "missing" in run("sparch", "update", folder, draft(folder, filling([0], 4))).stderr
-            )
+        refusal = run("sparch", "update", folder, draft(folder, filling([0], 4))).stderr
+        assert "cannot publish" in refusal
+        assert why in refusal
         os.rename(good, folder / "updates/2.safetensors")
         wait_until(lambda: running.updates()["sequence"] == "3")
         assert not running.updates()["blocked"]
+
+
+@pytest.mark.parametrize(("spoil", "why"), [(cut_short, "truncated"), (flipped, "checksum")])
+def test_nothing_is_published_behind_an_update_that_was_damaged_later(tmp_path, spoil, why):
+    folder = write_model(tmp_path / "m")
+    second = folder / "updates/2.safetensors"
+    with served(folder, "--learner") as server:
+
+        def learn():
+            gradients = {"f@a": np.ones((1, 4), np.float32)}
+            return server.client.learn("m", {}, {"f": [3]}, gradients=gradients, learning_rate=1)
+
+        assert [publish(folder, filling([0], value)) for value in range(4)] == [1, 2, 3, 4]
+        assert learn().sequence == 5
+        good = second.read_bytes()
+        spoil(second)
+        copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+        for each in (folder, copy):
+            result = run("sparch", "update", each, draft(each, filling([0], 6)))
+            assert result.returncode == 1
+            assert re.search(f"servers would refuse update 2: .*{why}", result.stderr)
+        with pytest.raises(Error, match=f"FAILED_PRECONDITION.*refuse update 2: .*{why}"):
+            learn()
+        second.write_bytes(good)
+        assert [publish(folder, filling([0], 6)), learn().sequence] == [6, 7]
+
+
+def test_a_publish_reads_only_the_headers_of_older_updates(tmp_path):
+    def bytes_read():
+        """Linux adds a child's count to its parent's when the child has ended."""
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    folder = write_model(tmp_path / "m", rows=100_000)
+    publish(folder, filling(range(100_000), 1))
+    # File times are only as fine as the kernel's tick.
+    time.sleep(0.02)
+    publish(folder, filling([0], 2))
+    start = bytes_read()
+    publish(folder, filling([0], 3))
+    usual = bytes_read() - start
+    (folder / "updates/1.safetensors").touch()
+    publish(folder, filling([0], 4))
+    assert bytes_read() - start - 2 * usual > (folder / "updates/1.safetensors").stat().st_size / 2
 
 
 def test_a_log_that_is_rewritten_is_not_followed(tmp_path):

@@ -146,6 +146,17 @@ def test_attention_over_a_request_only_history(folder, pad, proved):
         assert_same(reply, name, expected)
 
 
+def test_an_edit_that_pytorch_does_not_count_is_refused(folder):
+    def pad(rows):
+        rows.values().data.mul_(2)
+        return torch.ops.fbgemm.jagged_2d_to_dense(rows.values(), rows.offsets(), 6)
+
+    features = jagged({"history": [[1, 2], [3]], "item": [[4], [5]], "tags": [[], [6]]})
+    example = {"features": features, "age": torch.rand(2)}
+    with pytest.raises(package.ExportError, match=r"through \.data"):
+        package.export(Din(pad), folder, example_inputs=example, request_only=["history"])
+
+
 class TwoTowers(nn.Module):
     def __init__(self):
         super().__init__()

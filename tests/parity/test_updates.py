@@ -1,7 +1,12 @@
 """Updates made from TorchRec models as they train, published, and served."""
 
+import codecs
+import contextlib
 import copy
 import json
+import os
+import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +25,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 from torchrec_models import ROWS, Holder, assert_same, bags, batch, quantised, served, table
 
 import sparch
+from sparch._export.writer import staged
 
 WAYS = ["checkpoints", "batches", "ids"]
 RAW_IDS = torch.arange(-100, 100) * 2**55 + 7
@@ -215,6 +221,71 @@ def test_a_gap_in_the_log_hides_the_id_map(folder, path):
     (folder / "updates/1.safetensors").unlink()
     with pytest.raises(sparch.ExportError, match=r"1\.safetensors is missing"):
         sparch.update_from_module(folder, module, batches, path)
+
+
+def test_no_update_is_made_for_a_damaged_log(folder, path):
+    sparch.export(module := bags(), folder, mutable=True)
+    sparch.update_from_module(folder, module, batch(), path)
+    for _ in range(3):
+        publish(folder, path)
+    second = folder / "updates/2.safetensors"
+    second.write_bytes(second.read_bytes()[:-1])
+    with pytest.raises(sparch.ExportError, match=r"2\.safetensors is damaged"):
+        sparch.update_from_module(folder, module, batch(), path)
+
+
+def test_a_byte_order_mark_keeps_old_and_new_updates_valid(folder, path):
+    sparch.export(module := bags(), folder, mutable=True)
+    config = folder / "model.pbtxt"
+    text = config.read_bytes()
+    for start in (b"", codecs.BOM_UTF8, b""):
+        config.write_bytes(start + text)
+        sparch.update_from_module(folder, module, train(module, some_batches(0)), path)
+        publish(folder, path)
+        with served(folder) as remote:
+            assert_equal(remote, module, torch.arange(ROWS))
+
+
+def test_a_rename_that_reports_failure_after_succeeding_counts(folder, path, monkeypatch):
+    """NFS is simulated: the rename is made, and then fails as it does when the reply is lost."""
+    replace, lost = Path.replace, []
+
+    def lose_reply(source, target):
+        lost.append(replace(source, target))
+        raise FileNotFoundError(source)
+
+    monkeypatch.setattr(Path, "replace", lose_reply)
+    sparch.export(module := bags(), folder, mutable=True)
+    sparch.update_from_module(folder, module, batch(), path)
+    publish(folder, path)
+    assert lost == [folder, path]
+    monkeypatch.setattr(Path, "replace", lambda source, _: replace(source, folder / "no/such"))
+    with pytest.raises(FileNotFoundError):
+        sparch.update_from_module(folder, module, batch(), path)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_an_export_removes_what_a_killed_one_left_but_not_what_a_running_one_has(folder):
+    def write_half(staging):
+        staging.mkdir()
+        (staging / "tables.safetensors").touch()
+
+    folder.mkdir()
+    if not (child := os.fork()):
+        try:
+            with staged(folder) as staging:
+                write_half(staging)
+                os.kill(os.getpid(), signal.SIGKILL)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    with contextlib.ExitStack() as running:
+        write_half(staging := running.enter_context(staged(folder)))
+        sparch.export(bags(), folder)
+        assert set(folder.parent.iterdir()) == {folder, staging.parent}
+        with pytest.raises(OSError, match="not empty"):
+            running.close()
+    tool("verify", folder)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

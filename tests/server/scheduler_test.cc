@@ -164,6 +164,44 @@ TEST_F(Scheduling, AnIdleServerRefusesOnlyWhatItHasJustSeenToTakeTooLong) {
   EXPECT_EQ(dropped_, (Dropped{{'x', kFull}}));
 }
 
+TEST_F(Scheduling, OtherRequestsOfTheModelDoNotKeepAStaleCostAlive) {
+  Start(1);
+  Teach(Online(), 69);
+  for (int i = 0; i < 3; ++i) Submit('o', Online(50), Takes(400));
+  Submit('a', Within(milliseconds(50)));
+  EXPECT_EQ(ran_, "oooa");
+}
+
+TEST_F(Scheduling, OneStallDoesNotShutAModelOutBesideABusyOne) {
+  Start(1);
+  Teach(Online(), 2);
+  Submit('s', Online(), Takes(400));
+  Submit('H', Online(0, "heavy"), [&] { Submit('a', Within(milliseconds(50))); });
+  EXPECT_EQ(ran_, "sHa");
+}
+
+TEST_F(Scheduling, AHugeBatchJobLeavesOnlineJobsHalfOfTheQueue) {
+  Start(1);
+  Submit('1', Batch(1000), [&] {
+    for (const char name : {'a', 'b', 'x'}) Submit(name, Online(25));
+  });
+  EXPECT_EQ(ran_, "1ab");
+}
+
+TEST_F(Scheduling, AJobOfUnknownCostRunsOnlyInsideALongOne) {
+  Start(1);
+  Submit('A', Online(), [&] {
+    const Job& self = jobs_.back();
+    Submit('n', Online(0, "new"));
+    for (int slice = 0; slice < 2; ++slice) {
+      now_ += milliseconds(15);
+      ran_ += '.';
+      scheduler_->Yield(self);
+    }
+  });
+  EXPECT_EQ(ran_, "..nA");
+}
+
 TEST_F(Scheduling, ModelsGetEqualTimeAndSaveNoneUp) {
   Start(1);
   Teach(Online(0, "heavy"), 30);

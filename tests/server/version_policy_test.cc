@@ -28,6 +28,7 @@ VersionState ParseVersion(std::span<const std::string> words) {
   if (has("failed")) version.error = absl::DataLossError("damaged");
   if (has("no_room")) version.state = VersionStatus::NO_ROOM;
   if (has("no_room")) version.error = absl::ResourceExhaustedError("full");
+  if (has("often")) version.failures = 4;
   if (has("pinned")) version.command = VersionState::kPin;
   if (has("unloaded")) version.command = VersionState::kUnload;
   version.changed_at = kNow - seconds(has("changing") ? 9 : 10);
@@ -38,11 +39,13 @@ VersionState ParseVersion(std::span<const std::string> words) {
 // Parses a list such as "m2, m1 ready pinned, draining". A version with no words is WAITING, and
 // its files have just settled. A "stale" one is loaded from files that have changed since.
 Snapshot ParseSnapshot(const std::string& text) {
-  Snapshot snapshot{.keep_versions = 2, .settle_time = seconds(10)};
+  Snapshot snapshot{.keep_versions = 2};
   for (const auto& item : absl::StrSplit(text, ", ")) {
     const std::vector<std::string> words = absl::StrSplit(item, ' ');
     if (item == "draining") {
       snapshot.draining = true;
+    } else if (item == "another loads") {
+      snapshot.loading = true;
     } else if (item == "m disabled") {
       snapshot.models["m"].disabled = true;
     } else {
@@ -54,8 +57,8 @@ Snapshot ParseSnapshot(const std::string& text) {
 }
 
 std::string ActionText(const Action& action) {
-  constexpr std::array kKinds = {"check", "plan",   "verify", "drain",
-                                 "evict", "refuse", "load",   "unload"};
+  constexpr std::array kKinds = {
+      "check", "open", "verify shareable", "verify", "wait", "evict", "refuse", "load", "unload"};
   return Cat(kKinds.at(action.kind), " ", action.model, action.version);
 }
 
@@ -69,8 +72,8 @@ struct Row {
 
 void ExpectActions(std::initializer_list<Row> rows) {
   for (const Row& row : rows) {
-    const std::optional<Action> action =
-        NextAction(ParseSnapshot(row.snapshot), {"m", row.keep, row.version, row.step}, kNow);
+    const std::optional<Action> action = NextAction(
+        ParseSnapshot(row.snapshot), {"m", row.keep, row.version, row.step, seconds(10)}, kNow);
     EXPECT_EQ(action ? ActionText(*action) : "", row.action)
         << row.snapshot << ", at version " << row.version << " and step " << int{row.step};
   }
@@ -94,14 +97,15 @@ TEST(VersionPolicy, VisitsTheNewestVersionsUntilEnoughAreLoaded) {
 
 TEST(VersionPolicy, StartsALoadOnlyWhenItIsDue) {
   ExpectActions({
-      {"m1", 1, Pass::kChecked, "plan m1"},
-      {"m1 stale", 1, Pass::kChecked, "plan m1"},
+      {"m1", 1, Pass::kChecked, "open m1"},
+      {"m1 stale", 1, Pass::kChecked, "open m1"},
       {"m1 changing", 1, Pass::kChecked, ""},
       {"m2 changing, m1", 2, Pass::kChecked, "check m1"},
       {"m1 ready", 1, Pass::kChecked, ""},
       {"m1 failed", 1, Pass::kChecked, ""},
-      {"m1 failed due", 1, Pass::kChecked, "plan m1"},
-      {"m1 no_room due", 1, Pass::kChecked, ""},
+      {"m1 failed due", 1, Pass::kChecked, "open m1"},
+      {"m1 no_room", 1, Pass::kChecked, ""},
+      {"m1 no_room due", 1, Pass::kChecked, "open m1"},
       {"m1", 1, Pass::kDone, ""},
   });
 }
@@ -111,8 +115,12 @@ TEST(VersionPolicy, EvictsOnlyForAVerifiedVersionThatIsNeeded) {
       {"m3 loading, m2 ready, m1 ready", 3, Pass::kFits, "load m3"},
       {"m3 loading, m2 ready, m1 ready", 3, Pass::kNeedsRoom, "verify m3"},
       {"m3 loading, m2 ready, m1 ready", 3, Pass::kVerified, "evict m1"},
-      {"m3 loading, m2 ready, m1 ready, draining", 3, Pass::kNeedsRoom, "drain m3"},
-      {"m3 loading, m2 ready, m1 ready, draining", 3, Pass::kVerified, "drain m3"},
+      {"m3 loading, m2 ready, m1 ready, draining", 3, Pass::kNeedsRoom, "wait m3"},
+      {"m3 loading, m2 ready, m1 ready, draining", 3, Pass::kVerified, "wait m3"},
+      {"m3 loading, m2 ready, m1 ready", 3, Pass::kMayShare, "verify shareable m3"},
+      {"m3 loading, m2 ready, m1 ready", 3, Pass::kTooLarge, "refuse m3"},
+      {"m3 no_room due, m2 ready, m1 ready", 3, Pass::kVerified, "evict m1"},
+      {"m3 no_room often due, m2 ready, m1 ready", 3, Pass::kVerified, "refuse m3"},
       {"m3 loading, m2 ready", 3, Pass::kNeedsRoom, "refuse m3"},
       {"m3 loading, m2 ready, m1 ready pinned", 3, Pass::kVerified, "refuse m3"},
       {"m3 failed due, m2 ready, m1 ready", 3, Pass::kNeedsRoom, "refuse m3"},
@@ -122,6 +130,20 @@ TEST(VersionPolicy, EvictsOnlyForAVerifiedVersionThatIsNeeded) {
       {"m1 loading, n1 ready removed", 1, Pass::kVerified, "refuse m1"},
       {"m2 ready, m1 loading, n2 ready, n1 ready", 1, Pass::kNeedsRoom, "refuse m1"},
       {"m3 ready, m2 ready, m1 loading pinned", 1, Pass::kVerified, "evict m2"},
+  });
+}
+
+TEST(VersionPolicy, WaitsForAnotherLoadOnlyIfItNeedsItsRoom) {
+  ExpectActions({
+      {"m1 loading, another loads", 1, Pass::kFits, "load m1"},
+      {"m1 loading, another loads", 1, Pass::kTooLarge, "refuse m1"},
+      {"m1 loading, another loads", 1, Pass::kCrowded, "wait m1"},
+      {"m1 loading, another loads", 1, Pass::kNeedsRoom, "wait m1"},
+      {"m1 loading", 1, Pass::kCrowded, "refuse m1"},
+      {"m3 loading, m2 ready, m1 ready, another loads", 3, Pass::kVerified, "evict m1"},
+      {"m3 loading, m2 ready, m1 ready, another loads", 3, Pass::kCrowded, "wait m3"},
+      {"m2 ready, m1 loading, another loads", 1, Pass::kCrowded, "refuse m1"},
+      {"m1 failed due, another loads", 1, Pass::kCrowded, "refuse m1"},
   });
 }
 

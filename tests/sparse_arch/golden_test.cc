@@ -3,7 +3,10 @@
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
+#include "base/text.h"
+#include "sparch/devices.h"
 #include "sparse_arch/golden/renew.h"
+#include "tests/support/spy_executor.h"
 #include "tests/support/status.h"
 #include "tests/support/test_model.h"
 
@@ -78,6 +81,35 @@ TEST_F(Golden, RenewedAnswersAreExactAndTight) {
   EXPECT_GT(key(0).tolerances(3), 0);
   EXPECT_LT(key(0).tolerances(3), 2e-6);
   EXPECT_TRUE(IsOk(Replay()));
+}
+
+// Runs a golden request that has one id for each of `features`, and returns how many runs it took.
+int CountRuns(int features, const std::string& settings) {
+  std::string lookups;
+  v1::GoldenRequest golden;
+  golden.add_candidates(1);
+  for (int f = 0; f < features; ++f) {
+    lookups += Cat("lookups { feature: 'f", f, "' table: 't' ", settings, " }");
+    v1::GoldenRequest::Feature& feature = *golden.add_features();
+    feature.set_name(Cat("f", f));
+    feature.add_lengths(1);
+    feature.add_ids(f % 10);
+    golden.add_keys()->set_name(feature.name());
+  }
+  int runs = 0;
+  const TestModel model(Cat("collections { name: 'c' ", lookups, " }"), {{"t", CountingTable()}});
+  const auto engine = model.Load(
+      {.executor = std::make_shared<SpyExecutor>(MakeCpuExecutor(), [&](const Work&) { ++runs; })});
+  EXPECT_TRUE(IsOk(RunGolden(*engine, golden)));
+  for (int f = 0; f < features; ++f)
+    EXPECT_EQ(std::ranges::count(golden.keys(f).values(), f % 10 + 1), 4) << f;
+  return runs;
+}
+
+TEST(GoldenRuns, KeysShareARunUnlessTheirOutputsAreLarge) {
+  EXPECT_EQ(CountRuns(500, ""), 1);
+  // Each of these outputs has 6.4 MB.
+  EXPECT_EQ(CountRuns(4, "pooling: NONE padded: true max_length: 400000"), 2);
 }
 
 }  // namespace

@@ -76,5 +76,33 @@ TEST_P(Conformance, RequestSeesAllOfAnUpdateOrNone) {
   }
 }
 
+TEST_P(Conformance, RequestsGoOnWhileAnIdMapGrows) {
+  TestTable table = CountingTable();
+  table.map_ids = {-1};
+  table.map_rows = {4};
+  Load(
+      {"tables { name: 't' mutable: true } "
+       "collections { name: 'c' lookups { feature: 'f' table: 't' } }",
+       {{"t", table}}});
+  constexpr int kUpdates = 12;
+  std::atomic<int> replies = 0;
+  const std::jthread caller([&] {
+    for (Result result; result.sequence != kUpdates; ++replies) {
+      // The second id is the last one that an update has been seen to admit.
+      const int64_t id = (int64_t{1} << result.sequence.value_or(0)) - 2;
+      const EncodedRequest request({.candidates = {1}, .candidate_features = {{"f", {{-1, id}}}}});
+      EXPECT_TRUE(IsOk(engine_->Run(request.get(), outputs_, result)));
+      EXPECT_EQ(Values(result, "f"), Matrix(1, std::vector(4, id < 0 ? 10.0 : 6.0)));
+    }
+  });
+  for (int64_t sequence = 1, id = 0; sequence <= kUpdates; ++sequence) {
+    while (replies < sequence) std::this_thread::yield();
+    TableUpdate change;
+    while (id < (1 << sequence) - 1) change.admit_ids.push_back(id++);
+    change.admit_rows.resize(change.admit_ids.size());
+    EXPECT_TRUE(IsOk(engine_->Apply({{change}}, sequence)));
+  }
+}
+
 }  // namespace
 }  // namespace sparch::test

@@ -63,9 +63,13 @@ TEST(VerifySsd, ReadsEveryFileAndCanBeStopped) {
   ASSERT_EQ(files.size(), 2U);
   ASSERT_TRUE(IsOk(VerifySsdStore(table.path)));
 
-  const std::stop_source stop;
-  stop.request_stop();
-  EXPECT_TRUE(absl::IsCancelled(VerifySsdStore(table.path, stop.get_token())));
+  size_t read = 0;
+  const auto stop_inside_a_file = [&](size_t bytes) {
+    read += bytes;
+    return read > (8 << 20) ? absl::CancelledError("stop") : absl::OkStatus();
+  };
+  EXPECT_EQ(VerifySsdStore(table.path, stop_inside_a_file), absl::CancelledError("stop"));
+  EXPECT_LT(read, fs::file_size(files[0]));
 
   fs::create_hard_link(files[0], table.path + "/999999.sst");
   EXPECT_TRUE(Fails(VerifySsdStore(table.path), StatusCode::kDataLoss, {"not list 999999.sst"}));

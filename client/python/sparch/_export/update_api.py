@@ -158,7 +158,7 @@ def update_from_module(
         rows, id_map = [], table.id_map(source, prefix) if table.mapped else None
         if id_map is not None:
             # An id may get its row some batches after it was seen, when `ids` no longer lists it.
-            rows.append(update.add_id_map(name, table.served_id_map(), id_map))
+            rows.append(update.add_id_map(name, table.served_id_map(base.updates), id_map))
         if name in trained:
             rows.append(touched_rows(table, trained[name], id_map))
         add_rows_at(update, table, source, prefix, distinct(rows))

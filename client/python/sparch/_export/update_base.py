@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from sparch._export import formats
 from sparch._export.config import uses_of
 from sparch._export.id_maps import ABSENT, IdMap
 from sparch._export.rules import read_config
-from sparch._export.sources import Source, find_prefix, open_checkpoint
+from sparch._export.sources import Safetensors, Source, find_prefix, open_checkpoint
 from sparch._export.state import PARTS, state_bytes
 from sparch._export.tables import TableExport
 from sparch._protos import enum_of
@@ -82,12 +83,12 @@ class MutableTable:
             raise self.error(f"its id map does not give each id one of its {self.rows} rows")
         return IdMap.of([(ids, rows)])
 
-    def served_id_map(self) -> IdMap:
-        """Returns the folder's id map, with all published updates applied."""
+    def served_id_map(self, updates: list[Path]) -> IdMap:
+        """Returns the folder's id map, with its published `updates` applied."""
         ids, rows = (file_of(self.folder, v).read(v.tensor) for v in tensors_of(self.config)[1:])
         layers = [(ids, rows)]
         evict, admit = f"{self.name}.evict_ids", f"{self.name}.admit_ids"
-        for path in published(self.folder):
+        for path in updates:
             update = open_checkpoint(path)
             if evict in update.names:
                 evicted = update.read(evict)
@@ -98,11 +99,19 @@ class MutableTable:
 
 
 def published(folder: Path) -> list[Path]:
-    """Returns the paths of the folder's updates, in order."""
+    """Returns the paths of the folder's updates, in order, after checking their headers."""
     found = {p for p in folder.glob("updates/[1-9]*.safetensors") if p.stem.isdecimal()}
     paths = [folder / f"updates/{number + 1}.safetensors" for number in range(len(found))]
-    if gaps := [path for path in paths if path not in found]:
-        raise ExportError(f"{gaps[0]} is missing, so the id maps of servers are unknown")
+    for path in paths:
+        if path not in found:
+            raise ExportError(f"{path} is missing, so no later update can be published")
+        try:
+            with Safetensors.open(path):
+                pass
+        except (OSError, SafetensorError) as error:
+            raise ExportError(
+                f"{path} is damaged, so no later update can be published: {error}"
+            ) from None
     return paths
 
 
@@ -118,6 +127,7 @@ class BaseModel:
         }
         if not self.tables:
             raise ExportError(f"{folder} has no mutable table; export it with mutable=")
+        self.updates = published(folder)
 
     def prefix_in(self, source: Source, given: str | None) -> str:
         entries = [entry for table in self.tables.values() for entry in tensors_of(table.config)]

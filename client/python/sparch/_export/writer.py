@@ -1,9 +1,11 @@
 """Writes a model folder or a file, so that it appears whole or not at all."""
 
 import contextlib
+import fcntl
 import json
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -32,16 +34,54 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def replace_once(source: Path, path: Path) -> None:
+    """If NFS loses the reply, it sends the call again and reports failure although it succeeded."""
+    before = source.stat()
+    try:
+        source.replace(path)
+    except OSError:
+        if not (path.exists() and os.path.samestat(before, path.stat())):
+            raise
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if a running process has the lock."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # The file system has no locks.
+        yield
+    finally:
+        os.close(descriptor)
+
+
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields the place for a file or a folder, which replaces `path` only if the block succeeds."""
+    """Yields the place for a file or a folder, which replaces `path` only if the block succeeds.
+
+    It removes what a killed attempt to write `path` has left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".sparch-staging-", dir=path.parent) as hidden:
+    prefix = f".sparch-staging-{xxhash.xxh3_64_hexdigest(os.fsencode(path.name))}-"
+    for left in path.parent.glob(f"{prefix}*/new"):
+        with contextlib.suppress(OSError), locked(left.parent):
+            # After this rename, a writer on another host fails instead of publishing half a folder.
+            left.rename(left.with_name("old"))
+            shutil.rmtree(left.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as hidden,
+        locked(Path(hidden)),
+    ):
         staging = Path(hidden, "new")
         yield staging
         for written in [*staging.glob("*"), staging]:
             sync(written)
-        staging.replace(path)
+        replace_once(staging, path)
         sync(path.parent)
 
 

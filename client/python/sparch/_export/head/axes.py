@@ -16,6 +16,8 @@ Rule = Callable[[Node, int], Sequence[Axes]]
 
 
 def elementwise(node: Node, rank: int) -> list[Axes]:
+    if any(value and len(value.shape) > rank for value in node.inputs):
+        raise UnprovedError("has an operand with more axes than its result")
     return [range(rank - len(value.shape), rank) if value else () for value in node.inputs]
 
 

@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from sparch.errors import ExportError
+
 
 def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -34,6 +36,11 @@ def jagged_to_padded_dense(
     source: Any = getattr(values, "repeated_from", None)
     if source is not None and only is source.offsets() and unedited(values) and unedited(only):
         padded: torch.Tensor = source.to_padded_dense(length, padding_value)
+        # An edit through .data is not counted, but shows when the values are real.
+        if not torch.compiler.is_compiling() and not padded.allclose(
+            pad(values, only, length, padding_value), rtol=0, atol=0, equal_nan=True
+        ):
+            raise ExportError("the model edits a sequence's values through .data; edit a copy")
         return padded
     return pad(values, only, length, padding_value)
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <malloc.h>
+
+#include "sparse_arch/memory/memory_limit.h"
+
+namespace sparch {
+
+// The reservation for an Update, which must be destroyed before it. The update's vectors come from
+// malloc, which keeps what is freed, so after a large one this returns that to the system.
+class UpdateMemory : public Reservation {
+ public:
+  using Reservation::Reservation;
+  UpdateMemory(UpdateMemory&&) = delete;
+
+  ~UpdateMemory() {
+#ifdef __GLIBC__
+    if (bytes() >= size_t{32} << 20) malloc_trim(0);
+#endif
+  }
+};
+
+}  // namespace sparch
