@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +26,11 @@ def sparch(*arguments: object, quiet: bool = False) -> bytes:
 @dataclass
 class Running:
     pid: int
-
     target: str
+
+    def cpu_seconds(self) -> float:
+        """Returns the time of all threads, from the process's own clock."""
+        return time.clock_gettime((~self.pid << 3) | 2)
 
     def resident_bytes(self, field: str = "VmRSS") -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()

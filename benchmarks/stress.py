@@ -9,9 +9,10 @@ from flags import suite_parser
 from stress_memory import CAP, capped_memory
 from stress_sharing import neighbours, overloads
 from stress_swaps import checked_traffic
+from stress_time import many_models, stop_delays
 
 Figures = dict[str, Any]
-PARTS = "swaps", "goodput", "neighbours", "memory"
+PARTS = "swaps", "goodput", "neighbours", "memory", "time"
 
 
 def ratios(figures: Figures) -> dict[str, float]:
@@ -62,6 +63,9 @@ def main() -> None:
             figures["neighbours"] = neighbours(scratch, seconds)
         if "memory" in parts:
             figures["capped_memory"] = capped_memory(scratch, 4 * seconds)
+        if "time" in parts:
+            figures["stop_ms"] = stop_delays(scratch)
+            figures["many_models"] = many_models(scratch, 1000, seconds)
     figures["ratios"] = ratios(figures)
     if arguments.json:
         print(json.dumps(figures))
