@@ -8,7 +8,6 @@ import concurrent.futures
 import contextlib
 import os
 import random
-import resource
 import signal
 import subprocess
 import threading
@@ -183,13 +182,9 @@ def test_a_tool_that_is_killed_while_it_writes_a_folder_can_be_run_again(tmp_pat
     if tool == "synth":
         command = [tool, "ranking", folder, "--scale", "0.001"]
 
-    def die_past_a_file_size():
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-
-    killed = subprocess.run(
-        [BIN / "sparch", *command], check=False, preexec_fn=die_past_a_file_size
-    )
+    # A `preexec_fn` would run gRPC's fork handlers, which sometimes abort the child.
+    limits = "prlimit", "--core=0", "--fsize=10000"
+    killed = subprocess.run([*limits, BIN / "sparch", *command], check=False)
     assert killed.returncode == -signal.SIGXFSZ
     assert list(tmp_path.rglob(".sparch-staging-*/tables.safetensors"))
     sparch(*command)

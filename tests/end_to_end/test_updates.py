@@ -3,7 +3,6 @@ import contextlib
 import json
 import os
 import re
-import resource
 import shutil
 import subprocess
 import time
@@ -251,12 +250,11 @@ def test_a_write_that_fails_part_way_harms_nothing(tmp_path):
     publish(folder, filling([0], 1))
     command = [BIN / "sparch", "update", folder, draft(folder, filling(range(ROWS), 2))]
     result = subprocess.run(
-        command,
+        ["prlimit", "--fsize=1000", *command],
         capture_output=True,
         text=True,
         check=False,
         restore_signals=False,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
     )
     assert "File too large" in result.stderr
     assert os.listdir(folder / "updates") == ["1.safetensors"]

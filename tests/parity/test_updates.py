@@ -4,8 +4,9 @@ import codecs
 import contextlib
 import copy
 import json
-import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 import torchrec
 from heads import needs_onnx_runtime
 from loopback import wait_until
-from programs import run, serve
+from programs import ENVIRONMENT, run, serve
 from programs import sparch as tool
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -264,23 +265,23 @@ def test_a_rename_that_reports_failure_after_succeeding_counts(folder, path, mon
         sparch.update_from_module(folder, module, batch(), path)
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_an_export_removes_what_a_killed_one_left_but_not_what_a_running_one_has(folder):
-    def write_half(staging):
-        staging.mkdir()
-        (staging / "tables.safetensors").touch()
+KILLED_EXPORT = """
+import os, pathlib, signal, sys
+from sparch._export.writer import staged
+with staged(pathlib.Path(sys.argv[1])) as staging:
+    staging.mkdir()
+    (staging / "tables.safetensors").touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
+
+def test_an_export_removes_what_a_killed_one_left_but_not_what_a_running_one_has(folder):
     folder.mkdir()
-    if not (child := os.fork()):
-        try:
-            with staged(folder) as staging:
-                write_half(staging)
-                os.kill(os.getpid(), signal.SIGKILL)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    command = sys.executable, "-c", KILLED_EXPORT, folder
+    assert subprocess.call(command, env=ENVIRONMENT) == -signal.SIGKILL
     with contextlib.ExitStack() as running:
-        write_half(staging := running.enter_context(staged(folder)))
+        (staging := running.enter_context(staged(folder))).mkdir()
+        (staging / "tables.safetensors").touch()
         sparch.export(bags(), folder)
         assert set(folder.parent.iterdir()) == {folder, staging.parent}
         with pytest.raises(OSError, match="not empty"):
