@@ -141,7 +141,8 @@ class HeadExport:
         if isinstance(input_, LookupInput):
             steps = [input_.padded_length] if input_.padded_length else []
             jagged = input_.sequence and not steps
-            return torch.zeros(2 * rows if jagged else rows, *steps, input_.dim)
+            # Zeros would hide most edits that the model makes to its inputs.
+            return torch.full((2 * rows if jagged else rows, *steps, input_.dim), -0.5)
         if input_ == MAPPING:
             return request_of
         # A dense feature takes the example's rows, which are in whatever range the model needs.
