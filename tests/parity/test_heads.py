@@ -113,6 +113,11 @@ class Din(nn.Module):
         return {"click": self.top(joined).sigmoid().squeeze(1), "interest": interest}
 
 
+def edit_and_pad(rows):
+    rows.values().neg_()
+    return rows.to_padded_dense(6)
+
+
 @pytest.mark.parametrize(
     ("pad", "proved"),
     [
@@ -121,6 +126,7 @@ class Din(nn.Module):
         (lambda rows: rows.to_padded_dense(), False),
         (lambda rows: torch.ops.fbgemm.jagged_2d_to_dense(rows.values(), rows.offsets(), 6), True),
         (lambda r: torch.ops.fbgemm.jagged_2d_to_dense(r.values().neg_(), r.offsets(), 6), False),
+        (edit_and_pad, False),
     ],
 )
 @pytest.mark.filterwarnings("ignore:a server will not run the head in slices")

@@ -34,13 +34,8 @@ def jagged_to_padded_dense(
     ((only,), (length,)) = offsets, max_lengths
     # Sequences that are repeated for each candidate are padded first, and so once per request.
     source: Any = getattr(values, "repeated_from", None)
-    if source is not None and only is source.offsets() and unedited(values) and unedited(only):
+    if source is not None and only is source.offsets() and unedited(only):
         padded: torch.Tensor = source.to_padded_dense(length, padding_value)
-        # An edit through .data is not counted, but shows when the values are real.
-        if not torch.compiler.is_compiling() and not padded.allclose(
-            pad(values, only, length, padding_value), rtol=0, atol=0, equal_nan=True
-        ):
-            raise ExportError("the model edits a sequence's values through .data; edit a copy")
         return padded
     return pad(values, only, length, padding_value)
 
@@ -126,17 +121,31 @@ def jagged_tensor(
     def of_rows(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if request_of is None else tensor.index_select(0, request_of)
 
-    def padded(_: Any, desired_length: Any = None, padding_value: float = 0) -> torch.Tensor:
-        length = of_rows(lengths).max().item() if desired_length is None else desired_length
-        return of_rows(pad(values, offsets, length, padding_value))
+    # The model may edit the values in place, so every call must return the same tensor.
+    repeated: torch.Tensor | None = None
 
     def flat(this: Any) -> torch.Tensor:
+        nonlocal repeated
         if request_of is None:
             return values
-        longest: Any = lengths.max().item()
-        positions = of_rows(offsets[:-1, None] + torch.arange(longest))
-        rows = values.index_select(0, positions[torch.arange(longest) < this.lengths()[:, None]])
-        vars(rows)["repeated_from"] = this
+        if repeated is None:
+            longest: Any = lengths.max().item()
+            positions = of_rows(offsets[:-1, None] + torch.arange(longest))
+            real = torch.arange(longest) < this.lengths()[:, None]
+            repeated = values.index_select(0, positions[real])
+            vars(repeated)["repeated_from"] = this
+        return repeated
+
+    def padded(this: Any, desired_length: Any = None, padding_value: float = 0) -> torch.Tensor:
+        length = of_rows(lengths).max().item() if desired_length is None else desired_length
+        if repeated is not None and not unedited(repeated):
+            return pad(repeated, this.offsets(), length, padding_value)
+        rows = of_rows(pad(values, offsets, length, padding_value))
+        # An edit through .data is not counted, but shows when the values are real.
+        if repeated is not None and not torch.compiler.is_compiling():
+            edited = pad(repeated, this.offsets(), length, padding_value)
+            if not rows.allclose(edited, rtol=0, atol=0, equal_nan=True):
+                raise ExportError("the model edits a sequence's values through .data; edit a copy")
         return rows
 
     own = of_rows(lengths)
