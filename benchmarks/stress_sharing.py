@@ -44,7 +44,7 @@ def goodput(
         server, model, seconds, candidates=candidates, rate=rate, timeout=timeout, concurrency=200
     )
     mean = statistics.mean((before, capacity()))
-    errors = Counter(run["errors"])
+    errors = Counter[str](run["errors"])
     return {
         "deadline_ms": deadline_ms,
         "capacity": mean,
