@@ -94,9 +94,9 @@ void RequestMemory::Configure(EngineOptions& engine) const {
 }
 
 std::vector<std::pair<std::string, size_t>> RequestMemory::Parts(size_t resident) const {
-  std::vector<std::pair<std::string, size_t>> parts;
+  std::vector<std::pair<std::string, size_t>> parts(kMemoryUses);
   for (size_t use = 0; use < kMemoryUses; ++use)
-    parts.emplace_back(kUseNames.at(use), limit_->used(static_cast<MemoryUse>(use)));
+    parts[use] = {kUseNames.at(use), limit_->used(static_cast<MemoryUse>(use))};
   size_t idle = 0;
   for (const auto& [use, pool] : pools_) {
     size_t& used = parts[static_cast<size_t>(use)].second;

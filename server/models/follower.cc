@@ -52,8 +52,8 @@ absl::Status Follower::Poll(const std::stop_token& stop, Context::Clock::time_po
     if (before >= 0 && Context::Clock::now() > until)
       return absl::DeadlineExceededError("more updates may be waiting");
     before = log_.sequence();
-    UpdateLog& log = log_;
-    outcome = CatchOutOfMemory([&] { return log.CatchUp(apply, before + 1); });
+    outcome = CatchOutOfMemory(
+        [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return log_.CatchUp(apply, before + 1); });
     const MutexLock lock(status_mutex_);
     if (!outcome.ok() && (outcome.code() != blocked_.code() || log_.sequence() != sequence_))
       Log(Level::kWarning,

@@ -254,7 +254,8 @@ void Reconciler::QueueLoad(RunningPass& pass) {
   VersionState& version = Version(pass.model, pass.version);
   if (version.error.ok()) version.state = VersionStatus::LOADING;
   Publish(pass.model);
-  pass.load.emplace().next = [this, &pass] { Open(pass); };
+  pass.load = std::make_unique<RunningLoad>();
+  pass.load->next = [this, &pass] { Open(pass); };
   queued_.insert(pass.model);
 }
 

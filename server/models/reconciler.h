@@ -62,7 +62,7 @@ class Reconciler {
   };
 
   struct RunningPass : Pass {
-    std::optional<RunningLoad> load;
+    std::unique_ptr<RunningLoad> load;
     bool unloaded_any = false;
     std::vector<Command> commands;  // These came before the pass started.
     std::vector<Command> later_commands;

@@ -112,7 +112,8 @@ class MessageReader {
     }
     std::ranges::copy(bytes, &room_[size]);
     tensor.contents = room_.first(size + bytes.size());
-    if ((typed_bytes_ += bytes.size()) > max_typed_bytes_)
+    typed_bytes_ += bytes.size();
+    if (typed_bytes_ > max_typed_bytes_)
       return in_.Fail(Invalid("the inputs are over the limit of ", FormatBytes(max_typed_bytes_)));
     return typed_bytes_ % kBytesPerCheckpoint >= bytes.size() || in_.Checkpoint();
   }

@@ -13,7 +13,8 @@ class PeriodicCheck {
 
   // Counts work on this many values, and returns true if the loop must stop. It then stays true.
   bool ShouldStop(size_t values) {
-    if ((values_ += values) >= kInterval) {
+    values_ += values;
+    if (values_ >= kInterval) {
       values_ = 0;
       status_.Update(context_.Checkpoint());
     }

@@ -28,7 +28,8 @@ struct RequestState {
   // return context.Check().
   bool KeepGoing(size_t steps = 1) {
     constexpr size_t kStepsPerCheckpoint = 1 << 16;
-    if ((unchecked_steps += steps) < kStepsPerCheckpoint) [[likely]]
+    unchecked_steps += steps;
+    if (unchecked_steps < kStepsPerCheckpoint) [[likely]]
       return true;
     unchecked_steps = 0;
     return context.Checkpoint().ok();

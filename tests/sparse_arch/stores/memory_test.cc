@@ -17,8 +17,9 @@ std::atomic<int64_t> allocations_left = 0;
 // These must not be inlined, or the compiler pairs the caller's new with free and warns.
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 [[gnu::noinline]] void* operator new(size_t size) {
-  if (allocations_left > 0 && !sparch::simulator::RuntimeScope::active() && --allocations_left == 0)
-    throw std::bad_alloc();
+  if (allocations_left > 0 && !sparch::simulator::RuntimeScope::active()) {
+    if (--allocations_left == 0) throw std::bad_alloc();
+  }
   return std::malloc(size);
 }
 [[gnu::noinline]] void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {

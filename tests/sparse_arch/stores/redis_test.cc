@@ -63,7 +63,7 @@ class SlowNameServer : public testing::Test {
     RedisCommands commands;
     for (const char* key : {"a", "b", "c", "d"}) commands.Add({"EXISTS", key});
     return Await([&](const Done& done) {
-      EXPECT_TRUE(IsOk(client.Send(commands, context, [](auto...) {}, done)));
+      EXPECT_TRUE(IsOk(client.Send(commands, context, [](auto&&...) {}, done)));
       after_sending();
     });
   }
