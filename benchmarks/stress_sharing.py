@@ -114,6 +114,10 @@ def neighbours(scratch: Path, seconds: float) -> Figures:
             "beside_16_heavy_callers": beside(
                 server, "light", seconds, "heavy", candidates=4096, concurrency=16
             ),
+            "beside_500_heavy_callers": beside(
+                server, "light", seconds, "heavy", candidates=1024, concurrency=500, timeout=60
+            ),
+            # The queue does not hold these, and those that it refuses call again at once.
             "beside_600_heavy_callers": beside(
                 server, "light", seconds, "heavy", candidates=1024, concurrency=600, timeout=60
             ),
