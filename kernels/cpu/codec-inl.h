@@ -124,8 +124,7 @@ class Codec {
     } else if constexpr (kFormat == RowFormat::kInt8) {
       return hn::ConvertTo(F32(), hn::PromoteTo(I32(), LoadLanes<uint8_t>(from)));
     } else {
-      const auto codes = hn::And(ShiftCodes(from, vector), hn::Set(U32(), (1U << kBits) - 1));
-      return hn::ConvertTo(F32(), hn::BitCast(I32(), codes));
+      return LowestCodes(ShiftCodes(from, vector));
     }
   }
 
@@ -150,6 +149,21 @@ class Codec {
  private:
   static constexpr uint32_t kBits = ElementBits(kFormat);
   static constexpr bool kTwoWords = kBits < 8 && kVectorBits == 64;
+
+  HWY_INLINE static Floats LowestCodes(hn::Vec<U32> words) {
+    const auto convert = [](hn::Vec<U32> bits) HWY_ATTR {
+      const auto codes = hn::And(bits, hn::Set(U32(), (1U << kBits) - 1));
+      return hn::ConvertTo(F32(), hn::BitCast(I32(), codes));
+    };
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+    // A permutation reads only the low bits of each index, so it masks and converts in one step.
+    if constexpr (kLanes >= 1U << kBits) {
+      using Indices = decltype(hn::IndicesFromVec(F32(), words));
+      return hn::TableLookupLanes(convert(hn::Iota(U32(), 0)), Indices{words.raw});
+    }
+#endif
+    return convert(words);
+  }
 
   // Gives every lane the packed word, shifted so that the lane's own code is lowest.
   HWY_INLINE static hn::Vec<U32> ShiftCodes(const std::byte* from, size_t vector) {

@@ -1,5 +1,5 @@
-// Pools a bag that is too much work to do without a chance to stop. The sums stay in memory instead
-// of registers, but get the same additions in the same order, and so the same bits.
+// Pools a bag that has too many ids to list at once, or is too much work to do without a chance to
+// stop. It gets the same additions in the same order as a short one, and so the same bits.
 // Highway includes this file once per target.
 #if defined(SPARCH_KERNELS_CPU_LONG_BAG_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SPARCH_KERNELS_CPU_LONG_BAG_INL_H
@@ -9,7 +9,6 @@
 #endif
 
 #include <algorithm>
-#include <array>
 
 #include "hwy/highway.h"
 #include "kernels/cpu/pacer.h"
@@ -18,39 +17,44 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparch::cpu::HWY_NAMESPACE {
 
-// One pass over a long bag covers this many columns.
-inline constexpr size_t kPassColumns = 1024;
+// One walk through a long bag's rows covers this many columns.
+inline constexpr size_t kWalkColumns = 2048;
+static_assert(kIdsPerPass % kRowsPerBias == 0 && RowList::kMaxTaken % kRowsPerBias == 0);
+
+template <RowFormat kFormat, size_t kVectors>
+HWY_NOINLINE void AddToTile(const Run& run, uint32_t ids, size_t first_vector, float* sums) {
+  Accumulator<kFormat, kVectors, Loop::kWeighted> sum(run, first_vector);
+  sum.Restore(sums);
+  sum.Add(0, ids);
+  sum.Save(sums);
+}
 
 // Writes the bag's columns from `first_column` on to `values`, which is padded to whole vectors.
 template <RowFormat kFormat>
 bool SumLongBag(const PoolTask& task, uint32_t bag, size_t first_column, std::span<float> values,
-                Pacer& pacer) {
+                RowList& list, Pacer& pacer) {
   const size_t first_vector = first_column / kLanes;
-  const size_t vectors = (values.size() + kLanes - 1) / kLanes;
-  Accumulator<kFormat, 1, true> sums[kPassColumns / kLanes];
-  for (size_t v = 0; v < vectors; ++v) sums[v] = Accumulator<kFormat, 1, true>(first_vector + v);
+  const size_t vectors = CountVectors(values.size());
+  const size_t bytes = std::max(RowBytes(kFormat, values.size()), kCacheLine);
+  std::fill_n(values.data(), vectors * kLanes, 0);
 
-  const TableView& table = task.table;
-  const Bags bags = task.bags;
-  const size_t skipped_bytes = Codec<kFormat>::Offset(first_vector) - HeaderBytes(kFormat);
-  const size_t bytes = RowBytes(kFormat, static_cast<uint32_t>(values.size()));
-  const size_t depth = PrefetchDepth(table);
-  const size_t end = BagStart(bags, bag + 1);
-  for (size_t i = BagStart(bags, bag); i < end;) {
-    if (!pacer.Allow(kRowsPerBias * std::max(bytes, kCacheLine))) return false;
-    for (const size_t stop = std::min(end, i + kRowsPerBias); i < stop; ++i) {
-      if (i + depth < end)
-        Prefetch({RowAddress(table, IdAt(bags, i + depth)) + skipped_bytes, bytes});
-      const int64_t id = IdAt(bags, i);
-      if (id < 0) continue;
-      const std::byte* row = table.rows + static_cast<size_t>(id) * table.stride;
-      const float weight = ReadWeight<AnyId, true>(bags, i);
-      for (size_t v = 0; v < vectors; ++v) sums[v].Add(row, weight);
-    }
-    for (size_t v = 0; v < vectors; ++v) sums[v].FoldBias();
+  Run run{&task};
+  const uint32_t step = IsOneTile(vectors) ? RowList::kMaxTaken : kIdsPerPass;
+  const size_t end = BagStart(task.bags, bag + 1);
+  for (size_t i = BagStart(task.bags, bag); i < end; i += step) {
+    const auto ids = static_cast<uint32_t>(std::min<size_t>(step, end - i));
+    if (!pacer.Allow(ids * bytes)) return false;
+    run.rows = list.Take(ids);
+    run.weights = task.bags.weights != nullptr ? task.bags.weights + i : kOnes.data();
+    ForEachTile(0, vectors, [&]<size_t kVectors>(size_t v) {
+      AddToTile<kFormat, kVectors>(run, ids, first_vector + v, values.data() + v * kLanes);
+    });
   }
-  for (size_t v = 0; v < vectors; ++v)
-    sums[v].Store(task.mean ? BagLength(bags, bag) : 1, values.data() + v * kLanes);
+  Accumulator<kFormat, 1, Loop::kWeighted> sum(run, 0);
+  for (size_t v = 0; v < vectors; ++v) {
+    sum.Restore(values.data() + v * kLanes);
+    sum.Finish(task.mean ? BagLength(task.bags, bag) : 1, values.data() + v * kLanes);
+  }
   return true;
 }
 
@@ -73,18 +77,15 @@ inline bool StoreLongBag(const PoolTask& task, uint32_t bag, size_t first_column
   return true;
 }
 
-// Returns false if the pacer has stopped it.
-inline bool PoolLongBag(const PoolTask& task, uint32_t bag, Pacer& pacer) {
-  // In RowFormat's order.
-  static constexpr std::array kByFormat = {
-      SumLongBag<RowFormat::kFp32>, SumLongBag<RowFormat::kFp16>, SumLongBag<RowFormat::kBf16>,
-      SumLongBag<RowFormat::kFp8>,  SumLongBag<RowFormat::kInt8>, SumLongBag<RowFormat::kInt4>,
-      SumLongBag<RowFormat::kInt2>};
-  const auto sum = kByFormat.at(static_cast<size_t>(task.table.format));
-  HWY_ALIGN float staged[kPassColumns];
-  for (size_t column = 0; column < task.table.dim; column += kPassColumns) {
-    const std::span values(staged, std::min(kPassColumns, task.table.dim - column));
-    if (!sum(task, bag, column, values, pacer) || !StoreLongBag(task, bag, column, values, pacer))
+// Pools a bag of the list's task `index`. Returns false if the pacer has stopped it.
+template <RowFormat kFormat>
+bool PoolLongBag(const PoolTask& task, size_t index, uint32_t bag, RowList& list, Pacer& pacer) {
+  HWY_ALIGN float staged[kWalkColumns];
+  for (size_t column = 0; column < task.table.dim; column += kWalkColumns) {
+    if (column > 0) list.Seek(index, bag);
+    const std::span values(staged, std::min(kWalkColumns, task.table.dim - column));
+    if (!SumLongBag<kFormat>(task, bag, column, values, list, pacer) ||
+        !StoreLongBag(task, bag, column, values, pacer))
       return false;
   }
   return true;

@@ -1,11 +1,11 @@
-// Cuts tasks into tiles, and picks the loop that was compiled for each.
+// Cuts tasks into runs, and picks the loop that was compiled for each.
 #include "kernels/cpu/pool.h"
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
-#include "kernels/cpu/run.h"
+#include "kernels/cpu/pacer.h"
+#include "kernels/cpu/row_list.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/pool.cc"
@@ -18,73 +18,75 @@ HWY_BEFORE_NAMESPACE();
 namespace sparch::cpu::HWY_NAMESPACE {
 namespace {
 
-// A row wider than the registers takes several passes. They cover about this many ids each, so
-// that the pieces of a row are read close together.
-constexpr uint32_t kIdsPerPass = 32;
-
-// The targets that only old processors use get the generic loop, which leaves a quarter as much to
+// The targets that only old processors use get the weighted loop alone, which leaves less to
 // compile. So do all targets in a build with a sanitizer.
 #if defined(SPARCH_GENERIC_KERNELS) || HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_EMU128 || \
     HWY_TARGET == HWY_SCALAR
-constexpr bool kGeneric = true;
+constexpr bool kAlwaysWeighted = true;
 #else
-constexpr bool kGeneric = false;
+constexpr bool kAlwaysWeighted = false;
 #endif
 
-template <RowFormat kFormat, typename Id, bool kWeighted, size_t kVectors = kMaxVectors>
-HWY_INLINE void PoolColumns(const Run& run, size_t first_vector, size_t vectors) {
-  for (; first_vector + kVectors <= vectors; first_vector += kVectors) {
-    PoolTile<kFormat, kVectors, Id, kWeighted>(run, first_vector);
+// Returns where the run that starts at bag `begin` ends. That is `begin` for a long bag.
+uint32_t EndOfRun(const PoolTask& task, uint32_t begin, uint32_t end) {
+  const uint64_t last_id = uint64_t{BagStart(task.bags, begin)} + RowList::kMaxTaken;
+  if (BagStart(task.bags, end) > last_id) {
+    const uint32_t* offsets = task.bags.offsets;
+    // Only empty bags could make a run of more bags than ids.
+    const uint32_t most = begin + std::min(end - begin, RowList::kMaxTaken);
+    end = offsets == nullptr
+              ? most
+              : std::upper_bound(offsets + begin, offsets + most + 1, last_id) - offsets - 1;
   }
-  if constexpr (kVectors > 1) {
-    PoolColumns<kFormat, Id, kWeighted, kVectors / 2>(run, first_vector, vectors);
-  }
-}
-
-template <RowFormat kFormat, typename Id, bool kWeighted>
-void PoolPasses(const Run& run) {
-  const Bags& bags = run.task->bags;
-  const size_t vectors = (run.task->table.dim + kLanes - 1) / kLanes;
-  const bool one_pass = vectors <= kMaxVectors && std::has_single_bit(vectors);
-  for (Run pass = run; pass.begin_bag < run.end_bag; pass.begin_bag = pass.end_bag) {
-    pass.end_bag = one_pass ? run.end_bag : pass.begin_bag + 1;
-    const uint32_t first_id = BagStart(bags, pass.begin_bag);
-    while (pass.end_bag < run.end_bag && BagStart(bags, pass.end_bag) - first_id < kIdsPerPass) {
-      ++pass.end_bag;
-    }
-    PoolColumns<kFormat, Id, kWeighted>(pass, 0, vectors);
-  }
-}
-
-template <RowFormat kFormat, typename Id>
-void PoolIds(const Run& run) {
-  if (run.task->bags.weights != nullptr) {
-    PoolPasses<kFormat, Id, true>(run);
-  } else {
-    PoolPasses<kFormat, Id, false>(run);
-  }
+  while (end > begin && Cost(task, begin, end) > kPieceBytes) end = begin + (end - begin) / 2;
+  return end;
 }
 
 template <RowFormat kFormat>
-void PoolFormat(const Run& run) {
-  if constexpr (kGeneric) {
-    PoolPasses<kFormat, AnyId, true>(run);
-  } else if (run.task->bags.id_type == DataType::kInt64) {
-    PoolIds<kFormat, int64_t>(run);
-  } else {
-    PoolIds<kFormat, int32_t>(run);
+bool PoolBags(const Part& part, size_t index, RowList& list, Pacer& pacer) {
+  const PoolTask& task = part.tasks[index];
+  if constexpr (!kAlwaysWeighted) {
+    if (list.IsDirect(index)) {
+      const Run all{&task, part.BeginBag(index), part.EndBag(index)};
+      if (!pacer.Allow(Cost(task, all.begin_bag, all.end_bag))) return false;
+      PoolRun<kFormat, Loop::kDirect>(all);
+      return true;
+    }
   }
+  constexpr Loop kWithoutWeights = kAlwaysWeighted ? Loop::kWeighted : Loop::kUnweighted;
+  for (uint32_t bag = part.BeginBag(index); bag < part.EndBag(index);) {
+    const uint32_t end = EndOfRun(task, bag, part.EndBag(index));
+    if (end == bag) {
+      if (!PoolLongBag<kFormat>(task, index, bag++, list, pacer)) return false;
+      continue;
+    }
+    if (!pacer.Allow(Cost(task, bag, end))) return false;
+    const uint32_t first_id = BagStart(task.bags, bag);
+    const Rows rows = list.Take(BagStart(task.bags, end) - first_id);
+    if (task.bags.weights != nullptr) {
+      PoolRun<kFormat, Loop::kWeighted>({&task, bag, end, rows, task.bags.weights + first_id});
+    } else {
+      PoolRun<kFormat, kWithoutWeights>({&task, bag, end, rows, kOnes.data()});
+    }
+    bag = end;
+  }
+  return true;
 }
 
 }  // namespace
 
-void PoolRun(const Run& run) {
+bool PoolPart(const Part& part, Pacer& pacer) {
   // In RowFormat's order.
-  static constexpr void (*kByFormat[])(const Run&) = {
-      PoolFormat<RowFormat::kFp32>, PoolFormat<RowFormat::kFp16>, PoolFormat<RowFormat::kBf16>,
-      PoolFormat<RowFormat::kFp8>,  PoolFormat<RowFormat::kInt8>, PoolFormat<RowFormat::kInt4>,
-      PoolFormat<RowFormat::kInt2>};
-  kByFormat[static_cast<size_t>(run.task->table.format)](run);
+  static constexpr std::array kByFormat = {PoolBags<RowFormat::kFp32>, PoolBags<RowFormat::kFp16>,
+                                           PoolBags<RowFormat::kBf16>, PoolBags<RowFormat::kFp8>,
+                                           PoolBags<RowFormat::kInt8>, PoolBags<RowFormat::kInt4>,
+                                           PoolBags<RowFormat::kInt2>};
+  RowList list(part, /*allow_direct=*/!kAlwaysWeighted);
+  for (size_t index = 0; index < part.tasks.size(); ++index) {
+    const auto pool = kByFormat[static_cast<size_t>(part.tasks[index].table.format)];
+    if (!pool(part, index, list, pacer)) return false;
+  }
+  return true;
 }
 
 }  // namespace sparch::cpu::HWY_NAMESPACE
@@ -92,61 +94,12 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace sparch::cpu {
-namespace {
 
-HWY_EXPORT(PoolRun);
-HWY_EXPORT(PoolLongBag);
-
-// Returns where the piece of `run` that starts at `begin` ends. That is `begin` for a long bag.
-uint32_t EndOfPiece(const Run& run, uint32_t begin) {
-  uint32_t end = begin;
-  for (uint32_t step = std::bit_floor(run.end_bag - begin); step > 0; step /= 2) {
-    if (step <= run.end_bag - end && Cost(*run.task, begin, end + step) <= kPieceBytes) end += step;
-  }
-  return end;
-}
-
-// Runs that are at most a piece are pooled here. For each other run it calls `cut`.
-template <typename Cut>
-bool PoolPart(const Part& part, Pacer& pacer, const Cut& cut) {
-  // Each run asks for as many rows of later heads as its own head had, so the walk through the
-  // heads stays ahead by what is asked for here.
-  uint32_t lead = 0;
-  for (const PoolTask& task : part.tasks) lead = std::max(lead, PrefetchDepth(task.table));
-  std::array<Extent, kMaxPrefetchDepth> rows;
-  Heads heads(part);
-  heads.Take(std::span(rows).first(lead));
-  for (const Extent& row : std::span(rows).first(lead)) Prefetch(row);
-
-  for (size_t index = 0; index < part.tasks.size(); ++index) {
-    Run run = RunOf(part, index);
-    heads.Take(std::span(rows).first(HeadSize(run)));
-    run.beyond = rows.data();
-    const uint64_t cost = Cost(*run.task, run.begin_bag, run.end_bag);
-    if (cost > kPieceBytes ? !cut(run) : !pacer.Allow(cost)) return false;
-    if (cost <= kPieceBytes) HWY_DYNAMIC_DISPATCH(PoolRun)(run);
-  }
-  return true;
-}
-
-bool PoolInPieces(const Run& run, Pacer& pacer) {
-  const auto never = [](const Run& /*piece*/) { return false; };
-  for (uint32_t bag = run.begin_bag; bag < run.end_bag;) {
-    const uint32_t end = EndOfPiece(run, bag);
-    const bool done = end > bag ? PoolPart({{run.task, 1}, bag, end}, pacer, never)
-                                : HWY_DYNAMIC_DISPATCH(PoolLongBag)(*run.task, bag, pacer);
-    if (!done) return false;
-    bag = std::max(end, bag + 1);
-  }
-  return true;
-}
-
-}  // namespace
+HWY_EXPORT(PoolPart);
 
 bool Pool(std::span<const PoolTask> tasks, Share share, const std::function<bool()>& keep_going) {
   Pacer pacer(keep_going);
-  const auto cut = [&](const Run& run) { return PoolInPieces(run, pacer); };
-  return tasks.empty() || PoolPart(PartOf(tasks, share), pacer, cut);
+  return tasks.empty() || HWY_DYNAMIC_DISPATCH(PoolPart)(PartOf(tasks, share), pacer);
 }
 
 }  // namespace sparch::cpu

@@ -32,6 +32,11 @@ inline uint64_t Cost(const PoolTask& task) { return Cost(task, 0, task.bags.num_
 
 // All bags of `tasks`, but the first task's from `begin_bag` and the last one's up to `end_bag`.
 struct Part {
+  uint32_t BeginBag(size_t index) const { return index == 0 ? begin_bag : 0; }
+  uint32_t EndBag(size_t index) const {
+    return index + 1 == tasks.size() ? end_bag : tasks[index].bags.num_bags;
+  }
+
   std::span<const PoolTask> tasks;
   uint32_t begin_bag = 0;
   uint32_t end_bag = 0;

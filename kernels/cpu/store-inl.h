@@ -11,6 +11,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/cpu/codec-inl.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/pool_task.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -18,6 +19,8 @@ namespace sparch::cpu::HWY_NAMESPACE {
 
 // The most vectors that one pass over a bag keeps in registers.
 inline constexpr size_t kMaxVectors = kLanes == 16 ? 16 : 8;
+// An output's lines are prefetched this many rows before they are written.
+inline constexpr size_t kOutputDepth = 8;
 
 // memcpy of an even, positive size in pieces of fixed size, which inline. The last two overlap.
 template <size_t kPiece = 64>
@@ -54,8 +57,10 @@ HWY_NOINLINE inline void StoreBag(const PoolTask& task, uint32_t bag, size_t fir
   }
   const size_t element = SizeOf(task.output_type);
   const auto store = [&](const Destination& to, size_t row) HWY_ATTR {
-    CopyShort(to.base + row * to.row_stride + (to.column + first_column) * element, from,
-              values.size() * element);
+    std::byte* out = to.base + row * to.row_stride + (to.column + first_column) * element;
+    Prefetch<Fetch::kForWriting>(reinterpret_cast<uintptr_t>(out) + kOutputDepth * to.row_stride,
+                                 values.size() * element);
+    CopyShort(out, from, values.size() * element);
   };
   const std::span destinations(task.destinations, task.num_destinations);
   for (const Destination& to : destinations.first(task.num_destinations - task.num_repeated))

@@ -55,10 +55,10 @@ class CpuExecutor final : public Executor {
                                   const TableView& values) override {
     return [&table, rows, values] {
       const size_t size = RowBytes(values.format, values.dim);
-      const size_t ahead = cpu::PrefetchDepth(table.view);
+      const size_t ahead = cpu::PrefetchDepth(size);
       for (size_t i = 0; i < rows.size(); ++i) {
         if (i + ahead < rows.size())
-          cpu::Prefetch({cpu::RowAddress(table.view, rows[i + ahead]), size});
+          cpu::Prefetch<cpu::Fetch::kFar>(cpu::RowAddress(table.view, rows[i + ahead]), size);
         std::memcpy(table.memory.get() + static_cast<size_t>(rows[i]) * table.view.stride,
                     values.rows + i * values.stride, size);
       }

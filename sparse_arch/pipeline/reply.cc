@@ -4,6 +4,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "base/copy_items.h"
 #include "kernels/half.h"
 #include "sparse_arch/pipeline/stages.h"
 
@@ -14,7 +15,7 @@ constexpr size_t kCopyBytes = size_t{1} << 20;
 
 // Copies elements of four bytes to `to`, narrowing them if `type` is smaller. Returns their end.
 std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
-  if (SizeOf(type) == 4) return std::ranges::copy(from, to).out;
+  if (SizeOf(type) == 4) return CopyItems(from, to);
   const std::span floats(reinterpret_cast<const float*>(from.data()), from.size() / sizeof(float));
   const auto narrow = type == DataType::kFp16 ? FloatToFp16 : FloatToBf16;
   return reinterpret_cast<std::byte*>(
@@ -55,7 +56,7 @@ absl::Status SelectTopK(RequestState& state) {
 }
 
 absl::Status CopyToReply(RequestState& state) {
-  absl::StatusOr<Lease> lease = state.allocator->Allocate(state.layout.reply_bytes());
+  absl::StatusOr<Lease> lease = state.allocator->AllocateResult(state.layout.reply_bytes());
   if (!lease.ok()) return lease.status();
   state.result->lease = *std::move(lease);
   const std::span<std::byte> reply = state.result->lease.bytes();

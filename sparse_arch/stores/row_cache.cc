@@ -126,7 +126,8 @@ void RowCache::Find(const RowFetch& fetch, std::vector<uint32_t>& misses) {
       const size_t index = sets[i % sets.size()];
       if (const unsigned ways = sets_[index].Match(fetch.keys[i]); ways != 0) {
         const std::byte* row = Row(index, std::countr_zero(ways));
-        cpu::Prefetch({reinterpret_cast<uintptr_t>(row), std::min<size_t>(row_bytes_, 512)});
+        cpu::Prefetch<cpu::Fetch::kNear>(reinterpret_cast<uintptr_t>(row),
+                                         std::min<size_t>(row_bytes_, 512));
       }
     }
     const size_t i = ahead - 2 * kPrefetchDistance;

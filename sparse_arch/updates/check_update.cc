@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_join.h"
+#include "base/copy_items.h"
 #include "base/status.h"
 #include "kernels/quantize.h"
 #include "sparse_arch/files/config.h"
@@ -26,7 +27,7 @@ std::string Describe(const UpdateTensor& tensor) {
 template <typename T>
 std::vector<T> Values(const UpdateTensor& tensor) {
   std::vector<T> values(tensor.bytes.size() / sizeof(T));
-  std::ranges::copy(tensor.bytes, reinterpret_cast<std::byte*>(values.data()));
+  CopyItems(tensor.bytes, reinterpret_cast<std::byte*>(values.data()));
   return values;
 }
 

@@ -9,6 +9,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
+#include "base/copy_items.h"
 #include "sparse_arch/memory/memory_limit.h"
 #include "sparse_arch/tables/id_map.h"
 #include "sparse_arch/updates/update.h"
@@ -38,8 +39,8 @@ struct Overlay {
       if (auto status = AddBlock(rows, memory); !status.ok()) return status;
       for (size_t i = 0; i < rows.size(); ++i) {
         const int64_t place = *places_.Find(rows[i]);
-        std::ranges::copy(values.subspan(i * width_, width_),
-                          &blocks_[place / kBlockRows][place % kBlockRows * width_]);
+        CopyItems(values.subspan(i * width_, width_),
+                  &blocks_[place / kBlockRows][place % kBlockRows * width_]);
       }
       return absl::OkStatus();
     }

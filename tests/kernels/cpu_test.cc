@@ -111,7 +111,7 @@ TEST_P(CpuKernel, ALongBagGetsTheSameBitsAsAShortOne) {
   for (int64_t& id : ids) id = random.Int(-1, 8);
   for (float& weight : weights) weight = random.Float(-2, 2);
   for (const RowFormat format : kFormats) {
-    for (const uint32_t dim : {200U, 1100U}) {
+    for (const uint32_t dim : {200U, 2100U}) {
       const TestTable table = RandomTable(format, dim, 9, random);
       const auto pool = [&, weighted = random.OneIn(2), mean = random.OneIn(2),
                          type = random.Pick(kOutputTypes)](uint32_t repeats) {
@@ -166,6 +166,57 @@ TEST_P(CpuKernel, PiecesCoverEveryBag) {
       PoolsRight({table.view(), {ids.data(), offsets.data(), nullptr, 7, offsets.back()}}, 2));
 }
 
+// The list of rows runs on from one task into the next, through a window that these overflow.
+TEST_P(CpuKernel, TasksGiveTogetherWhatTheyGiveAlone) {
+  struct Case {
+    TestTable table;
+    std::vector<uint32_t> offsets = {0};
+    std::vector<int32_t> ids;
+    std::vector<int64_t> wide_ids;
+    std::vector<float> weights;
+    std::vector<float> out;
+    Destination destination;
+  };
+  Random random(6);
+  std::vector<Case> cases(20);
+  std::vector<PoolTask> tasks;
+  for (auto& [table, offsets, ids, wide_ids, weights, out, destination] : cases) {
+    const auto dim = random.Pick<uint32_t>({4, 16, 24, 136});
+    table = RandomTable(random.Pick(kFormats), dim, random.Pick<int64_t>({9, 700}), random);
+    const auto bags = random.Pick<uint32_t>({1, 7, 1100});
+    for (uint32_t bag = 0; bag < bags; ++bag) {
+      offsets.push_back(offsets.back() + (bags < 1100 ? random.Pick<uint32_t>({0, 500, 1024, 1025})
+                                                      : random.Pick<uint32_t>({0, 1, 3})));
+    }
+    while (ids.size() < offsets.back()) {
+      ids.push_back(static_cast<int32_t>(random.Int(-1, 8)));
+      weights.push_back(random.Float(-2, 2));
+    }
+    out.resize(size_t{bags} * dim);
+    destination = {reinterpret_cast<std::byte*>(out.data()), dim * sizeof(float)};
+    tasks.push_back({table.view(),
+                     {ids.data(), offsets.data(), random.OneIn(2) ? weights.data() : nullptr, bags,
+                      offsets.back(), DataType::kInt32},
+                     &destination,
+                     1});
+    // With these, a task on a small table is direct.
+    wide_ids.assign(ids.begin(), ids.end());
+    if (random.OneIn(2)) {
+      tasks.back().bags.ids = wide_ids.data();
+      tasks.back().bags.id_type = DataType::kInt64;
+    }
+    ASSERT_TRUE(PoolsRight(tasks.back()));
+  }
+  for (uint32_t share = 0; share < 3; ++share) cpu::Pool(tasks, {share, 3});
+  for (size_t t = 0; t < tasks.size(); ++t) {
+    const std::vector<float> together = cases[t].out;
+    tasks[t].bags.ids = cases[t].ids.data();
+    tasks[t].bags.id_type = DataType::kInt32;
+    cpu::Pool({&tasks[t], 1});
+    EXPECT_EQ(together, cases[t].out) << "task " << t;
+  }
+}
+
 TEST_P(CpuKernel, RowAddressesAre64Bit) {
   constexpr int64_t kRow = (int64_t{1} << 32) + 1;
   constexpr size_t kBytes = (kRow + 1) * sizeof(float) + kTableSlack;
@@ -175,11 +226,12 @@ TEST_P(CpuKernel, RowAddressesAre64Bit) {
   auto* rows = static_cast<float*>(memory);
   rows[kRow] = 7;
   rows[INT32_MAX] = 5;
-  const int64_t wide = kRow;
-  const int32_t narrow = INT32_MAX;
+  // There are enough ids to fill a vector.
+  const std::vector<int64_t> wide(9, kRow);
+  const std::vector<int32_t> narrow(9, INT32_MAX);
   const TableView table{static_cast<std::byte*>(memory), sizeof(float), 1};
-  EXPECT_TRUE(PoolsRight({table, {&wide, nullptr, nullptr, 1, 1}}));
-  EXPECT_TRUE(PoolsRight({table, {&narrow, nullptr, nullptr, 1, 1, DataType::kInt32}}));
+  EXPECT_TRUE(PoolsRight({table, {wide.data(), nullptr, nullptr, 9, 9}}));
+  EXPECT_TRUE(PoolsRight({table, {narrow.data(), nullptr, nullptr, 9, 9, DataType::kInt32}}));
   munmap(memory, kBytes);
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/copy_items.h"
 #include "base/status.h"
 #include "sparse_arch/updates/overlay.h"
 #include "sparse_arch/updates/update_log.h"
@@ -24,8 +25,8 @@ ModelCopy::Rewrite MergeRows(const TableInfo& table, const Overlay::Table& chang
           [=, &changes, offset = config.state_offset()](int64_t row, const std::byte* from,
                                                         std::byte* to) {
             std::fill(std::copy_n(from, kept, to), to + stride, std::byte{0});
-            std::ranges::copy(changes.weights.Find(row), to);
-            std::ranges::copy(std::as_bytes(changes.state.Find(row)), to + offset);
+            CopyItems(changes.weights.Find(row), to);
+            CopyItems(std::as_bytes(changes.state.Find(row)), to + offset);
             return absl::OkStatus();
           }};
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/copy_items.h"
 #include "kernels/cuda/device_rows.h"
 #include "kernels/cuda/scatter.h"
 
@@ -20,7 +21,7 @@ absl::StatusOr<Executor::Write> RowWriter::Stage(const Table& table, std::span<c
   const size_t value_bytes = rows.size() * table.view.stride;
   std::vector<std::byte> host(value_bytes + rows.size_bytes());
   CopyToDeviceLayout(values, rows.size(), host.data());
-  std::ranges::copy(std::as_bytes(rows), &host[value_bytes]);
+  CopyItems(std::as_bytes(rows), &host[value_bytes]);
   const absl::StatusOr<Lease> lease = staging_.Allocate(host.size());
   if (!lease.ok()) return lease.status();
   std::byte* staged = lease->bytes().data();
