@@ -1,5 +1,5 @@
 sparch_library(sparch_base
-  SOURCES context.cc encoding.cc errors.cc file.cc json.cc resources.cc status.cc text.cc
-    thread_priority.cc tune_malloc.cc warn.cc
+  SOURCES abstract_socket.cc context.cc encoding.cc errors.cc file.cc json.cc resources.cc status.cc
+    text.cc thread_priority.cc tune_malloc.cc warn.cc
   PUBLIC absl::status absl::statusor absl::strings Threads::Threads
-  PRIVATE simdjson::simdjson $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE absl::time simdjson::simdjson $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -1,6 +1,7 @@
 #include "sparch/tensors.h"
 
 #include "base/status.h"
+#include "client/tensor_size.h"
 
 namespace sparch::client {
 namespace {
@@ -46,13 +47,21 @@ absl::StatusOr<std::span<const int32_t>> Lengths(const v1::Tensor& tensor) {
 }
 
 absl::Status CheckTensor(const v1::Tensor& tensor) {
+  return CheckSize(tensor, tensor.data().size());
+}
+
+std::optional<size_t> DataBytes(const v1::Tensor& tensor) {
   size_t bytes = tensor.type() == v1::TYPE_INT64 ? 8 : 4;
   if (IsHalf(tensor.type())) bytes = 2;
   bool fits = v1::DataType_IsValid(tensor.type()) && !tensor.shape().empty();
   for (const int64_t size : tensor.shape()) {
     fits = fits && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
   }
-  if (fits && bytes == tensor.data().size()) return absl::OkStatus();
+  return fits ? std::optional(bytes) : std::nullopt;
+}
+
+absl::Status CheckSize(const v1::Tensor& tensor, size_t bytes) {
+  if (DataBytes(tensor) == bytes) return absl::OkStatus();
   return absl::DataLossError(
       Cat("the data of output ", Quote(tensor.name()), " does not fit its type and shape"));
 }

@@ -31,5 +31,6 @@ sparch_proto(sparch_inference_grpc GRPC
 sparch_proto(sparch_admin_proto PROTOS sparch/v1/admin PUBLIC protobuf::libprotobuf)
 sparch_proto(sparch_admin_grpc GRPC PROTOS sparch/v1/admin PUBLIC sparch_admin_proto gRPC::grpc++)
 sparch_proto(sparch_health_proto PROTOS health/health PUBLIC protobuf::libprotobuf)
+sparch_proto(sparch_health_grpc GRPC PROTOS health/health PUBLIC sparch_health_proto gRPC::grpc++)
 sparch_proto(sparch_oip_proto PROTOS oip/open_inference PUBLIC protobuf::libprotobuf)
 sparch_proto(sparch_oip_grpc GRPC PROTOS oip/open_inference PUBLIC sparch_oip_proto gRPC::grpc++)

@@ -20,8 +20,9 @@ sparch_library(sparch_server_core
     request_memory.cc
     scheduler.cc
     scheduler_admission.cc
+    shared_regions.cc
   PUBLIC sparse_arch sparch_admin_proto
-  PRIVATE absl::time prometheus-cpp::core spdlog::spdlog)
+  PRIVATE sparch_inference_proto absl::str_format absl::time prometheus-cpp::core spdlog::spdlog)
 
 sparch_library(sparch_protocols
   SOURCES
@@ -47,10 +48,10 @@ sparch_library(sparch_server
     rpc/send_watchdog.cc
     server.cc
   PUBLIC sparch_protocols sparch_server_core sparch_admin_grpc sparch_inference_grpc sparch_oip_grpc
-  PRIVATE gRPC::grpc++_reflection sparch_health_proto OpenSSL::SSL)
+  PRIVATE gRPC::grpc++_reflection sparch_health_grpc OpenSSL::SSL)
 
 add_library(sparch_server_main OBJECT flags.cc main.cc)
-target_link_libraries(sparch_server_main PUBLIC sparch_server PRIVATE CLI11::CLI11)
+target_link_libraries(sparch_server_main PUBLIC sparch_server PRIVATE absl::synchronization CLI11::CLI11)
 
 add_executable(sparch-server)
 target_link_libraries(sparch-server PRIVATE sparch_server_main sparch_gpu)

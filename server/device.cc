@@ -23,7 +23,7 @@ absl::StatusOr<Devices> OpenDevices(const std::string& choice, int cores,
     devices.gpus.push_back(gpu->executor);
     if (device > 0) continue;
     devices.output_memory = gpu->output_memory;
-    devices.keep_idle_outputs = true;
+    devices.pinned_outputs = true;
   }
   devices.description += Cat(devices.gpus.empty() ? "" : "and ", "the CPU, with ",
                              cpu::ActiveTarget(), " kernels", why_no_more);

@@ -16,8 +16,7 @@ struct Devices {
   std::shared_ptr<Executor> cpu;
   std::vector<std::shared_ptr<Executor>> gpus;
   BufferPool::Source output_memory = AllocatePages;
-  // Freeing pinned memory stalls the whole GPU, so with a GPU idle buffers are kept while they fit.
-  bool keep_idle_outputs = false;
+  bool pinned_outputs = false;
 };
 
 // `choice` is "auto", "cpu" or "cuda". `on_broken` is called, during a request, if a GPU fails for

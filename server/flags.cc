@@ -89,9 +89,9 @@ void AddAccessFlags(CLI::App& app, ServerOptions& options) {
   app.add_flag("--learner", options.learner,
                "Allows gradient steps, which write updates to model folders");
   app.add_flag("--enable-shared-memory", options.enable_shared_memory,
-               "Allows Triton clients to register shared memory");
+               "Allows clients on this host to use shared memory");
   app.add_option("--admin-listen", options.admin_listen,
-                 "Takes admin, learner and shared memory calls only at this address");
+                 "Takes admin, learner and Triton shared memory calls only at this address");
   app.add_option("--admin-token-file", options.admin_token_file,
                  "Requires the token in this file for those calls")
       ->type_name("FILE");

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "absl/synchronization/mutex.h"
 #include "base/resources.h"
 #include "base/text.h"
 #include "server/flags.h"
@@ -62,6 +63,8 @@ int Main(int argc, char** argv) {
   KeepFreedMemory(8 << 20);
   LimitArenas(UsableCores() + 1);
   RaiseOpenFileLimit();
+  // Debian's Abseil looks for deadlocks at each of gRPC's locks.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   HandleSignals();
   const LogWriter writer(flags.log_level, flags.json_log);
   CaptureLibraryLogs();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "base/copy_items.h"
 #include "base/status.h"
 
 namespace sparch::server {
@@ -49,7 +50,7 @@ RequestMemory::RequestMemory(Options options, Scheduler& scheduler)
                         BufferPool::kUsualIdleBytes)),
       head_(AddPool(MemoryUse::kHead, SIZE_MAX, AllocatePages, BufferPool::kUsualIdleBytes)),
       replies_(AddPool(MemoryUse::kReplies, options_.max_replies, options_.reply_source,
-                       options_.keep_idle_replies ? SIZE_MAX : BufferPool::kUsualIdleBytes)) {
+                       options_.pinned_replies ? SIZE_MAX : BufferPool::kUsualIdleBytes)) {
   SetModelBytes(0);
   thread_ = std::jthread([this] { Watch(); });
 }
@@ -127,8 +128,7 @@ void RequestMemory::Watch() {
       const Scheduler::Clock::time_point now = Scheduler::Clock::now();
       const bool sweep = now - last_sweep >= kIdleTime;
       for (const auto& [use, pool] : pools_) {
-        if (sweep && !(use == MemoryUse::kReplies && options_.keep_idle_replies))
-          pool->FreeUnused();
+        if (sweep && !(use == MemoryUse::kReplies && options_.pinned_replies)) pool->FreeUnused();
       }
       if (sweep) last_sweep = now;
       // malloc keeps what gRPC frees. Faulting that in again is slow, so under traffic it is given
@@ -163,6 +163,25 @@ absl::StatusOr<Lease> ReplyAllocator::Allocate(size_t bytes) {
   absl::StatusOr<Lease> lease = pool.Allocate(bytes);
   if (lease.ok()) own_bytes_ += lease->bytes().size();
   return lease;
+}
+
+absl::StatusOr<Lease> ReplyAllocator::AllocateResult(size_t bytes) {
+  if (region_ != nullptr && bytes > region_->bytes().size()) region_ = nullptr;
+  // A GPU needs pinned memory, and it also copies what earlier requests left between the outputs.
+  if (region_ == nullptr || memory_.pinned_replies()) return Allocate(bytes);
+  return *region_;
+}
+
+bool ReplyAllocator::MoveToRegion(Result& result) const {
+  if (region_ == nullptr) return false;
+  if (!memory_.pinned_replies()) return true;
+  for (Tensor& output : result.outputs) {
+    if (output.data.empty()) continue;
+    std::byte* to = &region_->bytes()[output.data.data() - result.lease.bytes().data()];
+    output.data = {to, CopyItems(output.data, to)};
+  }
+  result.lease = *region_;
+  return true;
 }
 
 }  // namespace sparch::server

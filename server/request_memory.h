@@ -27,7 +27,8 @@ class RequestMemory {
     size_t max_replies = SIZE_MAX / 8;
     size_t max_gathered = SIZE_MAX / 8;
     BufferPool::Source reply_source = AllocatePages;
-    bool keep_idle_replies = false;
+    // Freeing pinned memory stalls the whole GPU, so such buffers are kept while they fit.
+    bool pinned_replies = false;
     // Called with the most that gRPC may hold, for messages that are arriving or are queued.
     std::function<void(size_t bytes)> on_transport_limit;
   };
@@ -44,6 +45,7 @@ class RequestMemory {
   OutputAllocator& scratch() const { return *scratch_; }
   BufferPool& replies() const { return *replies_; }
   size_t max_replies() const { return options_.max_replies; }
+  bool pinned_replies() const { return options_.pinned_replies; }
 
   // Returns the size of each part of the process's memory, by name. "other" is the rest of
   // `resident`.
@@ -76,15 +78,21 @@ class RequestMemory {
 // Provides the buffers of one request, which holds them all at once.
 class ReplyAllocator final : public OutputAllocator {
  public:
-  ReplyAllocator(const RequestMemory& memory, Priority priority)
-      : memory_(memory), priority_(priority) {}
+  // The outputs go to `region`, which is the client's shared memory, if they fit there.
+  ReplyAllocator(const RequestMemory& memory, Priority priority, const Lease* region = nullptr)
+      : memory_(memory), priority_(priority), region_(region) {}
 
   // A batch request may not fill more than half of the pool, unless it has the pool to itself.
   absl::StatusOr<Lease> Allocate(size_t bytes) override;
+  absl::StatusOr<Lease> AllocateResult(size_t bytes) override;
+
+  // Returns whether the outputs lie in the region, after copying them there if they need that.
+  bool MoveToRegion(Result& result) const;
 
  private:
   const RequestMemory& memory_;
   const Priority priority_;
+  const Lease* region_;  // It is null once the outputs are known not to fit.
   size_t own_bytes_ = 0;
 };
 

@@ -90,7 +90,7 @@ class GrpcServer final : public Server {
       : options_(std::move(options)),
         devices_(std::move(devices)),
         health_slot_(std::move(health)),
-        health_(registry_),
+        health_(registry_, {kNativeServiceName, kOipServiceName}),
         waker_([this] { scheduler_.RunWaiting(); }),
         scheduler_({options_.threads, options_.max_queued_requests, options_.max_queued_bytes,
                     [this] { waker_.Wake(*queue_); }}),
@@ -100,7 +100,7 @@ class GrpcServer final : public Server {
                  .max_replies = options_.max_reply_memory,
                  .max_gathered = options_.limits.max_gathered_bytes,
                  .reply_source = devices_.output_memory,
-                 .keep_idle_replies = devices_.keep_idle_outputs,
+                 .pinned_replies = devices_.pinned_outputs,
                  .on_transport_limit = [this](size_t bytes) { quota_.Resize(bytes); }},
                 scheduler_),
         send_watchdog_([this] { return SendTimeout(); }, [this] { metrics_.CountUnreadReply(); }) {
@@ -112,12 +112,12 @@ class GrpcServer final : public Server {
     const bool was_ready = registry_.ready();
     health_.SetStopping();
     if (was_ready) std::this_thread::sleep_for(Duration(options_.stop_delay_seconds));
-    health_.Detach();
     const auto deadline = std::chrono::system_clock::now() + Duration(options_.drain_seconds);
     for (const Listener* listener : {&listener_, &admin_listener_}) {
       if (listener->server != nullptr) listener->server->Shutdown(deadline);
     }
     for (const auto& service : inference_) service->Drain();
+    health_.Drain();
     if (queue_ != nullptr) {
       queue_->Shutdown();
       Poll();
@@ -169,10 +169,21 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Serve(const Endpoints& endpoints) {
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     const AdminAccess access{!endpoints.admin, endpoints.token};
-    const Backend backend{registry_, scheduler_, metrics_, memory_, send_watchdog_};
+    Backend backend{registry_,
+                    scheduler_,
+                    metrics_,
+                    memory_,
+                    send_watchdog_,
+                    absl::FailedPreconditionError(
+                        "shared memory is off; start the server with --enable-shared-memory")};
+    if (options_.enable_shared_memory) {
+      auto regions = SharedRegions::Start(memory_, options_.max_request_bytes);
+      if (!regions.ok()) return At(regions.status(), "--enable-shared-memory");
+      regions_ = *std::move(regions);
+      backend.regions = regions_.get();
+    }
     inference_.push_back(MakeNativeService(backend, options_.limits));
     inference_.push_back(
         MakeOipService(backend, options_.max_request_bytes, shared_memory(), access));
@@ -180,13 +191,13 @@ class GrpcServer final : public Server {
     builder.SetResourceQuota(quota_);
     for (const auto& service : inference_) builder.RegisterService(&service->service());
     builder.RegisterService(AddAdminService(access));
+    builder.RegisterService(&health_);
     // All threads share one queue, so that the calls of a single connection reach every core.
     queue_ = builder.AddCompletionQueue();
     auto listener = Listen(builder, *endpoints.inference, endpoints.credentials, options_);
     if (!listener.ok()) return listener.status();
     listener_ = *std::move(listener);
-    health_.Attach(*listener_.server->GetHealthCheckService(),
-                   {kNativeServiceName, kOipServiceName});
+    health_.Start(*queue_);
 
     // One thread more than the scheduler has slots keeps reading the network.
     const int pollers = options_.threads + 1;
@@ -196,8 +207,6 @@ class GrpcServer final : public Server {
   }
 
   absl::Status ServeAdmin(const Endpoints& endpoints) {
-    // A second health service would say SERVING whatever happened.
-    grpc::EnableDefaultHealthCheckService(false);
     const AdminAccess access{true, endpoints.token};
     grpc::ServerBuilder builder;
     builder.SetResourceQuota(quota_);
@@ -250,6 +259,7 @@ class GrpcServer final : public Server {
   Scheduler scheduler_;
   RequestMemory memory_;
   SharedMemory shared_memory_;
+  std::unique_ptr<SharedRegions> regions_;
   SendWatchdog send_watchdog_;
   std::unique_ptr<Manager> manager_;
   std::vector<std::unique_ptr<InferenceService>> inference_;

@@ -3,7 +3,7 @@
 //   sparch::client::Client client("127.0.0.1:8001");
 //   absl::StatusOr<sparch::v1::PredictResponse> reply = client.Predict(request);
 //
-// request_builder.h makes requests, and tensors.h reads replies.
+// request_builder.h makes requests, and tensors.h reads replies. reply.h reads them without a copy.
 #pragma once
 
 #include <chrono>
@@ -14,6 +14,7 @@
 
 #include "absl/status/statusor.h"
 #include "sparch/errors.h"
+#include "sparch/reply.h"
 #include "sparch/v1/admin.pb.h"
 #include "sparch/v1/inference.pb.h"
 
@@ -42,6 +43,9 @@ struct ClientOptions {
   std::optional<Tls> tls;
   // This token is sent only with Load, Unload and Learn.
   std::string admin_token;
+  // Predict's tensors go through shared memory. Each target must then be one server on this host,
+  // which was started with --enable-shared-memory. While memory is short, calls do without.
+  bool shared_memory = false;
 };
 
 // Thread-safe. Calls go to the servers in turn, connect on first use, and accept replies of any
@@ -57,6 +61,8 @@ class Client {
   absl::StatusOr<v1::PredictResponse> Predict(const v1::PredictRequest& request) const;
   // This overload reuses the memory of an earlier `reply`.
   absl::Status Predict(const v1::PredictRequest& request, v1::PredictResponse& reply) const;
+  // This overload copies no tensor of the reply.
+  absl::Status Predict(const v1::PredictRequest& request, Reply& reply) const;
 
   // Version 0 is the newest.
   absl::StatusOr<v1::ModelMetadata> GetModelMetadata(const std::string& model,

@@ -82,6 +82,9 @@ class OutputAllocator {
   virtual ~OutputAllocator() = default;
   // Returns RESOURCE_EXHAUSTED if the allocator's cap has no room for `bytes` now. It never waits.
   virtual absl::StatusOr<Lease> Allocate(size_t bytes) = 0;
+  // Allocates the one buffer that becomes Result::lease. The engine relies on nothing that it reads
+  // from this buffer, so it may be memory that another process can change.
+  virtual absl::StatusOr<Lease> AllocateResult(size_t bytes) { return Allocate(bytes); }
 };
 
 // An OutputAllocator that keeps released buffers for reuse, so a warm request neither allocates

@@ -49,6 +49,7 @@ PUBLIC_HEADER_FOLDERS = {
     "data_type.h": "base",
     "engine.h": "sparse_arch/pipeline",
     "errors.h": "base",
+    "reply.h": "client",
     "request_builder.h": "client",
     "tensors.h": "client",
     "tune_malloc.h": "base",

@@ -2,6 +2,7 @@
 
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 
+#include "base/copy_items.h"
 #include "base/status.h"
 #include "server/log.h"
 #include "server/models/follower.h"
@@ -40,7 +41,7 @@ absl::Status TakeGradientStep(const Registry& registry, const v1::LearnRequest& 
   Reservation copy(model.follower->memory_limit(), MemoryUse::kLearner);
   if (auto status = copy.Resize(request.gradients().size()); !status.ok()) return status;
   std::vector<float> gradients(request.gradients().size() / sizeof(float));
-  std::ranges::copy(request.gradients(), reinterpret_cast<char*>(gradients.data()));
+  CopyItems(request.gradients(), reinterpret_cast<char*>(gradients.data()));
   Learner::Rates rates{request.learning_rate()};
   if (request.has_epsilon()) rates.epsilon = request.epsilon();
 

@@ -8,6 +8,27 @@
 namespace sparch::server {
 namespace {
 
+// A client can copy a smaller output into aligned memory at no real cost.
+constexpr size_t kMinAlignedBytes = 4096;
+constexpr size_t kDataAlignment = 16;
+
+// Appends an output, whose other fields are in `description`.
+void AppendOutput(const v1::Tensor& description, std::span<const std::byte> data, Reply& reply) {
+  std::string fields = description.SerializeAsString();
+  AppendFieldStart(v1::Tensor::kDataFieldNumber, data.size(), fields);
+  std::string start;
+  AppendFieldStart(v1::PredictResponse::kOutputsFieldNumber, fields.size() + data.size(), start);
+  start += fields;
+  if (data.size() >= kMinAlignedBytes) {
+    // The padding's tag and size take two bytes.
+    const size_t padding = -(reply.size() + 2 + start.size()) % kDataAlignment;
+    AppendFieldStart(v1::PredictResponse::kPaddingFieldNumber, padding, reply.head());
+    reply.head().append(padding, '\0');
+  }
+  reply.head() += start;
+  reply.AppendData(data);
+}
+
 class NativeCodec final : public Codec {
  public:
   NativeCodec(const Limits& limits, OutputAllocator* scratch)
@@ -27,18 +48,15 @@ class NativeCodec final : public Codec {
     response.AppendToString(&reply.head());
 
     v1::Tensor description;
-    std::string head;
     for (const Tensor& output : result.outputs) {
       description.Clear();
       description.set_name(output.name.data(), output.name.size());
       description.set_type(ToProto(output.type));
       AddShape(output, description);
-      description.SerializeToString(&head);
-      AppendFieldStart(v1::Tensor::kDataFieldNumber, output.data.size(), head);
-      AppendFieldStart(v1::PredictResponse::kOutputsFieldNumber, head.size() + output.data.size(),
-                       reply.head());
-      reply.head() += head;
-      reply.AppendData(output.data);
+      const bool shared = reply.in_region() && !output.data.empty();
+      if (shared)
+        description.set_shared_memory_offset(output.data.data() - result.lease.bytes().data());
+      AppendOutput(description, output.data.first(shared ? 0 : output.data.size()), reply);
     }
     return absl::OkStatus();
   }
@@ -64,6 +82,12 @@ absl::StatusOr<RequestHeader> ParsePredictHeader(const WireInput& input) {
     candidates += count;
     return true;
   };
+  const auto shared_request_field = [&](uint32_t tag) {
+    using Shared = v1::SharedRequest;
+    if (tag == Varint(Shared::kRegionFieldNumber)) return in.ReadVarint(header.region);
+    if (tag == Varint(Shared::kSizeFieldNumber)) return in.ReadVarint(header.region_bytes);
+    return in.Skip(tag);
+  };
   absl::Status status = in.ReadAll(kPredictRequest, [&](uint32_t tag) {
     if (tag == Delimited(Message::kModelFieldNumber)) return in.ReadName(header.model);
     if (tag == Varint(Message::kVersionFieldNumber)) return in.ReadVarint(header.version);
@@ -76,6 +100,8 @@ absl::StatusOr<RequestHeader> ParsePredictHeader(const WireInput& input) {
     if (tag == Delimited(Message::kOutputsFieldNumber) ||
         tag == Delimited(Message::kGroupsFieldNumber))
       return in.MixInto(header.shape);
+    if (tag == Delimited(Message::kSharedMemoryFieldNumber))
+      return in.ReadMessage(shared_request_field);
     return in.Skip(tag);
   });
   if (!status.ok()) return status;

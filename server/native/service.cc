@@ -14,7 +14,8 @@ class NativeService final : public InferenceService,
  public:
   NativeService(const Backend& backend, const Limits& limits)
       : InferenceService(backend, MakeNativeProtocol(limits, &backend.memory.scratch())),
-        registry_(backend.registry) {}
+        registry_(backend.registry),
+        regions_(backend.regions) {}
 
   grpc::Service& service() override { return *this; }
 
@@ -43,6 +44,15 @@ class NativeService final : public InferenceService,
     return grpc::Status::OK;
   }
 
+  grpc::Status GetRegionSocket(grpc::ServerContext* /*context*/,
+                               const v1::GetRegionSocketRequest* /*request*/,
+                               v1::RegionSocket* socket) override {
+    if (!regions_.ok()) return ToGrpc(regions_.status());
+    socket->set_name((*regions_)->socket_name());
+    socket->set_secret((*regions_)->secret());
+    return grpc::Status::OK;
+  }
+
  private:
   void RequestCall(grpc::ServerContext& context, grpc::ByteBuffer& request, Responder& responder,
                    grpc::ServerCompletionQueue& queue, void* tag) override {
@@ -50,6 +60,7 @@ class NativeService final : public InferenceService,
   }
 
   const Registry& registry_;
+  const absl::StatusOr<const SharedRegions*> regions_;
 };
 
 }  // namespace

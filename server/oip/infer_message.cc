@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
+#include "base/copy_items.h"
 #include "base/status.h"
 #include "oip/open_inference.pb.h"
 
@@ -108,9 +109,9 @@ class MessageReader {
     const size_t size = tensor.contents.size();
     if (size == room_.size()) {
       room_ = arena_.Allocate<std::byte>(std::max<size_t>(2 * size, 64));
-      std::ranges::copy(tensor.contents, room_.begin());
+      CopyItems(tensor.contents, room_.data());
     }
-    std::ranges::copy(bytes, &room_[size]);
+    CopyItems(bytes, &room_[size]);
     tensor.contents = room_.first(size + bytes.size());
     typed_bytes_ += bytes.size();
     if (typed_bytes_ > max_typed_bytes_)

@@ -1,28 +1,32 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "base/mutex.h"
+#include "base/object_pool.h"
+#include "health/health.grpc.pb.h"
 #include "server/models/registry.h"
-
-namespace grpc {
-class HealthCheckServiceInterface;
-}
 
 namespace sparch::server {
 
-// Keeps gRPC's health service, and the registry's readiness, in step with the server's state.
-// Thread-safe.
-class Health {
+// Serves gRPC's standard health service, and keeps the registry's readiness in step. Thread-safe.
+//
+// gRPC's own implementation starts threads that read the network too. Each request that they read
+// has to change threads, which takes a tenth of a `ranking` call.
+class Health final : public grpc::health::v1::Health::AsyncService {
  public:
   static constexpr const char* kLiveness = "liveness";
 
-  explicit Health(Registry& registry) : registry_(registry) {}
+  // `aliases` are names that mean the same as "".
+  Health(Registry& registry, std::set<std::string> aliases);
+  ~Health() override;
 
-  // `service` lasts until Detach. `aliases` are names that mean the same as "".
-  void Attach(grpc::HealthCheckServiceInterface& service, std::vector<std::string> aliases);
-  void Detach();
+  // Takes calls through `queue`, whose tags are Events.
+  void Start(grpc::ServerCompletionQueue& queue);
+  // Waits for all calls to end. The server must have been shut down.
+  void Drain();
 
   // `name` is a model's, or "" for the server's readiness.
   void Set(const std::string& name, bool serving);
@@ -31,16 +35,22 @@ class Health {
   void SetBroken();
 
  private:
-  void PublishAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Publish(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  class Call;
+  using Response = grpc::health::v1::HealthCheckResponse;
+
+  Response::ServingStatus StatusOf(const std::string& name) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Registry& registry_;
+  const std::set<std::string> aliases_;
+  grpc::ServerCompletionQueue* queue_ = nullptr;
   Mutex mutex_;
-  grpc::HealthCheckServiceInterface* service_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  std::vector<std::string> aliases_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, bool> serving_ ABSL_GUARDED_BY(mutex_) = {{"", false}};
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool broken_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<Call*> watches_ ABSL_GUARDED_BY(mutex_);
+  ObjectPool<Call> calls_;
 };
 
 }  // namespace sparch::server

@@ -1,5 +1,6 @@
 #include "server/rpc/inference_service.h"
 
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/support/async_unary_call.h>
 #include <grpcpp/support/proto_buffer_reader.h>
@@ -82,16 +83,19 @@ class InferenceService::Call final : public Scheduler::Job {
     rpc_->lists = Reservation(backend_.memory.limit(), MemoryUse::kScratch);
     const absl::StatusOr<const Request*> request = CatchOutOfMemory([this] {
       rpc_->workspace = state_.workspaces.Take(state_.protocol);
-      grpc::ProtoBufferReader reader(&rpc_->request);
-      return rpc_->workspace->codec->Decode({reader, ticket.bytes, &ticket.context, &rpc_->lists},
-                                            rpc_->model->engine->schema());
+      return ReadRequest([this](const WireInput& input) {
+        return rpc_->workspace->codec->Decode(
+            {input.stream, input.size, &ticket.context, &rpc_->lists},
+            rpc_->model->engine->schema());
+      });
     });
     rpc_->request.Clear();
     rpc_->time.decode = TakeElapsed();
     if (!request.ok()) return Finish(request.status(), nullptr);
-    rpc_->model->engine->Run(
-        **request, ticket.context, rpc_->outputs.emplace(backend_.memory, ticket.context.priority),
-        rpc_->workspace->result, [this](const absl::Status& status) { OnRan(status); });
+    ReplyAllocator& outputs = rpc_->outputs.emplace(backend_.memory, ticket.context.priority,
+                                                    rpc_->region ? &*rpc_->region : nullptr);
+    rpc_->model->engine->Run(**request, ticket.context, outputs, rpc_->workspace->result,
+                             [this](const absl::Status& status) { OnRan(status); });
   }
 
   void Drop(const absl::Status& why) override {
@@ -105,6 +109,8 @@ class InferenceService::Call final : public Scheduler::Job {
 
     grpc::ServerContext context;
     grpc::ByteBuffer request;
+    size_t request_bytes = 0;
+    std::optional<Lease> region;  // If set, the real request lies in this shared memory.
     Responder responder;
     grpc::ByteBuffer reply;
     std::atomic<int> events_left = 2;  // replied_ and ended_, which come in any order
@@ -129,10 +135,33 @@ class InferenceService::Call final : public Scheduler::Job {
     backend_.scheduler.Submit(*this);
   }
 
+  // Calls `read` with the request's bytes.
+  template <typename Read>
+  std::invoke_result_t<Read, WireInput> ReadRequest(const Read& read) {
+    if (rpc_->region) {
+      RegionStream region(rpc_->region->bytes().first(rpc_->request_bytes));
+      google::protobuf::io::CopyingInputStreamAdaptor stream(&region);
+      return read({stream, rpc_->request_bytes});
+    }
+    grpc::ProtoBufferReader stream(&rpc_->request);
+    return read({stream, rpc_->request_bytes});
+  }
+
+  // Follows a request that only points to shared memory.
+  absl::StatusOr<RequestHeader> ReadHeader() {
+    rpc_->request_bytes = rpc_->request.Length();
+    absl::StatusOr<RequestHeader> header = ReadRequest(state_.protocol.parse_header);
+    if (!header.ok() || header->region == 0) return header;
+    if (!backend_.regions.ok()) return backend_.regions.status();
+    absl::StatusOr<Lease> region = (*backend_.regions)->Find(header->region, header->region_bytes);
+    if (!region.ok()) return region.status();
+    rpc_->region = *std::move(region);
+    rpc_->request_bytes = header->region_bytes;
+    return ReadRequest(state_.protocol.parse_header);
+  }
+
   absl::Status Route() {
-    const size_t size = rpc_->request.Length();
-    grpc::ProtoBufferReader reader(&rpc_->request);
-    absl::StatusOr<RequestHeader> header = state_.protocol.parse_header({reader, size});
+    absl::StatusOr<RequestHeader> header = ReadHeader();
     if (!header.ok()) return header.status();
     rpc_->model_name = std::move(header->model);
     absl::StatusOr<ModelHandle> model = backend_.registry.Find(rpc_->model_name, header->version);
@@ -144,7 +173,7 @@ class InferenceService::Call final : public Scheduler::Job {
     const auto resume = [this](std::function<void()> task) {
       backend_.scheduler.Resume(*this, std::move(task));
     };
-    ticket = {.bytes = size,
+    ticket = {.bytes = rpc_->request_bytes,
               .arrival = rpc_->stage_start,
               .context = {.deadline = deadline,
                           .cancelled = &rpc_->cancelled,
@@ -167,7 +196,7 @@ class InferenceService::Call final : public Scheduler::Job {
 
   absl::Status Encode() {
     auto& [codec, result] = *rpc_->workspace;
-    Reply reply;
+    Reply reply(/*in_region=*/rpc_->outputs->MoveToRegion(result));
     absl::Status status = codec->Encode(*rpc_->model, result, reply);
     if (status.ok()) rpc_->reply = ToSlices(reply, result.lease);
     return status;

@@ -5,6 +5,7 @@
 #include "server/models/registry.h"
 #include "server/request_memory.h"
 #include "server/rpc/send_watchdog.h"
+#include "server/shared_regions.h"
 #include "server/wire/protocol.h"
 
 namespace grpc {
@@ -24,6 +25,8 @@ struct Backend {
   Metrics& metrics;
   const RequestMemory& memory;
   SendWatchdog& send_watchdog;
+  // This is the error for a client that wants shared memory, if that is off.
+  absl::StatusOr<const SharedRegions*> regions;
 };
 
 // A gRPC service with one method that runs a model. That method takes and returns raw bytes, and is

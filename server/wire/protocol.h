@@ -22,6 +22,9 @@ struct RequestHeader {
   std::chrono::microseconds timeout{};  // applies as well as gRPC's deadline, unless it is 0
   // Requests that ask for other outputs, or have far more candidates, differ in this number.
   uint64_t shape = 0;
+  // If `region` is not 0, the real request is the first `region_bytes` of that shared memory.
+  uint64_t region = 0;
+  uint64_t region_bytes = 0;
 };
 
 // Turns one request at a time into the engine's, and its result into a reply. It reuses its memory.

@@ -17,11 +17,18 @@ class Reply {
     std::span<const std::byte> data;  // sent after `head`
   };
 
+  // `in_region` says that the result's buffer is the client's shared memory.
+  explicit Reply(bool in_region = false) : in_region_(in_region) {}
+
+  bool in_region() const { return in_region_; }
+  size_t size() const { return bytes_before_ + pieces_.back().head.size(); }
+
   // Small fields are appended to this string, and so are copied.
   std::string& head() { return pieces_.back().head; }
 
   void AppendData(std::span<const std::byte> data) {
     if (data.empty()) return;
+    bytes_before_ = size() + data.size();
     pieces_.back().data = data;
     pieces_.emplace_back();
   }
@@ -29,7 +36,9 @@ class Reply {
   const std::vector<Piece>& pieces() const { return pieces_; }
 
  private:
+  bool in_region_;
   std::vector<Piece> pieces_{1};
+  size_t bytes_before_ = 0;  // in all pieces but the last
 };
 
 // Appends the tag and the size that come before a delimited field's bytes.

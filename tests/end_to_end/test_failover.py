@@ -167,9 +167,7 @@ def test_a_long_call_is_left_alone_until_its_server_freezes(tmp_path):
 
         with frozen(redis.nodes[0].process):
             request = _calls.predict("m", None, {"f": [7]}, outputs=["f"]).request
-            stock_call = stock.unary_unary("/sparch.v1.Inference/Predict").future(
-                request.SerializeToString()
-            )
+            stock_call = stock.unary_unary("/sparch.v1.Inference/Predict").future(request)
             staying = [pool.submit(predict_once, kind, strict) for kind in kinds]
             # The command asks the first of its targets for metadata, and the second to predict.
             pair = doomed.target, quick.target

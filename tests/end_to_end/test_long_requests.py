@@ -46,7 +46,7 @@ def sliced_head(folder):
 def serving(tmp_path, write_long_model):
     """Gives a server with one thread, and a function that starts a long call to it."""
     request, candidates, more = write_long_model(tmp_path / "long")
-    message = _calls.predict("long", request, candidates, **more).request.SerializeToString()
+    message = _calls.predict("long", request, candidates, **more).request
     models = "--model", tmp_path / "long", "--model", write_stamped_model(tmp_path / "light", 1)
     flags = *models, "--threads", 1, "--drain-timeout", 0.1
     with serve(*flags, metrics="127.0.0.1:0") as server, channel(server.target) as opened:

@@ -28,7 +28,7 @@ def request(candidates=1, ids=1, copies=1):
     """Each candidate has `ids`, and gives 256 bytes for each of `copies`."""
     bags = sparch.Jagged(np.zeros(candidates * ids, np.int32), np.full(candidates, ids, np.int32))
     groups = {"wide": ["f@a", "f@b"] * copies}
-    return _calls.predict("m", None, {"f": bags}, groups=groups).request.SerializeToString()
+    return _calls.predict("m", None, {"f": bags}, groups=groups).request
 
 
 def test_a_full_queue_refuses_and_the_server_goes_on(folder):
@@ -132,7 +132,7 @@ def test_a_call_in_flight_finishes_while_the_server_drains(tmp_path):
             before = server.metrics()[misses]
             redis.nodes[0].process.send_signal(signal.SIGSTOP)
             message = _calls.predict("m", None, {"f": [7]}, outputs=["f"]).request
-            call = opened.unary_unary(METHOD).future(message.SerializeToString())
+            call = opened.unary_unary(METHOD).future(message)
             wait_until(lambda: server.metrics()[misses] > before)
 
             server.process.terminate()

@@ -8,7 +8,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from programs import documented_request, run, serve
+from programs import channel as open_channel
+from programs import documented_request, run, serve, write_stamped_model
 
 PREDICT = "/sparch.v1.Inference/Predict"
 
@@ -25,6 +26,29 @@ def test_health(channel, service):
         health_pb2.HealthCheckRequest(service=service)
     )
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_health_can_be_watched_from_before_a_model_comes_until_the_server_stops(tmp_path):
+    (tmp_path / "models").mkdir()
+    flags = "--poll-interval", 0.05, "--drain-timeout", 0.5
+    status, request = health_pb2.HealthCheckResponse, health_pb2.HealthCheckRequest(service="late")
+    with (
+        serve("--model-repository", tmp_path / "models", *flags) as server,
+        open_channel(server.target) as opened,
+    ):
+        stub = health_pb2_grpc.HealthStub(opened)
+        with pytest.raises(grpc.RpcError) as raised:
+            stub.Check(request)
+        assert raised.value.code() == grpc.StatusCode.NOT_FOUND
+        watch, dropped = stub.Watch(request, timeout=60), stub.Watch(request, timeout=60)
+        assert next(watch).status == next(dropped).status == status.SERVICE_UNKNOWN
+        dropped.cancel()
+        write_stamped_model(tmp_path / "late/1", 1)
+        (tmp_path / "late").rename(tmp_path / "models/late")
+        assert any(reply.status == status.SERVING for reply in watch)
+        server.process.terminate()
+        assert next(watch).status == status.NOT_SERVING
+        server.process.wait(60)
 
 
 def test_predict_through_reflection(channel):

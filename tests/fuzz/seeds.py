@@ -8,6 +8,7 @@ from safetensors.numpy import save, save_file
 from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
+from sparch import Dense
 from sparch._calls import predict
 
 CONFIG = """format_version: 1
@@ -40,11 +41,10 @@ def native_requests():
     user = {"a": {"ids": [1, 2], "weights": [1, 2]}, "s": [3]}
     for outputs, groups, dtype in (((), None, "fp32"), (["k"], {"x": ["k", "k"]}, "bf16")):
         options = {"outputs": outputs, "groups": groups, "dtype": dtype, "version": 1}
-        message = predict("m", user, {"b": [[1], []]}, **options).request
-        message.dense_features.add(name="d", values=bytes(8))
-        yield message.SerializeToString()
+        dense = {"d": Dense(np.zeros(2))}
+        yield predict("m", user, {"b": [[1], []]} | dense, **options).request
     top = {"outputs": ["one"], "dtype": "fp16", "version": 1, "top_k": 2, "top_k_output": "one"}
-    yield predict("m", None, {"b": [1, 2, 3]}, **top).request.SerializeToString()
+    yield predict("m", None, {"b": [1, 2, 3]}, **top).request
 
 
 def oip_requests():

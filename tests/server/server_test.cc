@@ -97,6 +97,60 @@ TEST_P(Served, GoodAndBadRequestsAtOnceDoNotAffectEachOther) {
   }
 }
 
+TEST_P(Served, SharedMemoryGivesTheSameResults) {
+  options_.enable_shared_memory = true;
+  Random random(12);
+  const TestModel model = RandomModel(random);
+  Serve(model);
+  const client::Client sharing(server_->address(), {.retries = 0, .shared_memory = true});
+  std::vector<std::jthread> callers(4);
+  for (uint64_t seed = 0; seed < callers.size(); ++seed) {
+    callers[seed] = std::jthread([&, seed] {
+      Random own(seed);
+      v1::PredictResponse reply;
+      for (int n = 0; n < 15; ++n) {
+        const TestRequest request = RandomRequest(model, own);
+        v1::PredictRequest wire = ToWire(EncodedRequest(request).get());
+        ASSERT_TRUE(IsOk(sharing.Predict(wire, reply)));
+        ASSERT_TRUE(MatchesOracle(FromWire(reply), model, request));
+        wire.add_candidate_features()->set_values("stray");
+        ASSERT_TRUE(IsInvalid(sharing.Predict(wire, reply), {"no keys"}));
+      }
+    });
+  }
+}
+
+TEST_P(ServedOnce, RepliesInSharedMemoryOutliveTheServerAndTheClient) {
+  options_.enable_shared_memory = true;
+  Serve(SmallRanker());
+  client_.emplace(server_->address(), client::ClientOptions{.shared_memory = true});
+  constexpr int32_t kCandidates = 100'000;
+  TestRequest request = SmallRequest();
+  request.candidates = {kCandidates};
+  std::vector<client::Reply> replies(3);
+  for (int64_t item = 0; item < std::ssize(replies); ++item) {
+    request.candidate_features[0].bags.assign(kCandidates, {item});
+    // The first call in a region is too large for it, and makes it grow.
+    for (int call = 0; call < 2; ++call)
+      ASSERT_TRUE(IsOk(client_->Predict(ToWire(EncodedRequest(request).get()), replies[item])));
+  }
+  server_ = nullptr;
+  client_.reset();
+  std::vector<float> spare;
+  for (size_t item = 0; item < replies.size(); ++item)
+    EXPECT_EQ(replies[item].Find("pair")->Floats(spare)->back(), item + 1);
+  EXPECT_TRUE(spare.empty());
+  EXPECT_EQ(replies[0].version(), 1);
+  EXPECT_EQ(replies[0].Find("nope"), nullptr);
+}
+
+TEST_P(ServedOnce, SharedMemoryIsOffUntilEnabled) {
+  Serve(SmallRanker());
+  client_.emplace(server_->address(), client::ClientOptions{.shared_memory = true});
+  EXPECT_TRUE(
+      Fails(Predict(SmallRequest()), StatusCode::kFailedPrecondition, {"--enable-shared-memory"}));
+}
+
 TEST_P(ServedOnce, MetadataAndUnknownModels) {
   Serve(SmallRanker());
   EXPECT_EQ(client_->ListModels()->ShortDebugString(), R"(models { name: "model" versions: 1 })");

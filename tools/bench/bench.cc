@@ -87,7 +87,7 @@ absl::Status Bench(const BenchOptions& options, std::ostream& out) {
   };
   std::optional<double> best;
   if (options.p99_milliseconds > 0) {
-    best = SearchRates(options.p99_milliseconds, {run})[0];
+    best = SearchRate(options.p99_milliseconds, run);
   } else {
     run(options.rate);
   }

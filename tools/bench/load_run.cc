@@ -109,23 +109,21 @@ LoadReport RunLoad(const LoadShape& shape,
   return schedule.Finish();
 }
 
-std::vector<double> SearchRates(double p99_milliseconds, const std::vector<LoadRunner>& runners) {
-  std::vector<double> low(runners.size());
-  std::vector<double> high(runners.size());
-  for (size_t r = 0; r < runners.size(); ++r) high[r] = runners[r](0).PerSecond();
-  for (size_t turn = 0; turn < kSearchSteps * runners.size(); ++turn) {
-    const size_t r = turn % runners.size();
-    const double rate = (low[r] + high[r]) / 2;
-    const auto passes = [&] {
-      const LoadReport report = runners[r](rate);
-      return report.errors.empty() && !report.milliseconds.empty() &&
-             report.Percentile(99) <= p99_milliseconds;
-    };
+double SearchRate(double p99_milliseconds, const LoadRunner& run) {
+  const auto passes = [&](double rate) {
+    const LoadReport report = run(rate);
+    return report.errors.empty() && !report.milliseconds.empty() &&
+           report.Percentile(99) <= p99_milliseconds;
+  };
+  double low = 0;
+  double high = run(0).PerSecond();
+  for (size_t step = 0; step < kSearchSteps && high > 0; ++step) {
+    const double rate = (low + high) / 2;
+    bool passed = passes(rate);
     // One stall of the machine would otherwise halve the answer.
-    bool passed = rate == 0 || passes();
-    if (!passed) passed = passes();
-    std::vector<double>& bound = passed ? low : high;
-    bound[r] = rate;
+    if (!passed) passed = passes(rate);
+    double& bound = passed ? low : high;
+    bound = rate;
   }
   return low;
 }

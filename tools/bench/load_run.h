@@ -50,8 +50,8 @@ LoadReport RunLoad(const LoadShape& shape,
 
 using LoadRunner = std::function<LoadReport(double rate)>;
 
-// Returns the highest rate at which each runner has no errors and meets the p99, or 0. The runners
-// take turns at bisecting between 0 and their closed-loop rate. A rate that fails is tried twice.
-std::vector<double> SearchRates(double p99_milliseconds, const std::vector<LoadRunner>& runners);
+// Returns the highest rate at which `run` has no errors and meets the p99, or 0. It bisects between
+// 0 and the closed-loop rate. A rate that fails is tried twice.
+double SearchRate(double p99_milliseconds, const LoadRunner& run);
 
 }  // namespace sparch::tools

@@ -1,5 +1,6 @@
 """Defines the clients' calls. Each function turns its arguments into an RPC, but sends nothing."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -18,30 +19,66 @@ from sparch._features import (
 )
 from sparch._protos import message
 from sparch._replies import Metadata, Outputs, Step
+from sparch._wire import field_start
 from sparch.errors import InvalidRequest
 
 T = TypeVar("T")
+
+PREDICT, LEARN = "Inference/Predict", "Admin/Learn"
+# Protobuf merges messages that follow one another, so this can be appended to a request.
+BATCH_PRIORITY = message("PredictRequest")(priority="BATCH").SerializeToString()
+OUTPUT_TYPES = {"fp32": "TYPE_FP32", "fp16": "TYPE_FP16", "bf16": "TYPE_BF16"}
+# These are the numbers of fields in PredictRequest, and then in KeyedJaggedTensor.
+REQUEST_FEATURES, CANDIDATE_FEATURES = 4, 5
+LENGTHS, VALUES, WEIGHTS = 2, 3, 4
 
 
 @dataclass
 class Call(Generic[T]):
     """An RPC that is ready to be sent. `read` turns its reply into the caller's result."""
 
-    rpc: str  # "Service.Method"
-    request: Any
-    read: Callable[[Any], T]
+    rpc: str  # "Service/Method"
+    request: bytes
+    read: Callable[[bytes], T]
     timeout: float | None = None
 
 
-def to_proto(tensor: Keyed) -> dict[str, object]:
-    return {
-        "keys": tensor.keys,
-        "lengths": tensor.lengths.tobytes(),
-        "values": tensor.values.tobytes(),
-        "weights": b"" if tensor.weights is None else tensor.weights.tobytes(),
-        "lengths_type": f"TYPE_INT{tensor.lengths.itemsize * 8}",
-        "values_type": f"TYPE_INT{tensor.values.itemsize * 8}",
+@functools.lru_cache(maxsize=1024)
+def describe_tensor(keys: tuple[str, ...], length_bytes: int, id_bytes: int) -> bytes:
+    """Returns a serialized KeyedJaggedTensor that lacks its buffers."""
+    types = {
+        "lengths_type": f"TYPE_INT{length_bytes * 8}",
+        "values_type": f"TYPE_INT{id_bytes * 8}",
     }
+    return bytes(message("KeyedJaggedTensor")(keys=keys, **types).SerializeToString())
+
+
+def encode_tensor(field: int, tensor: Keyed) -> list[Any]:
+    """Returns the pieces of a field of the request. They refer to the tensor's arrays."""
+    head = describe_tensor(tuple(tensor.keys), tensor.lengths.itemsize, tensor.values.itemsize)
+    pieces: list[Any] = [b"", head]
+    size = len(head)
+    for number, array in (
+        (LENGTHS, tensor.lengths),
+        (VALUES, tensor.values),
+        (WEIGHTS, tensor.weights),
+    ):
+        if array is not None:
+            start = field_start(number, array.nbytes)
+            pieces += start, np.ascontiguousarray(array)
+            size += len(start) + array.nbytes
+    pieces[0] = field_start(field, size)
+    return pieces
+
+
+def read_counts(counts: Any) -> list[int]:
+    try:
+        sizes = integers(counts)
+        if sizes.ndim != 1 or np.any((sizes < 0) | (sizes >= 2**31)):
+            raise ValueError("expected a list with each request's number of candidates")
+    except ValueError as error:
+        raise InvalidRequest(f"counts: {error}") from None
+    return list(sizes.tolist())
 
 
 def count_rows(candidates: Any, tensors: list[Keyed], dense: list[NamedDense]) -> int:
@@ -83,42 +120,39 @@ def predict(
     `top_k` keeps only each request's best candidates by `top_k_output`, or the first output,
     and adds the outputs "top_k.indices" and "top_k.lengths".
     """
-    if dtype not in ("fp32", "fp16", "bf16"):
+    if dtype not in OUTPUT_TYPES:
         raise InvalidRequest(f'dtype must be "fp32", "fp16" or "bf16", not {dtype!r}')
     if top_k is not None and not 0 < top_k < 2**31:
         raise InvalidRequest(f"top_k must be at least 1, not {top_k}")
     (request, request_dense), (candidates, dense) = split_dense(request), split_dense(candidates)
     request_side = read_side(request, single_bag=counts is None)
     candidate_side = read_side(candidates)
-    if counts is None:
-        counts = [count_rows(candidates, candidate_side, dense)]
-    try:
-        sizes = integers(counts)
-        if sizes.ndim != 1 or np.any((sizes < 0) | (sizes >= 2**31)):
-            raise ValueError("expected a list with each request's number of candidates")
-    except ValueError as error:
-        raise InvalidRequest(f"counts: {error}") from None
-    check_bags(request_side, len(sizes), "request(s); several need counts=")
-    check_bags(candidate_side, int(sizes.sum()), "candidates")
-    for each in dense:
-        if each.values.ndim > 1 and len(each.values) != sizes.sum():
-            why = f"has {len(each.values)} rows, not {sizes.sum()}"
-            raise InvalidRequest(f"dense feature {each.name!r} {why}", feature=each.name)
-    wire = message("PredictRequest")(
-        model=model,
-        version=version or 0,
-        candidates=sizes.tolist(),
-        request_features=map(to_proto, request_side),
-        candidate_features=map(to_proto, candidate_side),
-        outputs=names(outputs),
-        groups=[{"name": name, "keys": names(keys)} for name, keys in (groups or {}).items()],
-        output_type=f"TYPE_{dtype.upper()}",
-        dense_features=[
-            {"name": d.name, "values": d.values.tobytes()} for d in request_dense + dense
-        ],
-        top_k={"k": top_k, "output": top_k_output} if top_k or top_k_output else None,
+    sizes = (
+        [count_rows(candidates, candidate_side, dense)] if counts is None else read_counts(counts)
     )
-    return Call("Inference.Predict", wire, _replies.read_outputs, timeout)
+    rows = sum(sizes)
+    check_bags(request_side, len(sizes), "request(s); several need counts=")
+    check_bags(candidate_side, rows, "candidates")
+    for each in dense:
+        if each.values.ndim > 1 and len(each.values) != rows:
+            why = f"has {len(each.values)} rows, not {rows}"
+            raise InvalidRequest(f"dense feature {each.name!r} {why}", feature=each.name)
+    fields = message("PredictRequest")(
+        model=model, version=version, candidates=sizes, output_type=OUTPUT_TYPES[dtype]
+    )
+    if outputs := names(outputs):
+        fields.outputs.extend(outputs)
+    for name, keys in (groups or {}).items():
+        fields.groups.add(name=name, keys=names(keys))
+    for each in request_dense + dense:
+        fields.dense_features.add(name=each.name, values=each.values.tobytes())
+    if top_k or top_k_output:
+        fields.top_k.k, fields.top_k.output = top_k or 0, top_k_output or ""
+    pieces = [fields.SerializeToString()]
+    for field, side in (REQUEST_FEATURES, request_side), (CANDIDATE_FEATURES, candidate_side):
+        for tensor in side:
+            pieces += encode_tensor(field, tensor)
+    return Call(PREDICT, b"".join(pieces), _replies.read_outputs, timeout)
 
 
 def learn(
@@ -159,20 +193,20 @@ def learn(
         model, request, candidates, counts=counts, outputs=outputs, groups=groups, version=version
     )
     wire = message("LearnRequest")(
-        request=forward.request.SerializeToString(),
+        request=forward.request,
         gradients=b"".join(parts),
         learning_rate=learning_rate,
         epsilon=epsilon,
     )
-    return Call("Admin.Learn", wire, _replies.read_step, timeout)
+    return Call(LEARN, wire.SerializeToString(), _replies.read_step, timeout)
 
 
 def metadata(model: str, version: int | None = None) -> Call[Metadata]:
     """Describes a model's features and outputs. By default, the version is the newest."""
     wire = message("GetModelMetadataRequest")(model=model, version=version or 0)
-    return Call("Inference.GetModelMetadata", wire, _replies.read_metadata)
+    return Call("Inference/GetModelMetadata", wire.SerializeToString(), _replies.read_metadata)
 
 
 def models() -> Call[dict[str, list[int]]]:
     """Returns the versions that are served, by model name."""
-    return Call("Inference.ListModels", message("ListModelsRequest")(), _replies.read_models)
+    return Call("Inference/ListModels", b"", _replies.read_models)

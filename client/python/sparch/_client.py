@@ -4,42 +4,28 @@ import asyncio
 import functools
 import inspect
 import itertools
-import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, get_args
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast, get_args
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from sparch import _calls
 from sparch._calls import Call, names
-from sparch._keepalive import KEEPALIVE_OPTIONS, AsyncHeartbeat, Heartbeat, ThreadHeartbeat
-from sparch._protos import reply_of
+from sparch._connection import Connection
 from sparch._retries import Attempts
 from sparch._tls import Tls
+from sparch.errors import Error
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def channel_options(target: str) -> list[tuple[str, Any]]:
-    return [
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:")))),
-        ("grpc.lb_policy_name", "round_robin"),
-        # With a shared pool, a new client would inherit the reconnect backoff of an older one.
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 1000),
-        # Despite its name, this is the timeout for making a connection.
-        ("grpc.min_reconnect_backoff_ms", 2000),
-        *KEEPALIVE_OPTIONS,
-    ]
-
-
 class BaseClient:
-    _grpc: Any
-    _heartbeat: type[Heartbeat]
+    _asynchronous: bool
+    # Pickles of earlier releases lack this, and have the other attributes by these names.
+    _shared_memory = False
 
     def __init__(
         self,
@@ -51,6 +37,7 @@ class BaseClient:
         tls: Tls | None = None,
         priority: str = "online",
         admin_token: str | None = None,
+        shared_memory: bool = False,
     ) -> None:
         """Calls go to `targets` in turn. Each target is HOST:PORT or unix:PATH.
 
@@ -59,12 +46,15 @@ class BaseClient:
         wait. `timeout` is the seconds for a call with its retries, and may be `math.inf`. With
         `priority="batch"`, servers run a call only when no online call is waiting. `admin_token`
         is sent only with `learn`.
+
+        With `shared_memory`, the tensors of `predict` go through shared memory. Each target must
+        then be one server on this host, which was started with --enable-shared-memory.
         """
         if priority not in ("online", "batch"):
             raise ValueError(f'priority must be "online" or "batch", not {priority!r}')
         if tls:
             tls.credentials()  # This makes a wrong path fail here, not in the first call.
-        self._tls, self._priority = tls, priority.upper()
+        self._tls, self._priority, self._shared_memory = tls, priority.upper(), shared_memory
         token = (admin_token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise ValueError("admin_token must be printable ASCII")
@@ -75,17 +65,17 @@ class BaseClient:
             raise ValueError("a client needs at least one target, and retries must not be negative")
         self._timeout, self._retries, self._backoff = timeout, retries, backoff
         self._turns = itertools.count()
-        self._channels: dict[str, tuple[Any, Heartbeat]] = {}
+        self._connections: dict[str, Connection] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the channels, so that a copy makes its own connections."""
-        return vars(self) | {"_channels": {}, "_turns": None}
+        """Leaves out the connections, so that a copy makes its own."""
+        return vars(self) | {"_connections": {}, "_turns": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _turns=itertools.count())
+        vars(self).update(state, _connections={}, _turns=itertools.count())
 
     def _attempts(self, call: Call[T]) -> Attempts:
-        idempotent = call.rpc != "Admin.Learn"
+        idempotent = call.rpc != _calls.LEARN
         if not idempotent and len(self._targets) > 1:
             raise ValueError(f"learn needs a client of the learner alone, not of {self._targets}")
         first = next(self._turns) % len(self._targets)
@@ -93,32 +83,29 @@ class BaseClient:
         timeout = self._timeout if call.timeout is None else call.timeout
         return Attempts(order, timeout, self._retries, self._backoff, idempotent)
 
-    def _connect(self, target: str) -> Any:
-        options = channel_options(target)
-        if self._tls is None:
-            return self._grpc.insecure_channel(target, options)
-        if self._tls.server_name:
-            options.append(("grpc.ssl_target_name_override", self._tls.server_name))
-        return self._grpc.secure_channel(target, self._tls.credentials(), options)
+    def _connection(self, target: str) -> Connection:
+        # It opens on first use, so that an asyncio one belongs to the running loop.
+        if target not in self._connections:
+            options = self._tls, self._admin_metadata, self._shared_memory, self._asynchronous
+            self._connections.setdefault(target, Connection(target, *options))
+        return self._connections[target]
 
-    def _channel(self, target: str) -> tuple[Any, Heartbeat]:
-        # A channel opens on first use, so that an asyncio one belongs to the running loop.
-        if target not in self._channels:
-            channel = self._connect(target)
-            self._channels.setdefault(target, (channel, self._heartbeat(channel)))
-        return self._channels[target]
-
-    def _start(self, channel: Any, call: Call[T], attempts: Attempts) -> Any:
-        service, method = call.rpc.split(".")
-        rpc = channel.unary_unary(
-            f"/sparch.v1.{service}/{method}", response_deserializer=reply_of(call.rpc).FromString
-        )
-        if method == "Predict":
-            call.request.priority = self._priority
-        metadata = self._admin_metadata if service == "Admin" else None
-        payload = call.request.SerializeToString()
-        left = attempts.time_left()
-        return rpc(payload, timeout=None if math.isinf(left) else left, metadata=metadata)
+    async def _run(self, call: Call[T]) -> T:
+        """Sends a call, with retries. In the blocking client, this is never suspended."""
+        if self._priority == "BATCH" and call.rpc == _calls.PREDICT:
+            call.request += _calls.BATCH_PRIORITY
+        attempts = self._attempts(call)
+        while True:
+            try:
+                return await self._connection(attempts.target).call(call, attempts.time_left)
+            except grpc.RpcError as failure:
+                wait = attempts.failed(failure)
+            except DecodeError:
+                raise Error(f"server {attempts.target}: the reply is not a valid message") from None
+            if self._asynchronous:
+                await asyncio.sleep(wait)
+            else:
+                time.sleep(wait)
 
 
 def describe(method: Any, owner: str, prepare: Callable[..., Any]) -> None:
@@ -137,14 +124,11 @@ def blocking(prepare: Callable[P, Call[T]]) -> Callable[Concatenate[BaseClient, 
     """Returns a method with the arguments of `prepare` that sends its call, with retries."""
 
     def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        attempts = self._attempts(call := prepare(*args, **kwargs))
-        while True:
-            channel, heartbeat = self._channel(attempts.target)
-            try:
-                with heartbeat:
-                    return call.read(self._start(channel, call, attempts))
-            except grpc.RpcError as failure:
-                time.sleep(attempts.failed(failure))
+        try:
+            self._run(prepare(*args, **kwargs)).send(None)
+        except StopIteration as end:
+            return cast("T", end.value)
+        raise AssertionError("a blocking call was suspended")
 
     describe(method, "Client", prepare)
     return method
@@ -156,14 +140,7 @@ def awaitable(
     """Does for asyncio what `blocking` does."""
 
     async def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        attempts = self._attempts(call := prepare(*args, **kwargs))
-        while True:
-            channel, heartbeat = self._channel(attempts.target)
-            try:
-                with heartbeat:
-                    return call.read(await self._start(channel, call, attempts))
-            except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.failed(failure))
+        return await self._run(prepare(*args, **kwargs))
 
     describe(method, "AsyncClient", prepare)
     return method
@@ -172,8 +149,7 @@ def awaitable(
 class Client(BaseClient):
     """Calls sparch servers. Threads may share one. Failures are subclasses of `sparch.Error`."""
 
-    _grpc = grpc
-    _heartbeat = ThreadHeartbeat
+    _asynchronous = False
     predict = blocking(_calls.predict)
     learn = blocking(_calls.learn)
     metadata = blocking(_calls.metadata)
@@ -204,9 +180,8 @@ class Client(BaseClient):
         return job.result()
 
     def close(self) -> None:
-        while self._channels:
-            channel, _ = self._channels.popitem()[1]
-            channel.close()
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     def __enter__(self) -> Self:
         return self
@@ -218,8 +193,7 @@ class Client(BaseClient):
 class AsyncClient(BaseClient):
     """The asyncio form of `Client`. Use each one from a single event loop."""
 
-    _grpc = grpc.aio
-    _heartbeat = AsyncHeartbeat
+    _asynchronous = True
     predict = awaitable(_calls.predict)
     learn = awaitable(_calls.learn)
     metadata = awaitable(_calls.metadata)
@@ -244,9 +218,8 @@ class AsyncClient(BaseClient):
         return job.result()
 
     async def close(self) -> None:
-        while self._channels:
-            channel, _ = self._channels.popitem()[1]
-            await channel.close()
+        while self._connections:
+            await self._connections.popitem()[1].close()
 
     async def __aenter__(self) -> Self:
         return self

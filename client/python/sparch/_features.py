@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from sparch.errors import InvalidRequest
 
 Integers = NDArray[np.signedinteger[Any]]
+# These are the wire's integer types, each with the unsigned type of its size.
+UNSIGNED = {np.dtype("<i4"): np.dtype("<u4"), np.dtype("<i8"): np.dtype("<u8")}
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,7 @@ def to_numpy(value: Any) -> Any:
         raise ValueError("a masked array would lose its mask; leave those ids out instead")
     if not hasattr(value, "detach"):
         return value
-    tensor = value.detach().cpu()
-    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+    return (value.float() if "bfloat16" in str(value.dtype) else value).numpy(force=True)
 
 
 def exact_integer(value: Any) -> int:
@@ -126,7 +127,7 @@ def integers(value: Any) -> Integers:
     value = to_numpy(value)
     array = np.asarray(value)
     if array.dtype.kind in "iu":
-        return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
+        return array if array.dtype in UNSIGNED else array.astype("<i8")
     if isinstance(value, np.ndarray) and array.dtype.kind == "f" and array.dtype != np.float64:
         raise ValueError(f"{array.dtype} cannot hold ids exactly")
     objects = np.asarray(value, dtype=object)
@@ -149,10 +150,15 @@ def lengths_of(lengths: Any, offsets: Any, count: int) -> Integers:
     return np.diff(bounds)
 
 
+def all_within(lengths: Integers, most: int) -> bool:
+    """Returns whether all are from 0 to `most`. As an unsigned number, a negative one is huge."""
+    return bool(lengths.view(UNSIGNED[lengths.dtype]).max(initial=0) <= most)
+
+
 def validated(keyed: Keyed) -> Keyed:
     """Checks the sizes. The server does too, but tensors are split and joined before that."""
     count = len(keyed.values)
-    if keyed.lengths.size and not 0 <= keyed.lengths.min() <= keyed.lengths.max() <= count:
+    if not all_within(keyed.lengths, count):
         raise ValueError(f"a length is negative, or above the number of values, {count}")
     if keyed.lengths.sum() != count:
         raise ValueError(f"lengths add up to {keyed.lengths.sum()}, but there are {count} values")
@@ -214,6 +220,38 @@ def from_feature(name: str, value: Any, single_bag: bool) -> Keyed:
     return from_rows(name, [value] if single_bag and not already_rows else value)
 
 
+def join_arrays(features: Mapping[str, Any], single_bag: bool) -> Keyed | None:
+    """Joins the unweighted features that are flat NumPy arrays, far faster than one by one.
+
+    It returns None if there are none, or if one needs converting or is wrong.
+    """
+    keys, all_lengths, all_ids = [], [], []
+    for name, ids in features.items():
+        if type(ids) is Jagged and ids.weights is None and type(ids.lengths) is np.ndarray:
+            own: Any = ids.lengths
+            ids = ids.values
+        elif type(ids) is np.ndarray and ids.ndim == 1:
+            own = [len(ids)] if single_bag else np.ones(len(ids), np.int32)
+        else:
+            continue
+        if type(ids) is np.ndarray:
+            keys.append(name)
+            all_lengths.append(own)
+            all_ids.append(ids)
+    try:
+        lengths, values = np.array(all_lengths), np.concatenate(all_ids)
+    except (ValueError, TypeError):
+        return None
+    fits = (
+        (lengths.ndim, values.ndim) == (2, 1)
+        and lengths.dtype in UNSIGNED
+        and values.dtype in UNSIGNED
+        and all_within(lengths, len(values))
+        and lengths.sum(axis=1).tolist() == list(map(len, all_ids))
+    )
+    return Keyed(keys, lengths, values) if fits else None
+
+
 def from_torchrec(tensor: Any) -> list[Keyed]:
     keys, values = list(tensor.keys()), integers(tensor.values())
     lengths = lengths_of(tensor.lengths_or_none(), tensor.offsets_or_none(), len(values))
@@ -272,9 +310,16 @@ def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
     if not isinstance(features, Mapping):
         kind = type(features).__name__
         raise InvalidRequest(f"expected a dict or a KeyedJaggedTensor, not {kind}")
+    joined = join_arrays(features, single_bag)
+    if joined and len(joined.keys) == len(features):
+        return [joined]
+    done = set(joined.keys if joined else ())
     for name, value in features.items():
-        with converting(name):
-            tensors.append(from_feature(name, value, single_bag))
+        if name not in done:
+            with converting(name):
+                tensors.append(from_feature(name, value, single_bag))
+        elif joined and name == joined.keys[0]:
+            tensors.append(joined)
     return tensors
 
 

@@ -1,5 +1,6 @@
 """The messages of proto/. They are built from descriptors, which any Protobuf release can load."""
 
+import functools
 from importlib import resources
 from typing import Any
 
@@ -12,14 +13,10 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(
     _pool.Add(_file)
 
 
+@functools.cache
 def message(name: str) -> Any:
     """Returns the class of a message in the package sparch.v1."""
     return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"sparch.v1.{name}"))
-
-
-def reply_of(rpc: str) -> Any:
-    """Returns the class of the reply to "Service.Method"."""
-    return message(_pool.FindMethodByName(f"sparch.v1.{rpc}").output_type.name)
 
 
 def enum_of(parent: Any, field: str) -> str:

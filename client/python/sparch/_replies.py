@@ -1,14 +1,28 @@
 """The types that calls return, and the functions that read them from replies."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from sparch._protos import enum_of
+from sparch._protos import enum_of, message
+from sparch._wire import split
 
-DTYPES = {"TYPE_FP32": "<f4", "TYPE_FP16": "<f2", "TYPE_INT32": "<i4", "TYPE_INT64": "<i8"}
+DTYPES = {
+    "TYPE_FP32": "<f4",
+    "TYPE_FP16": "<f2",
+    "TYPE_BF16": "<u2",
+    "TYPE_INT32": "<i4",
+    "TYPE_INT64": "<i8",
+}
+# These are the numbers of PredictResponse.outputs and Tensor.data.
+OUTPUTS_FIELD, DATA_FIELD = 3, 4
+# A smaller output is copied, so that keeping it does not keep the whole reply.
+MIN_VIEW_BYTES = 4096
 
 
 class Outputs(dict[str, NDArray[Any]]):
@@ -71,27 +85,50 @@ class Metadata:
     dense_features: dict[str, DenseFeature]
 
 
-def read_tensor(tensor: Any) -> NDArray[Any]:
-    kind = enum_of(tensor, "type")
-    if kind == "TYPE_BF16":  # NumPy has no such type; float32 holds it exactly
-        flat = (np.frombuffer(tensor.data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    else:
-        flat = np.frombuffer(tensor.data, DTYPES[kind])
-    return flat.reshape(tuple(tensor.shape))
+@functools.lru_cache(maxsize=4096)
+def read_description(fields: bytes) -> tuple[str, np.dtype[Any], tuple[int, ...], int | None]:
+    """Returns the name, type, shape and offset in shared memory of a tensor that lacks its data."""
+    tensor = message("Tensor").FromString(fields)
+    offset = tensor.shared_memory_offset if tensor.HasField("shared_memory_offset") else None
+    return tensor.name, np.dtype(DTYPES[enum_of(tensor, "type")]), tuple(tensor.shape), offset
 
 
-def read_outputs(reply: Any) -> Outputs:
-    outputs = Outputs((tensor.name, read_tensor(tensor)) for tensor in reply.outputs)
+def read_only_copy(array: NDArray[Any]) -> NDArray[Any]:
+    return np.ndarray(array.shape, array.dtype, array.tobytes())
+
+
+def read_outputs(wire: bytes, region: NDArray[np.uint8] | None = None) -> Outputs:
+    """The large arrays are views of `wire`, or of the shared memory `region`."""
+    fields, tensors = split(wire, 0, len(wire), OUTPUTS_FIELD)
+    reply = message("PredictResponse").FromString(fields)
+    outputs = Outputs()
     outputs.version, outputs.fingerprint = reply.version, reply.fingerprint
     outputs.sequence = reply.sequence if reply.HasField("sequence") else None
+    for start, end in tensors:
+        fields, data = split(wire, start, end, DATA_FIELD)
+        name, dtype, shape, offset = read_description(fields)
+        if offset is None or region is None:
+            first, last = data[-1] if data else (0, 0)
+            if last - first != math.prod(shape) * dtype.itemsize:
+                raise DecodeError(f"the data of output {name!r} does not fit its type and shape")
+            array: NDArray[Any] = np.ndarray(shape, dtype, wire, first)
+        else:
+            array = np.ndarray(shape, dtype, region, offset)
+        if dtype.kind == "u":  # NumPy has no bf16, but float32 holds it exactly.
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        elif array.nbytes < MIN_VIEW_BYTES or not array.flags.aligned:
+            array = read_only_copy(array)
+        outputs[name] = array
     return outputs
 
 
-def read_step(reply: Any) -> Step:
+def read_step(wire: bytes) -> Step:
+    reply = message("LearnResponse").FromString(wire)
     return Step(reply.version, reply.sequence, reply.rows)
 
 
-def read_metadata(reply: Any) -> Metadata:
+def read_metadata(wire: bytes) -> Metadata:
+    reply = message("ModelMetadata").FromString(wire)
     features = {f.name: Feature(f.request_only, f.weighted) for f in reply.features}
     outputs = {
         o.name: Output(
@@ -112,5 +149,6 @@ def read_metadata(reply: Any) -> Metadata:
     return Metadata(reply.model, reply.version, reply.fingerprint, features, outputs, dense)
 
 
-def read_models(reply: Any) -> dict[str, list[int]]:
+def read_models(wire: bytes) -> dict[str, list[int]]:
+    reply = message("ListModelsResponse").FromString(wire)
     return {model.name: list(model.versions) for model in reply.models}

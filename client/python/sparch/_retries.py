@@ -1,6 +1,7 @@
 """Decides which server a call tries next, and when it gives up. The C++ client does the same."""
 
 import contextlib
+import functools
 import random
 import re
 import time
@@ -24,14 +25,17 @@ CLASSES: dict[grpc.StatusCode, type[errors.Error]] = {
 }
 
 
+def trailer_of(failure: grpc.RpcError) -> bytes:
+    return bytes(dict(iter(failure.trailing_metadata() or ())).get("grpc-status-details-bin", b""))
+
+
 def to_error(target: str, failure: grpc.RpcError) -> errors.Error:
     code, text = failure.code(), failure.details() or ""
     kind = CLASSES.get(code, errors.Error)
     if kind not in (errors.InvalidRequest, errors.NotFound):
         text = f"server {target}: {code.name}: {text}"
-    trailer = dict(iter(failure.trailing_metadata() or ())).get("grpc-status-details-bin", b"")
     with contextlib.suppress(DecodeError):
-        for detail in message("RpcStatus").FromString(trailer).details:
+        for detail in message("RpcStatus").FromString(trailer_of(failure)).details:
             if detail.type_url.endswith("/sparch.v1.ErrorDetails"):
                 sent = message("ErrorDetails").FromString(detail.value)
                 bag = sent.bag if sent.HasField("bag") else None
@@ -42,6 +46,7 @@ def to_error(target: str, failure: grpc.RpcError) -> errors.Error:
     return kind(text, retryable=overloaded or kind is errors.Unavailable)
 
 
+@functools.lru_cache
 def may_be_several(target: str) -> bool:
     """Returns whether `target` is a name, which may stand for several servers."""
     return not re.match(r"unix:|localhost:|\[|[\d.:]*$", target)

@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
 from programs import documented_request, serve
 
 import sparch
 from sparch._protos import message
+from sparch._replies import read_outputs
 
 USER = {"history": [3, 17], "interests": {"ids": [4, 9], "weights": [0.5, 2]}}
 PAIR = [[11, 11, item, item, *[22.5] * 32] for item in (8, 22, 0)]
@@ -70,6 +72,42 @@ def test_chosen_outputs(client, dtype, numpy_type):
 
 def test_replies_past_grpcs_default_limit(client):
     assert client.predict("ranker", USER, {"item": np.zeros(50_000, int)})["pair"].nbytes > 4 << 20
+
+
+def test_large_outputs_are_aligned_views_of_the_reply(client):
+    for name in "a", "ab", "abc", "abcd":
+        groups = {name: ["item_vec"], "second": ["item_vec"] * 3}
+        outputs = client.predict("ranker", USER, {"item": np.arange(999) % 20}, groups=groups)
+        assert outputs[name].base is outputs["second"].base
+        assert [array.ctypes.data % 16 for array in outputs.values()] == [0, 0]
+        assert outputs["second"][:, -1].tolist() == (np.arange(999) % 20 + 1).tolist()
+
+
+def test_replies_of_other_servers_are_read_as_protobuf_reads_them():
+    values = np.arange(2000, dtype="<f4")
+    tensor = {"name": "odd", "type": "TYPE_FP32", "shape": [2, 1000], "data": values.tobytes()}
+    wire = message("PredictResponse")(outputs=[tensor], version=300).SerializeToString()
+    # These are unknown fields of four and of eight bytes.
+    outputs = read_outputs(b"\x7d1234" + wire + b"\x7912345678")
+    assert (outputs.version, outputs["odd"].flags.aligned) == (300, True)
+    np.testing.assert_array_equal(outputs["odd"].reshape(-1), values)
+    for size in 1, 2, 4, 20, len(wire) - 1:
+        with pytest.raises(DecodeError):
+            read_outputs(wire[:size])
+
+
+def test_arrays_that_are_joined_keep_their_own_ids(client):
+    def jagged(ids, lengths):
+        return sparch.Jagged(np.array(ids), np.array(lengths))
+
+    user = USER | {"history": np.array([3, 17]), "other": np.array([], np.uint8)}
+    items = {"a": np.int32([1, 2, 3]), "item": jagged([7, 9, 11], [1, 2, 0]), "b": [1, 2, 3]}
+    assert client.predict("ranker", user, items)["pair"].tolist() == PAIR
+    # Their lengths add up to their ids only when they are taken together.
+    with pytest.raises(sparch.InvalidRequest, match=r"feature 'a': .*add up to 2"):
+        client.predict("ranker", USER, {"a": jagged([1], [1, 1]), "item": jagged([7, 9], [1, 0])})
+    with pytest.raises(sparch.InvalidRequest, match="feature 'item': a length is negative"):
+        client.predict("ranker", USER, {"item": jagged([7], [2, -1])})
 
 
 @pytest.mark.parametrize(
@@ -148,6 +186,15 @@ def test_a_bound_method_can_be_sent_to_another_process(client):
     predict = pickle.loads(pickle.dumps(client.predict))
     with predict.__self__:
         assert predict("ranker", USER, {"item": [7, [9, 11], []]})["pair"].tolist() == PAIR
+
+
+def test_a_client_that_the_first_release_pickled_still_works(target):
+    client = sparch.Client.__new__(sparch.Client)
+    state = {"_tls": None, "_priority": "BATCH", "_admin_metadata": None, "_targets": [target]}
+    state |= {"_timeout": 30, "_retries": 5, "_backoff": 0.1, "_turns": None, "_channels": {}}
+    client.__setstate__(state)
+    with client:
+        assert client.predict("ranker", USER, {"item": [7, [9, 11], []]})["pair"].tolist() == PAIR
 
 
 def test_asyncio(target):

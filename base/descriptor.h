@@ -4,7 +4,7 @@
 
 #include <utility>
 
-namespace sparch::server {
+namespace sparch {
 
 // Owns a file descriptor. A negative number, as a failed system call returns, means none.
 class Descriptor {
@@ -25,4 +25,4 @@ class Descriptor {
   int number_;
 };
 
-}  // namespace sparch::server
+}  // namespace sparch
