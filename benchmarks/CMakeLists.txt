@@ -24,7 +24,8 @@ sparch_benchmarks(-simulated sparch_simulated_gpu)
 add_executable(bare_server bare_server.cc)
 target_link_libraries(bare_server PRIVATE sparch_inference_grpc sparse_arch)
 add_executable(rpc_driver rpc_driver.cc)
-target_link_libraries(rpc_driver PRIVATE sparch_client_tools sparch_model_tools gRPC::grpc++)
+target_link_libraries(rpc_driver PRIVATE sparch_client_tools sparch_model_tools sparch_oip_proto
+  gRPC::grpc++ nlohmann_json::nlohmann_json)
 add_executable(scaling_driver scaling_driver.cc)
 target_link_libraries(scaling_driver PRIVATE sparch_model_tools)
 add_executable(stress_client stress_client.cc)
@@ -32,4 +33,5 @@ target_link_libraries(stress_client PRIVATE sparch_client_tools sparch_model_too
 add_executable(head_driver head_driver.cc)
 target_link_libraries(head_driver PRIVATE sparse_arch)
 add_executable(stores_driver stores_driver.cc)
-target_link_libraries(stores_driver PRIVATE sparch_client sparch_model_tools)
+target_link_libraries(stores_driver PRIVATE sparch_client sparch_model_tools
+  nlohmann_json::nlohmann_json)

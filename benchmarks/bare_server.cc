@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iostream>
 
+#include "absl/synchronization/mutex.h"
 #include "sparch/memory.h"
 #include "sparch/tune_malloc.h"
 #include "sparch/v1/inference.grpc.pb.h"
@@ -13,6 +14,7 @@ int main(int argc, char** argv) try {
   using sparch::v1::Inference;
   if (argc != 2) throw std::invalid_argument("usage: bare_server BYTES");
   sparch::KeepFreedMemory();
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const size_t size = std::stoul(argv[1]);
   const sparch::Memory bytes = sparch::AllocatePages(size).value();
   std::memset(bytes.get(), 1, size);

@@ -13,8 +13,9 @@ namespace sparch {
 
 class FloorProbe {
  public:
-  // The lower bound is the time of the fastest variant.
-  static constexpr int kVariants = 8;
+  // The lower bound is the time of the fastest variant. They differ in how far ahead they prefetch,
+  // into which cache, and in when they write.
+  static constexpr int kVariants = 16;
 
   // The rows are at most 64 KiB wide, and must outlive the probe.
   explicit FloorProbe(const Work& work);

@@ -15,7 +15,6 @@ from torchrec.inference.modules import quantize_embeddings
 
 import sparch
 from sparch._calls import predict
-from sparch._protos import message
 from sparch._replies import read_outputs
 
 CANDIDATES, USER_FEATURES = 256, 8
@@ -36,8 +35,7 @@ def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]
         user = {name: ids[i, f, :1] for f, name in enumerate(users)}
         items = dict(zip(FEATURES[USER_FEATURES:], ids[i, USER_FEATURES:], strict=True))
         dense = {"dense_features": sparch.Dense(inputs[i][0])}
-        wire: bytes = predict(size, user, items | dense).request.SerializeToString()
-        return wire
+        return predict(size, user, items | dense).request
 
     requests = [encode(i) for i in range(count)]
     with (
@@ -46,12 +44,9 @@ def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]
         torch.inference_mode(),
     ):
         call = channel.unary_unary(
-            "/sparch.v1.Inference/Predict",
-            response_deserializer=message("PredictResponse").FromString,
+            "/sparch.v1.Inference/Predict", response_deserializer=read_outputs
         )
-        torch.testing.assert_close(
-            torch.tensor(read_outputs(call(requests[0]))["score"]), peer(*inputs[0])
-        )
+        torch.testing.assert_close(torch.tensor(call(requests[0])["score"]), peer(*inputs[0]))
         return time_in_turn(
             {"sparch": lambda i: call(requests[i]), "torchrec_int8": lambda i: peer(*inputs[i])},
             count,

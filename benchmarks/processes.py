@@ -28,6 +28,15 @@ class Running:
     pid: int
     target: str
 
+    def pids(self) -> list[int]:
+        """Returns this process and its children."""
+        found = [self.pid]
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with contextlib.suppress(OSError):
+                if f"\nPPid:\t{self.pid}\n" in status.read_text():
+                    found.append(int(status.parent.name))
+        return found
+
     def cpu_seconds(self) -> float:
         """Returns the time of all threads, from the process's own clock."""
         return time.clock_gettime((~self.pid << 3) | 2)
@@ -38,14 +47,18 @@ class Running:
 
 
 @contextlib.contextmanager
-def start(log: Path, *command: object, group: Path | None = None) -> Iterator[Running]:
+def start(
+    log: Path,
+    *command: object,
+    group: Path | None = None,
+    environment: dict[str, str] | None = None,
+) -> Iterator[Running]:
     """Waits until the program's output has a line that ends in its address.
 
     The program runs in the control group `group`, if there is one.
     """
-    # The tunables are for the baselines; sparch runs as it is shipped.
-    peer = command[0] == sys.executable
-    environment = {k: v for k, v in os.environ.items() if peer or k != "GLIBC_TUNABLES"}
+    # The tunables are for the peers, which bring an environment. sparch runs as it is shipped.
+    environment = environment or {k: v for k, v in os.environ.items() if k != "GLIBC_TUNABLES"}
     arguments = [*map(str, command)]
     join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)] if group else []
     with (
@@ -53,7 +66,7 @@ def start(log: Path, *command: object, group: Path | None = None) -> Iterator[Ru
         subprocess.Popen(join + arguments, stdout=out, stderr=out, env=environment) as child,
     ):
         try:
-            while not (found := re.search(r"(127\.0\.0\.1:\d+)\n", log.read_text())):
+            while not (found := re.search(r'(127\.0\.0\.1:\d+)"?\n', log.read_text())):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(0.05)
                     raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")

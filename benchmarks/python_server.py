@@ -1,6 +1,7 @@
-"""python_server.py WORKLOAD SCALE: serves FBGEMM with grpcio, and prints its address."""
+"""Serves FBGEMM with grpcio, and prints its address."""
 
-import sys
+import functools
+import os
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,55 +15,55 @@ from fbgemm_peer import FbgemmSide, prepare, require_vector_kernels
 from synthetic import Model
 
 from sparch._protos import message
+from sparch._wire import field_start
 
 
-def delimited(field: int, size: int) -> bytes:
-    """Returns the tag and length that precede a field's bytes on the wire."""
-    start = [field << 3 | 2]
-    while size > 127:
-        start.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*start, size])
+class ServedSides:
+    """FBGEMM on `ranking`, at the scale in $RANKING_SCALE. It trusts its inputs."""
 
-
-class Service:
-    """Trusts its requests, and copies each reply once, since grpcio takes only `bytes`."""
-
-    def __init__(self, model: Model) -> None:
-        self.sides = {
-            name: FbgemmSide(tables, torch.device("cpu")) for name, tables in model.sides.items()
-        }
-        self.request, self.tensor = message("PredictRequest"), message("Tensor")
+    def __init__(self) -> None:
+        require_vector_kernels()
+        torch.set_num_threads(1)
+        warnings.filterwarnings("ignore", "The given .* is not writable")
+        with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
+            model = Model("ranking", float(os.environ["RANKING_SCALE"]), Path(scratch))
+            self.sides = {
+                name: FbgemmSide(tables, torch.device("cpu"))
+                for name, tables in model.sides.items()
+            }
         self.tuned: set[str] = set()
 
     @torch.inference_mode()
-    def predict(self, wire: bytes, _: Any) -> bytes:
-        request = self.request.FromString(wire)
-        parts: list[bytes | memoryview] = []
-        for name, features in (
-            ("user", request.request_features[0]),
-            ("candidate", request.candidate_features[0]),
-        ):
-            lengths = torch.frombuffer(features.lengths, dtype=torch.int32)
-            inputs = prepare(Side(lengths, torch.frombuffer(features.values, dtype=torch.int64)))
-            if name not in self.tuned:
-                self.sides[name].choose_fastest_regroup(inputs)
-                self.tuned.add(name)
-            rows = self.sides[name].lookup_and_regroup(inputs).numpy()
-            head = self.tensor(name=name, type="TYPE_FP32", shape=rows.shape).SerializeToString()
-            head += delimited(4, rows.nbytes)
-            parts += [delimited(3, len(head) + rows.nbytes), head, rows.data]
-        return b"".join(parts)
+    def pool(self, side: str, lengths: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        inputs = prepare(Side(lengths, ids))
+        if side not in self.tuned:
+            self.sides[side].choose_fastest_regroup(inputs)
+            self.tuned.add(side)
+        return self.sides[side].lookup_and_regroup(inputs)
+
+
+def predict(sides: ServedSides, wire: bytes, _: Any) -> bytes:
+    """Copies the reply once, since grpcio takes only `bytes`."""
+    request = message("PredictRequest").FromString(wire)
+    parts: list[bytes | memoryview] = []
+    for name, features in (
+        ("user", request.request_features[0]),
+        ("candidate", request.candidate_features[0]),
+    ):
+        lengths = torch.frombuffer(features.lengths, dtype=torch.int32)
+        ids = torch.frombuffer(features.values, dtype=torch.int64)
+        rows = sides.pool(name, lengths, ids).numpy()
+        head = message("Tensor")(name=name, type="TYPE_FP32", shape=rows.shape).SerializeToString()
+        head += field_start(4, rows.nbytes)
+        parts += [field_start(3, len(head) + rows.nbytes), head, rows.data]
+    return b"".join(parts)
 
 
 def main() -> None:
-    require_vector_kernels()
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "The given buffer is not writable")
-    with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
-        service = Service(Model(sys.argv[1], float(sys.argv[2]), Path(scratch)))
     server = grpc.server(ThreadPoolExecutor(1))
-    methods = {"Predict": grpc.unary_unary_rpc_method_handler(service.predict)}
+    methods = {
+        "Predict": grpc.unary_unary_rpc_method_handler(functools.partial(predict, ServedSides()))
+    }
     server.add_registered_method_handlers("sparch.v1.Inference", methods)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
