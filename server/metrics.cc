@@ -63,6 +63,9 @@ struct Metrics::Families {
   Family<Counter>& out_of_range =
       Register<Counter>("sparch_feature_out_of_range_ids_total",
                         "Ids that were outside their table, under any rule.");
+  Family<Counter>& wrong_length =
+      Register<Counter>("sparch_feature_wrong_length_bags_total",
+                        "Bags that had more or fewer ids than the model expects.");
   Family<Counter>& unknown = Register<Counter>(
       "sparch_unknown_features_total", "Features that were ignored because the model lacks them.");
   Family<Gauge>& table_bytes = Register<Gauge>("sparch_table_bytes", "Size of the model's tables.");
@@ -186,7 +189,10 @@ class Metrics::Series final : public ModelMetrics {
     for (const Feature& feature : schema.features) {
       const prometheus::Labels labels = {{"model", model}, {"feature", feature.name}};
       features_.push_back({&families.ids.Add(labels), &families.empty_bags.Add(labels),
-                           &families.out_of_range.Add(labels)});
+                           &families.out_of_range.Add(labels),
+                           feature.expected_length > 0 && !feature.ids
+                               ? &families.wrong_length.Add(labels)
+                               : nullptr});
     }
   }
 
@@ -219,6 +225,7 @@ class Metrics::Series final : public ModelMetrics {
     Counter* ids;
     Counter* empty_bags;
     Counter* out_of_range;
+    Counter* wrong_length;  // null if any length is right
   };
 
   void RecordRun(bool ok, const Timings& time, const Stats& stats) {
@@ -233,6 +240,8 @@ class Metrics::Series final : public ModelMetrics {
       Add(*features_[i].ids, stats.features[i].ids);
       Add(*features_[i].empty_bags, stats.features[i].empty_bags);
       Add(*features_[i].out_of_range, stats.features[i].out_of_range);
+      if (Counter* counter = features_[i].wrong_length)
+        Add(*counter, stats.features[i].wrong_length);
     }
   }
 

@@ -14,6 +14,7 @@ sparch_library(sparse_arch
     golden/renew.cc
     head/feed.cc
     head/head.cc
+    head/id_graph.cc
     head/watchdog.cc
     learn/backward.cc
     learn/learner.cc
@@ -27,6 +28,7 @@ sparch_library(sparse_arch
     model/load_head.cc
     model/staged_update.cc
     pipeline/check.cc
+    pipeline/derive.cc
     pipeline/engine.cc
     pipeline/gather.cc
     pipeline/inputs.cc
@@ -39,6 +41,7 @@ sparch_library(sparse_arch
     placement/footprint.cc
     placement/place.cc
     placement/planner.cc
+    plan/compile_features.cc
     plan/compile_schema.cc
     plan/describe.cc
     plan/plan.cc

@@ -37,6 +37,8 @@ struct FeatureStats {
   uint64_t empty_bags = 0;
   // If the feature feeds several tables, this is the largest of their counts.
   uint64_t out_of_range = 0;
+  // The bags that had another length than the model expects, if it expects one.
+  uint64_t wrong_length = 0;
 };
 
 // Counts of what a request held. After a failure, they cover what was read until then.

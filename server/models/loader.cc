@@ -20,8 +20,9 @@ namespace {
 // Runs one request with every feature. Golden requests are optional, and cover one key at a time.
 void WarmUp(const Engine& engine, OutputAllocator& outputs) {
   std::array<std::vector<std::string_view>, 2> keys;
-  for (const Feature& feature : engine.schema().features)
-    keys.at(feature.request_only ? 0 : 1).push_back(feature.name);
+  for (const Feature& feature : engine.schema().features) {
+    if (!feature.ids) keys.at(feature.request_only ? 0 : 1).push_back(feature.name);
+  }
   const std::vector<int32_t> lengths(engine.schema().features.size());
   const auto empty_bags = [&](std::span<const std::string_view> names) {
     return KeyedJagged{names, std::as_bytes(std::span(lengths).first(names.size()))};
@@ -88,6 +89,8 @@ absl::StatusOr<bool> Loader::Matches(const Previous& previous) {
     return false;
   absl::Status status;
   if (folder_.config.has_head()) status = ReadHeadFile(folder_).status();
+  if (folder_.config.has_id_graph())
+    status.Update(ReadGraphFile(folder_, folder_.config.id_graph()).status());
   if (!status.ok()) return false;  // LoadHead reports it.
   if (previous.same_contents) return true;
   if (!HasChecksumsBesideTables(folder_)) return false;

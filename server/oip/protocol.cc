@@ -93,7 +93,7 @@ class OipCodec final : public Codec {
 
  private:
   absl::Status ReadInputs(const Schema& schema) {
-    features_.assign(schema.features.size(), {});
+    features_.assign(schema.features.size() + schema.aliases.size(), {});
     const size_t in_message = std::ranges::count_if(
         message_.inputs, [](const WireTensor& tensor) { return !tensor.region; });
     const bool raw = !message_.raw_inputs.empty();
@@ -145,6 +145,8 @@ class OipCodec final : public Codec {
       if (!name.ends_with(suffix)) continue;
       name.remove_suffix(suffix.size());
       if (const auto feature = schema.feature_index.Find(name)) return &(features_[*feature].*part);
+      if (const auto alias = schema.alias_index.Find(name))
+        return &(features_[schema.features.size() + *alias].*part);
       break;
     }
     unknown_.insert(ToAbsl(name));
@@ -190,14 +192,17 @@ class OipCodec final : public Codec {
     for (size_t f = 0; f < features_.size(); ++f) {
       const auto& [values, lengths, weights] = features_[f];
       if (!values && !lengths && !weights) continue;
-      const std::string_view name = keys[f] = schema.features[f].name;
+      // The aliases come after the features.
+      const FeatureAlias* alias =
+          f < schema.features.size() ? nullptr : &schema.aliases[f - schema.features.size()];
+      const std::string_view name = keys[f] = alias ? alias->name : schema.features[f].name;
       if (!values || !lengths) {
         return Invalid("feature ", Quote(name), ": input ",
                        Quote(Cat(name, values ? kLengthsSuffix : kValuesSuffix)), " is missing");
       }
       if (weights && weights->type != DataType::kFp32)
         return Invalid("feature ", Quote(name), ": weights must be FP32");
-      tensors_.at(schema.features[f].request_only ? 0 : 1)
+      tensors_.at((alias ? alias->request_only : schema.features[f].request_only) ? 0 : 1)
           .push_back({keys.subspan(f, 1), lengths->bytes, values->bytes,
                       weights ? weights->bytes : std::span<const std::byte>(), lengths->type,
                       values->type});

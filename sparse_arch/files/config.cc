@@ -11,7 +11,7 @@
 namespace sparch {
 namespace {
 
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kFormatVersion = 2;
 
 class FirstError final : public google::protobuf::io::ErrorCollector {
  public:
@@ -49,6 +49,13 @@ absl::Status CheckEnums(const v1::ModelConfig& config) {
   return absl::OkStatus();
 }
 
+bool NeedsVersion2(const v1::ModelConfig& config) {
+  return !config.features().empty() || config.has_id_graph() ||
+         std::ranges::any_of(config.tables(), [](const v1::TableConfig& table) {
+           return table.id_map().has_buckets() || table.id_map().drop_unknown();
+         });
+}
+
 }  // namespace
 
 absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
@@ -65,10 +72,12 @@ absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
   // This comes before syntax errors, because a newer format may have fields that this one lacks.
   if (config.format_version() > kFormatVersion) {
     return Invalid("format_version ", config.format_version(),
-                   " needs a newer sparch; this one reads ", kFormatVersion);
+                   " needs a newer sparch; this one reads up to ", kFormatVersion);
   }
   if (!parsed) return error.status.ok() ? Invalid("not in Protobuf text format") : error.status;
   if (config.format_version() == 0) return Invalid("\"format_version: 1\" is missing");
+  if (config.format_version() == 1 && NeedsVersion2(config))
+    return Invalid("features, id_graph, buckets and drop_unknown need \"format_version: 2\"");
   if (auto status = CheckEnums(config); !status.ok()) return status;
   return config;
 }

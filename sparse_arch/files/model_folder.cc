@@ -144,8 +144,7 @@ absl::StatusOr<std::unique_ptr<IdMap>> ModelFolder::LoadIdMap(size_t table) cons
   return map;
 }
 
-absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
-  const v1::HeadConfig& config = folder.config.head();
+absl::StatusOr<std::string> ReadGraphFile(const ModelFolder& folder, const v1::HeadConfig& config) {
   absl::StatusOr<std::string> bytes = ReadInside(folder.path, config.file(), kMaxHeadBytes);
   if (!bytes.ok() || config.checksum().empty()) return bytes;
   const std::string checksum = HashOf(std::as_bytes(std::span(*bytes)));

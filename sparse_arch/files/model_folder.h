@@ -15,6 +15,7 @@
 namespace sparch {
 
 struct Head;
+struct IdGraph;
 
 // A model folder whose config and file headers have been read and checked. No row has been read.
 struct ModelFolder {
@@ -41,16 +42,20 @@ struct ModelFolder {
   std::map<std::string, TableFile> position_weights;  // by TensorId
   v1::GoldenRequests golden;                          // empty if the folder has none
   std::shared_ptr<const Head> head;                   // null until LoadHead
-  size_t head_bytes = 0;
+  size_t head_bytes = 0;                              // those of the id graph too
   std::string head_provider;
+  std::shared_ptr<const IdGraph> id_graph;  // null until LoadHead
 };
 
 // Reads the config, the headers of the tensor files and the golden requests. It runs nothing, so
 // `head` is null and the schema lacks the head's outputs.
 absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path);
 
-// Reads the head's ONNX file, and checks its checksum if the config has one.
-absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder);
+// Reads the ONNX file of the head or the id graph, and checks its checksum if the config has one.
+absl::StatusOr<std::string> ReadGraphFile(const ModelFolder& folder, const v1::HeadConfig& config);
+inline absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
+  return ReadGraphFile(folder, folder.config.head());
+}
 
 // Returns a string that changes whenever the config in `folder`, or a file that it names, is added,
 // removed or written.

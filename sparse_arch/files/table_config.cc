@@ -1,6 +1,7 @@
 #include "sparse_arch/files/table_config.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
@@ -113,6 +114,32 @@ absl::Status CheckState(const TableInfo& table) {
   return Invalid("with its optimizer's state a row needs ", end, " bytes, but has ", table.stride);
 }
 
+absl::Status ReadUnknownIdRule(const v1::IdMapConfig& config, TableInfo& table) {
+  const std::array rules = {config.has_unknown_row(), config.has_buckets(), config.drop_unknown()};
+  if (std::ranges::count(rules, true) > 1)
+    return Invalid("its id map may have only one of unknown_row, buckets and drop_unknown");
+  if (table.keyed_by_id && (config.has_buckets() || config.drop_unknown()))
+    return Invalid("its store is keyed by id, so it cannot have buckets or drop_unknown");
+  table.drops_unknown = config.drop_unknown();
+  if (config.has_unknown_row()) {
+    const int64_t row = table.unknown_row.emplace(config.unknown_row());
+    if (row < 0 || row >= table.rows)
+      return Invalid("unknown_row ", row, " is outside its ", table.rows, " rows");
+  }
+  if (!config.has_buckets()) return absl::OkStatus();
+  const v1::Buckets& buckets = config.buckets();
+  const std::vector<int64_t> bounds(buckets.bounds().begin(), buckets.bounds().end());
+  table.buckets = {bounds, buckets.ids_per_bucket(), buckets.hash_local_ids(),
+                   buckets.fallback_rows()};
+  const auto too_small = [&](int64_t begin, int64_t end) {
+    return end <= begin || end - begin < buckets.fallback_rows();
+  };
+  if (bounds.size() < 2 || bounds[0] < 0 || bounds.back() > table.rows ||
+      buckets.fallback_rows() < 0 || std::ranges::adjacent_find(bounds, too_small) != bounds.end())
+    return Invalid("its buckets must lie in its ", table.rows, " rows, with their fallback rows");
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::vector<ConfiguredShard> ConfiguredShards(const v1::TableConfig& config, uint32_t dim) {
@@ -144,15 +171,11 @@ absl::StatusOr<TableInfo> DescribeTable(const v1::TableConfig& config, const Sto
   if (table->keyed_by_id && (tensor != nullptr || config.id_map().has_ids()))
     return Invalid("its store is keyed by id, so every shard must be placed in the store");
   table->has_id_map = config.has_id_map() || table->keyed_by_id;
-  if (config.id_map().has_unknown_row()) {
-    const int64_t row = table->unknown_row.emplace(config.id_map().unknown_row());
-    if (row < 0 || row >= table->rows)
-      return Invalid("unknown_row ", row, " is outside its ", table->rows, " rows");
-  }
   table->optimizer = static_cast<Optimizer>(config.optimizer());
   table->state_offset = config.state_offset();
   table->is_mutable = config.mutable_();
-  absl::Status status = CheckShards(config, *table);
+  absl::Status status = ReadUnknownIdRule(config.id_map(), *table);
+  if (status.ok()) status = CheckShards(config, *table);
   if (status.ok()) status = CheckState(*table);
   if (!status.ok()) return status;
   return table;

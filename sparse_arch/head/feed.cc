@@ -14,7 +14,15 @@ class SliceFeed {
 
   Graph::Value ValueOf(size_t input) {
     const auto [kind, index, flat] = feed_.head.inputs[input];
-    if (kind == InputKind::kDense) return Dense(index);
+    if (kind == InputKind::kDense) {
+      const DenseFeature& dense = feed_.schema.dense[index];
+      return Matrix(feed_.dense[index], dense.dim, dense.request_only);
+    }
+    if (kind == InputKind::kIds) {
+      const Feature& feature = feed_.schema.features[index];
+      return Matrix(static_cast<const int64_t*>(feed_.matrices[index].ids), feature.length,
+                    feature.request_only);
+    }
     if (kind == InputKind::kMapping) {
       return Integers(input, slice_.candidates, [&](auto* next) {
         for (uint32_t r = 0; r < slice_.requests; ++r) next = std::fill_n(next, CandidatesOf(r), r);
@@ -45,15 +53,13 @@ class SliceFeed {
                                 : feed_.candidates[slice_.first_request + request];
   }
 
-  Graph::Value Dense(uint32_t index) {
-    const DenseFeature& feature = feed_.schema.dense[index];
-    const int64_t dim = feature.dim;
-    if (!feature.request_only)
-      return {feed_.dense[index] + slice_.first_candidate * dim, {slice_.candidates, dim}};
-    const float* row = feed_.dense[index] + slice_.first_request * dim;
+  template <typename T>
+  Graph::Value Matrix(const T* values, int64_t dim, bool request_only) {
+    if (!request_only) return {values + slice_.first_candidate * dim, {slice_.candidates, dim}};
+    const T* row = values + slice_.first_request * dim;
     if (feed_.head.takes_mapping) return {row, {slice_.requests, dim}};
-    float* const repeated = arena_.Allocate<float>(slice_.candidates * dim).data();
-    float* next = repeated;
+    T* const repeated = arena_.Allocate<T>(slice_.candidates * dim).data();
+    T* next = repeated;
     for (uint32_t r = 0; r < slice_.requests; ++r, row += dim) {
       for (uint32_t c = 0; c < CandidatesOf(r); ++c) next = std::copy_n(row, dim, next);
     }

@@ -39,6 +39,7 @@ struct HeadFeed {
   std::span<const Embedding> embeddings;  // in the head's order
   std::span<const float* const> dense;    // in the schema's order
   std::span<const int32_t> candidates;    // the count of each ranking request
+  std::span<const Bags> matrices;         // in the order of the schema's features
 };
 
 }  // namespace sparch

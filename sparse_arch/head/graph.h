@@ -58,6 +58,8 @@ class Graph {
   virtual absl::Status Run(std::span<const Value> inputs, std::span<const uint32_t> outputs,
                            OnOutput on_output, const Context& context,
                            OutputAllocator* memory) const = 0;
+
+  const char* name = "head";  // for errors
 };
 
 }  // namespace sparch

@@ -38,6 +38,11 @@ absl::Status FromException(const std::exception& error) {
     if (absl::StrContains(error.what(), sign))
       return absl::ResourceExhaustedError("the server has no memory for it");
   }
+  for (const char* sign : {"Unsupported model IR version", "ValidateOpsetForDomain"}) {
+    if (!absl::StrContains(error.what(), sign)) continue;
+    return Invalid("it is of a newer ONNX than ", Graph::Library(),
+                   " reads; save it with ir_version=10 and opset 18 to 23, which are supported");
+  }
   return Invalid(Escape(std::string(absl::StripAsciiWhitespace(error.what()))));
 }
 
@@ -107,7 +112,7 @@ class OnnxGraph final : public Graph {
     } catch (const std::exception& error) {
       if (!tensors.refusal().ok()) return tensors.refusal();
       if (auto status = context.Check(); !status.ok()) return status;
-      return At(FromException(error), "the head fails");
+      return At(FromException(error), "the ", name, " fails");
     }
   }
 

@@ -68,9 +68,13 @@ class Binder {
       widest = std::max(widest, size_t{each.shape.columns} * steps);
     }
     for (const DenseFeature& dense : schema_.dense) widest = std::max<size_t>(widest, dense.dim);
+    for (const Feature& feature : schema_.features)
+      widest = std::max<size_t>(widest, feature.length);
     if (widest * kTrialRows > kMaxTrialFloats)
       return Invalid("an input has ", widest, " values a row");
     values_.resize(widest * kTrialRows);
+    if (std::ranges::count(head_.inputs, InputKind::kIds, &Head::Input::kind) > 0)
+      ones_.assign(values_.size(), 1);
     std::minstd_rand random(1);
     for (float& value : values_) value = std::uniform_real_distribution<float>(0, 1)(random);
 
@@ -140,10 +144,11 @@ class Binder {
       embeddings.push_back({values_.data(), uneven && room ? &kUneven : &kOnes});
     }
     const std::vector<const float*> dense(schema_.dense.size(), values_.data());
+    const std::vector<Bags> matrices(schema_.features.size(), {.ids = ones_.data()});
     std::vector<uint32_t> all(head_.graph->outputs().size());
     std::iota(all.begin(), all.end(), 0);
     Arena arena;
-    const HeadFeed feed{head_, schema_, embeddings, dense, candidates};
+    const HeadFeed feed{head_, schema_, embeddings, dense, candidates, matrices};
     return head_.graph->Run(feed.Inputs(slice, arena), all, on_output, {}, nullptr);
   }
 
@@ -201,7 +206,12 @@ class Binder {
         return Head::Input{InputKind::kLengths, index};
       }
     }
-    return Invalid("the model has no such group, key, dense feature, or lengths of a sequence");
+    if (const std::optional<uint32_t> feature = FindIdsInput(schema_, name)) {
+      features_.insert(*feature);
+      return Head::Input{InputKind::kIds, *feature};
+    }
+    return Invalid("the model has no such group, key, dense feature, or lengths of a sequence",
+                   name.ends_with(kIdsSuffix) ? "; only a feature with a length gives ids" : "");
   }
 
   uint32_t AddEmbedding(std::string_view name) {
@@ -226,9 +236,13 @@ class Binder {
 
   absl::Status CheckPort(const Graph::Port& port, Head::Input& input) const {
     const bool integers = input.kind == InputKind::kLengths || input.kind == InputKind::kMapping;
-    if (!port.type || (integers ? !IsInteger(*port.type) : *port.type != DataType::kFp32))
-      return Invalid("it must be of ", integers ? "int32 or int64" : "float32");
+    const bool ids = input.kind == InputKind::kIds;
+    const DataType type = ids ? DataType::kInt64 : DataType::kFp32;
+    if (!port.type || (integers ? !IsInteger(*port.type) : *port.type != type))
+      return Invalid("it must be of ", integers ? "int32 or " : "",
+                     integers || ids ? "int64" : "float32");
     std::vector<int64_t> shape = {-1};
+    if (ids) shape.push_back(schema_.features[input.index].length);
     if (input.kind == InputKind::kDense) shape.push_back(schema_.dense[input.index].dim);
     if (input.kind == InputKind::kEmbedding) {
       const Plan::Output& output = head_.embeddings[input.index].shape;
@@ -239,7 +253,7 @@ class Binder {
     if (input.flat) shape.pop_back();
     // A graph that gets one ranking request at a time may declare that there is only one.
     if (head_.one_request_at_a_time && shape.size() != 2 && !port.shape.empty() &&
-        port.shape[0] == 1 && input.kind != InputKind::kDense &&
+        port.shape[0] == 1 && input.kind != InputKind::kDense && !ids &&
         head_.embeddings[input.index].shape.request_only) {
       shape[0] = 1;
     }
@@ -275,10 +289,19 @@ class Binder {
   Schema& schema_;
   NameIndex embedding_index_;
   std::set<uint32_t> features_;
-  std::vector<float> values_;  // for every input of a trial
+  // Every input of a trial points at one of these. 1 is a likely id, length and mask.
+  std::vector<float> values_;
+  std::vector<int64_t> ones_;
 };
 
 }  // namespace
+
+std::optional<uint32_t> FindIdsInput(const Schema& schema, std::string_view name) {
+  if (!name.ends_with(kIdsSuffix)) return std::nullopt;
+  name.remove_suffix(kIdsSuffix.size());
+  const std::optional<uint32_t> feature = schema.feature_index.Find(name);
+  return feature && schema.features[*feature].is_sent_matrix() ? feature : std::nullopt;
+}
 
 absl::StatusOr<std::shared_ptr<const Head>> Head::Bind(std::unique_ptr<Graph> graph,
                                                        Schema& schema) {

@@ -16,7 +16,12 @@ inline constexpr std::string_view kMappingInput = "candidate_to_request";
 // If the graph's metadata has this key with the value "true", its rows are independent.
 inline constexpr const char* kIndependentRowsKey = "sparch.independent_rows";
 
-enum class InputKind : uint8_t { kEmbedding, kLengths, kDense, kMapping };
+// A graph input "x.ids" gets the ids of the feature "x", which must be sent and have a length.
+inline constexpr std::string_view kIdsSuffix = ".ids";
+// Returns that feature.
+std::optional<uint32_t> FindIdsInput(const Schema& schema, std::string_view name);
+
+enum class InputKind : uint8_t { kEmbedding, kLengths, kDense, kIds, kMapping };
 
 struct Head {
   // Matches the graph's inputs to the model's groups, keys and dense features. It then runs the
@@ -26,7 +31,7 @@ struct Head {
 
   struct Input {
     InputKind kind;
-    uint32_t index = 0;  // a position in `embeddings`, or in Schema::dense
+    uint32_t index = 0;  // a position in `embeddings`, Schema::dense or Schema::features
     bool flat = false;   // it has one column, and no dimension for it
   };
 

@@ -59,7 +59,8 @@ class BackwardPass {
     state_.request.output_type = DataType::kFp32;
     state_.request.top_k = {};
     state_.result = &result_;
-    const absl::Status status = CheckRequest(state_);
+    absl::Status status = CheckRequest(state_);
+    if (status.ok()) status = DeriveIds(state_);
     return status.ok() ? ResolveIds(state_) : status;
   }
 

@@ -49,6 +49,7 @@ absl::Status VerifyVectors(const ModelFolder& folder) {
 
 bool HasChecksumsBesideTables(const ModelFolder& folder) {
   if (folder.config.has_head() && folder.config.head().checksum().empty()) return false;
+  if (folder.config.has_id_graph() && folder.config.id_graph().checksum().empty()) return false;
   return std::ranges::none_of(ListVectors(folder),
                               [](const TableFile* file) { return file->checksum().empty(); });
 }

@@ -103,7 +103,7 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
   const TableInfo& table = model.schema.tables[lookup.table];
   const auto row = FindOwnRow(*lookup.default_id, table, model.tables[lookup.table]);
   if (!row.ok()) return row.status();
-  if (!*row && !table.unknown_row && table.out_of_range != OutOfRange::kModulo) {
+  if (!*row && !table.takes_unknown_ids() && table.out_of_range != OutOfRange::kModulo) {
     return Invalid("default_id ", *lookup.default_id, " is not in the id map of table ",
                    Quote(table.name));
   }
@@ -117,12 +117,14 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
 absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options, Model& model) {
   model.schema = folder.schema;
   model.is_mutable = model.schema.is_mutable();
+  model.has_matrices = std::ranges::any_of(model.schema.features, &Feature::length);
   model.options = options;
   // They may point at another engine's tables, and are not needed after the load.
   model.options.placements.clear();
   if (model.options.executor == nullptr) model.options.executor = MakeCpuExecutor();
   model.id_map_growth = Reservation(options.memory_limit, MemoryUse::kIdMaps);
   model.head = folder.head;
+  model.id_graph = folder.id_graph;
   model.default_plan = std::make_unique<Plan>();
   if (auto status = model.default_plan->CompileRequest(model.schema, Request(),
                                                        PooledInputsOf(model.head.get()));

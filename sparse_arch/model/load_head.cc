@@ -3,31 +3,39 @@
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/tensor_finder.h"
-#include "sparse_arch/head/head.h"
+#include "sparse_arch/head/id_graph.h"
 
 namespace sparch {
 namespace {
 
-absl::Status ReadAndBindHead(ModelFolder& folder) {
-  const absl::StatusOr<std::string> bytes = ReadHeadFile(folder);
-  if (!bytes.ok()) return bytes.status();
-  auto graph = Graph::Load(std::as_bytes(std::span(*bytes)), folder.path, folder.head_provider);
-  if (!graph.ok()) return graph.status();
-  const auto head = Head::Bind(*std::move(graph), folder.schema);
-  if (head.ok()) folder.head = *head;
-  folder.head_bytes = bytes->size();
-  return head.status();
+// `Bound` is Head or IdGraph.
+template <typename Bound>
+absl::Status LoadGraph(ModelFolder& folder, const char* kind, const v1::HeadConfig& config,
+                       const std::string& provider, std::shared_ptr<const Bound>& bound) {
+  if (bound != nullptr) return absl::OkStatus();
+  const absl::StatusOr<std::string> bytes = ReadGraphFile(folder, config);
+  auto graph = bytes.ok() ? Graph::Load(std::as_bytes(std::span(*bytes)), folder.path, provider)
+                          : bytes.status();
+  const auto loaded = graph.ok() ? Bound::Bind(*std::move(graph), folder.schema) : graph.status();
+  if (!loaded.ok()) {
+    return At(loaded.status(), Escape(PathInside(folder.path, kConfigFile).value_or(folder.path)),
+              ": ", kind, " ", Quote(config.file()));
+  }
+  bound = *loaded;
+  folder.head_bytes += bytes->size();
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status LoadHead(ModelFolder& folder, ModelFolder::Use use) {
-  if (!folder.config.has_head() || folder.head != nullptr) return absl::OkStatus();
-  if (use == ModelFolder::kServing) folder.head_provider = folder.config.head().provider();
-  absl::Status status = ReadAndBindHead(folder);
-  if (status.ok()) return status;
-  return At(status, Escape(PathInside(folder.path, kConfigFile).value_or(folder.path)), ": head ",
-            Quote(folder.config.head().file()));
+  const v1::ModelConfig& config = folder.config;
+  absl::Status status;
+  if (config.has_id_graph())
+    status = LoadGraph(folder, "id graph", config.id_graph(), /*provider=*/"", folder.id_graph);
+  if (!status.ok() || !config.has_head() || folder.head != nullptr) return status;
+  if (use == ModelFolder::kServing) folder.head_provider = config.head().provider();
+  return LoadGraph(folder, "head", config.head(), folder.head_provider, folder.head);
 }
 
 absl::StatusOr<ModelFolder> ModelFolder::Open(const std::string& path, Use use) {

@@ -14,6 +14,7 @@
 namespace sparch {
 
 struct Head;
+struct IdGraph;
 
 // A loaded model, as requests see it. It changes only while `gate` keeps requests out.
 struct Model {
@@ -29,11 +30,13 @@ struct Model {
   };
 
   Schema schema;
-  EngineOptions options;             // it has an executor, and no placements
-  std::shared_ptr<const Head> head;  // null if it has none
+  EngineOptions options;                    // it has an executor, and no placements
+  std::shared_ptr<const Head> head;         // null if it has none
+  std::shared_ptr<const IdGraph> id_graph;  // null if it has none
   // It serves requests for the default outputs, and includes the inputs of the head.
   std::unique_ptr<Plan> default_plan;
   bool has_stores = false;
+  bool has_matrices = false;                         // some feature has a length
   std::vector<std::shared_ptr<Executor>> executors;  // GPUs come first, so that they start first
   Reservation id_map_growth;                         // what updates have added to the id maps
   std::vector<PlacedTable> tables;                   // in the order of schema.tables

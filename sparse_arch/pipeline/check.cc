@@ -71,7 +71,11 @@ absl::Status CheckRequest(RequestState& state) {
   if (status.ok()) status = state.layout.Compute(state);
   for (size_t step = 0; step < state.bags.size() && status.ok(); ++step)
     status = inputs.FindBags(schema, plan, plan.steps()[step], state.bags[step]);
-  if (status.ok() && plan.uses_head()) status = inputs.ReadDense(schema, request);
+  if (status.ok() && (plan.uses_head() || state.model.has_matrices))
+    status = inputs.ReadDense(schema, request);
+  for (uint32_t d = 0; d < schema.dense.size() && plan.uses_head() && status.ok(); ++d) {
+    if (schema.dense[d].used) status = inputs.FindDense(schema, d).status();
+  }
   return status;
 }
 

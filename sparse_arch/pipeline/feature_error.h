@@ -31,7 +31,8 @@ absl::Status BadBag(std::string_view name, uint32_t bag, const Parts&... why) {
 inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup, int64_t id,
                                       uint32_t bag, uint32_t num_bags) {
   const TableInfo& table = schema.tables[lookup.table];
-  if (table.out_of_range != OutOfRange::kReject || table.unknown_row) return absl::OkStatus();
+  if (table.out_of_range != OutOfRange::kReject || table.takes_unknown_ids())
+    return absl::OkStatus();
   const std::string& feature = schema.features[lookup.feature].name;
   const std::string why =
       table.has_id_map

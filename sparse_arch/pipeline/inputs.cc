@@ -163,8 +163,9 @@ absl::Status Inputs::Read(const Schema& schema, const Request& request, const Li
   stats.requests = requests();
   stats.candidates = candidates();
   features_.assign(schema.features.size(), {});
+  aliases_.assign(schema.aliases.size(), {});
   for (const DenseTensor& dense : request.dense_features) {
-    if (schema.feature_index.Find(dense.name))
+    if (schema.feature_index.Find(dense.name) || schema.alias_index.Find(dense.name))
       return BadFeature(dense.name, "it takes ids, but is sent as dense");
     if (!schema.dense_index.Find(dense.name)) ++stats.unknown_features;
   }
@@ -176,6 +177,7 @@ absl::Status Inputs::Read(const Schema& schema, const Request& request, const Li
       }
     }
   }
+  ApplyAliases(schema, stats);
   return absl::OkStatus();
 }
 
@@ -216,17 +218,40 @@ absl::Status Inputs::ReadTensor(const Schema& schema, const KeyedJagged& tensor,
       return status;
     }
     const std::optional<uint32_t> feature = schema.feature_index.Find(tensor.keys[key]);
-    if (!feature) {
-      if (schema.dense_index.Find(tensor.keys[key]))
-        return BadFeature(tensor.keys[key], "it is dense, but is sent as ids");
+    const std::optional<uint32_t> alias = schema.alias_index.Find(tensor.keys[key]);
+    const Sent sent{read, 1, request_only, empty_bags};
+    if (alias) aliases_[*alias] = {read, aliases_[*alias].copies + 1, request_only, empty_bags};
+    if (feature && !schema.features[*feature].ids) {
+      Record(schema, *feature, sent, stats);
+    } else if (schema.dense_index.Find(tensor.keys[key])) {
+      return BadFeature(tensor.keys[key], "it is dense, but is sent as ids");
+    } else if (!alias) {
       ++stats.unknown_features;
-      continue;
     }
-    features_[*feature] = {read, features_[*feature].copies + 1, request_only};
-    stats.features[*feature].ids += read.num_ids;
-    stats.features[*feature].empty_bags += empty_bags;
   }
   return reader.CheckNothingIsLeft();
+}
+
+void Inputs::ApplyAliases(const Schema& schema, Stats& stats) {
+  for (size_t alias = 0; alias < aliases_.size(); ++alias) {
+    for (const uint32_t feature : schema.aliases[alias].features) {
+      Sent sent = aliases_[alias];
+      // The weights may be for another feature that is sent under this name.
+      if (schema.aliases[alias].weighted && !schema.features[feature].weighted)
+        sent.bags.weights = nullptr;
+      if (sent.copies > 0 && features_[feature].copies == 0) Record(schema, feature, sent, stats);
+    }
+  }
+}
+
+void Inputs::Record(const Schema& schema, uint32_t feature, const Sent& sent, Stats& stats) {
+  features_[feature] = {sent.bags, features_[feature].copies + sent.copies, sent.request_only};
+  FeatureStats& counts = stats.features[feature];
+  counts.ids += sent.bags.num_ids;
+  counts.empty_bags += sent.empty_bags;
+  const uint32_t expected = schema.features[feature].expected_length;
+  for (uint32_t bag = 0; expected > 0 && bag < sent.bags.num_bags; ++bag)
+    counts.wrong_length += BagLength(sent.bags, bag) != expected ? 1 : 0;
 }
 
 absl::Status Inputs::ReadDense(const Schema& schema, const Request& request) {
@@ -249,36 +274,49 @@ absl::Status Inputs::ReadDense(const Schema& schema, const Request& request) {
     }
     dense_[*index] = values.empty() ? &kNoValues : reinterpret_cast<const float*>(values.data());
   }
-  for (size_t d = 0; d < dense_.size(); ++d) {
-    const DenseFeature& feature = schema.dense[d];
-    if (dense_[d] != nullptr || !feature.used) continue;
-    if (feature.request_only || candidates() > 0) return refuse(feature.name, " is missing");
-    dense_[d] = &kNoValues;
+  for (size_t d = 0; d < dense_.size() && candidates() == 0; ++d) {
+    if (!schema.dense[d].request_only) dense_[d] = &kNoValues;
   }
   return absl::OkStatus();
 }
 
-absl::Status Inputs::FindBags(const Schema& schema, const Plan& plan, const Plan::Step& step,
-                              Bags& bags) const {
-  const Lookup& lookup = schema.lookups[step.lookup];
-  const Feature& feature = schema.features[lookup.feature];
-  const Sent& sent = features_[lookup.feature];
+absl::StatusOr<const float*> Inputs::FindDense(const Schema& schema, uint32_t index) const {
+  if (dense_[index] != nullptr) return dense_[index];
+  const std::string& name = schema.dense[index].name;
+  return AboutFeature(name, Invalid("dense feature ", Quote(name), " is missing"));
+}
+
+absl::Status Inputs::FindSent(const Schema& schema, uint32_t index, Bags& bags) const {
+  const Feature& feature = schema.features[index];
+  const Sent& sent = features_[index];
   const auto refuse = [&](std::string_view kind, const auto&... why) {
-    return AboutFeature(feature.name, Invalid(kind, "feature ", Quote(feature.name), why...));
+    const std::string alias = feature.alias.empty() ? "" : Cat(" (or ", Quote(feature.alias), ")");
+    return AboutFeature(feature.name,
+                        Invalid(kind, "feature ", Quote(feature.name), alias, why...));
   };
-  if (sent.copies == 0) {
-    const auto has_rows = [&](const Plan::Place& place) {
-      return candidates() > 0 || plan.outputs()[place.output].request_only;
-    };
-    if (std::ranges::none_of(step.places, has_rows)) return absl::OkStatus();
-    return refuse(Cat(KindName(feature.request_only), " "), " is missing");
-  }
+  if (sent.copies == 0) return refuse(Cat(KindName(feature.request_only), " "), " is missing");
   if (sent.copies > 1) return refuse("", " is sent twice");
   if (sent.request_only != feature.request_only) {
     return BadFeature(feature.name, "it is ", KindName(feature.request_only),
                       " in the model, but sent as ", KindName(sent.request_only));
   }
   bags = sent.bags;
+  return absl::OkStatus();
+}
+
+bool Inputs::HasRows(const Plan& plan, const Plan::Step& step) const {
+  return std::ranges::any_of(step.places, [&](const Plan::Place& place) {
+    return candidates() > 0 || plan.outputs()[place.output].request_only;
+  });
+}
+
+absl::Status Inputs::FindBags(const Schema& schema, const Plan& plan, const Plan::Step& step,
+                              Bags& bags) const {
+  const Lookup& lookup = schema.lookups[step.lookup];
+  const Feature& feature = schema.features[lookup.feature];
+  if (feature.ids || (features_[lookup.feature].copies == 0 && !HasRows(plan, step)))
+    return absl::OkStatus();
+  if (auto status = FindSent(schema, lookup.feature, bags); !status.ok()) return status;
   if (lookup.weighted && bags.weights == nullptr && bags.num_ids > 0) {
     return BadFeature(feature.name, "it is weighted, but has no weights");
   }

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/pool_task.h"
 #include "sparch/limits.h"
 #include "sparch/request.h"
@@ -28,9 +28,16 @@ class Inputs {
   absl::Status FindBags(const Schema& schema, const Plan& plan, const Plan::Step& step,
                         Bags& bags) const;
 
-  // Checks the dense features, which only a request that runs the head needs.
+  // Returns false if all outputs of the step are empty, for want of candidates.
+  bool HasRows(const Plan& plan, const Plan::Step& step) const;
+
+  // Finds a feature's bags as they were sent. Fails unless that was once, and on the right side.
+  absl::Status FindSent(const Schema& schema, uint32_t index, Bags& bags) const;
+
+  // Checks the dense features, which only the head and derived features need.
   absl::Status ReadDense(const Schema& schema, const Request& request);
-  // Returns their values, in the order of Schema::dense.
+  absl::StatusOr<const float*> FindDense(const Schema& schema, uint32_t index) const;
+  // Returns their values, in the order of Schema::dense. Those that are missing are null.
   std::span<const float* const> dense() const { return dense_; }
 
   uint32_t requests() const { return static_cast<uint32_t>(first_candidates_.size() - 1); }
@@ -43,14 +50,19 @@ class Inputs {
     Bags bags;
     uint32_t copies = 0;
     bool request_only = false;
+    uint32_t empty_bags = 0;
   };
 
   absl::Status ReadCounts(const Request& request, const Limits& limits, Arena& arena);
   absl::Status ReadTensor(const Schema& schema, const KeyedJagged& tensor, bool request_only,
                           Arena& arena, Stats& stats);
 
+  void ApplyAliases(const Schema& schema, Stats& stats);
+  void Record(const Schema& schema, uint32_t feature, const Sent& sent, Stats& stats);
+
   std::span<uint32_t> first_candidates_;
   std::vector<Sent> features_;
+  std::vector<Sent> aliases_;
   std::vector<const float*> dense_;
 };
 

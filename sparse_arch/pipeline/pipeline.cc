@@ -16,6 +16,7 @@ absl::Status WaitForUpdate(RequestState& state) {
 
 bool Always(const RequestState& /*state*/) { return true; }
 bool IsMutable(const RequestState& state) { return state.model.is_mutable; }
+bool HasMatrices(const RequestState& state) { return state.model.has_matrices; }
 bool HasStores(const RequestState& state) { return state.model.has_stores; }
 bool UsesHead(const RequestState& state) { return state.plan->uses_head(); }
 bool HasTopK(const RequestState& state) { return state.request.top_k.k > 0; }
@@ -36,15 +37,11 @@ struct Stage {
 };
 
 constexpr std::array kStages = {
-    Stage{WaitForUpdate, IsMutable},
-    Stage{CheckRequest, Always},
-    Stage{ResolveIds, Always},
-    Stage{FetchRows, HasStores},
-    Stage{FetchFallbackRows, HasStores},
-    Stage{PoolBags, Always},
-    Stage{RunHead, UsesHead},
-    Stage{SelectTopK, HasTopK},
-    Stage{CopyToReply, CopiesReply},
+    Stage{WaitForUpdate, IsMutable}, Stage{CheckRequest, Always},
+    Stage{DeriveIds, HasMatrices},   Stage{ResolveIds, Always},
+    Stage{FetchRows, HasStores},     Stage{FetchFallbackRows, HasStores},
+    Stage{PoolBags, Always},         Stage{RunHead, UsesHead},
+    Stage{SelectTopK, HasTopK},      Stage{CopyToReply, CopiesReply},
 };
 
 }  // namespace

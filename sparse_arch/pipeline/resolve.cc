@@ -67,7 +67,8 @@ class Resolver {
         const int64_t id = IdAt(bags, i);
         if (id == lookup_.padding_id) continue;
         if (weights != nullptr) weights[count] = bags.weights[i];
-        rows[count++] = RowOf(id, bag, bags.num_bags);
+        rows[count] = RowOf(id, bag, bags.num_bags);
+        if (!table_.drops_unknown || rows[count] != kSkippedId) ++count;
       }
       if (lookup_.default_id && count == offsets[bag]) {
         if (weights != nullptr) weights[count] = 1;

@@ -63,8 +63,12 @@ class HeadRun {
     // Many graphs cannot reshape a tensor that has no rows.
     if (slice.candidates == 0 && all_per_candidate_) return absl::OkStatus();
     if (auto status = state_.context.Checkpoint(); !status.ok()) return status;
-    const HeadFeed feed{*model_.head, model_.schema, embeddings_, state_.inputs.dense(),
-                        state_.request.candidates};
+    const HeadFeed feed{*model_.head,
+                        model_.schema,
+                        embeddings_,
+                        state_.inputs.dense(),
+                        state_.request.candidates,
+                        state_.matrices};
     Arena copies(model_.options.scratch_memory.get());
     const auto store = [&](size_t i, const Graph::Value& value) {
       return StoreScores(model_.schema.head_outputs[wanted_[i]], slice, value, places_[i]);

@@ -62,6 +62,7 @@ struct RequestState {
   std::vector<Gather> gathers;  // one for each table, if the model has stores
 
   // The later stages set these.
+  std::vector<Bags> matrices;  // the int64 ids of each feature with a length, if it is needed
   Lease gathered_rows;
   std::vector<std::vector<PoolTask>> tasks;  // one list for each executor
   std::vector<Work> works;                   // one for each executor
@@ -72,6 +73,9 @@ struct RequestState {
 
 // Chooses the plan, and validates everything that does not depend on the values of ids.
 absl::Status CheckRequest(RequestState& state);
+
+// Cuts or fills the bags of features that have a length, and makes those of derived features.
+absl::Status DeriveIds(RequestState& state);
 
 // Turns ids into row numbers that a kernel may trust. For each lookup it applies, in this order,
 // the padding id and max_length, the table's id map and out-of-range rule, and the default id and

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "sparch/limits.h"
+#include "sparse_arch/plan/compile_features.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/config_types.h"
 
@@ -69,6 +70,7 @@ class SchemaBuilder {
       if (auto status = AddDense(dense); !status.ok())
         return At(status, "dense feature ", Quote(dense.name()));
     }
+    if (auto status = CompileFeatures(config_, schema_); !status.ok()) return status;
     ChooseDefaultOutputs();
     if (auto status = CheckOutputs(); !status.ok()) return status;
     return std::move(schema_);

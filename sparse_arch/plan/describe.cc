@@ -8,6 +8,35 @@
 namespace sparch {
 namespace {
 
+// Collects the features that a caller must send for an output.
+class Needs {
+ public:
+  explicit Needs(const Schema& schema) : schema_(schema) {}
+
+  void Add(const IdSource& source) {
+    if (source.kind == IdSource::kDense) {
+      dense_.insert(source.index);
+    } else if (source.kind == IdSource::kGraphOutput) {
+      for (const IdSource& input : schema_.id_graph_inputs) Add(input);
+    } else if (const Feature& feature = schema_.features[source.index]; feature.ids) {
+      Add(*feature.ids);
+      if (feature.weights) Add(*feature.weights);
+    } else {
+      features_.insert(source.index);
+    }
+  }
+
+  void ListIn(v1::OutputMetadata& out) const {
+    for (const uint32_t feature : features_) out.add_features(schema_.features[feature].name);
+    for (const uint32_t dense : dense_) out.add_features(schema_.dense[dense].name);
+  }
+
+ private:
+  const Schema& schema_;
+  std::set<uint32_t> features_;
+  std::set<uint32_t> dense_;
+};
+
 void DescribeOutput(const Schema& schema, std::string_view name, std::span<const uint32_t> keys,
                     v1::OutputMetadata& out) {
   Plan plan;
@@ -18,9 +47,10 @@ void DescribeOutput(const Schema& schema, std::string_view name, std::span<const
   out.set_sequence(output.sequence);
   out.set_columns(output.columns);
   out.set_padded_length(output.padded_length);
-  std::set<uint32_t> features;
-  for (const Plan::Step& step : plan.steps()) features.insert(schema.lookups[step.lookup].feature);
-  for (const uint32_t feature : features) out.add_features(schema.features[feature].name);
+  Needs needs(schema);
+  for (const Plan::Step& step : plan.steps())
+    needs.Add({IdSource::kFeature, schema.lookups[step.lookup].feature});
+  needs.ListIn(out);
   int64_t column = 0;
   for (const uint32_t key : keys) {
     v1::ColumnRange& range = *out.add_keys();
@@ -37,15 +67,17 @@ void DescribeHead(const Schema& schema, v1::ModelMetadata& metadata) {
   v1::OutputMetadata common;
   common.set_from_head(true);
   common.set_is_default(true);
-  for (const uint32_t feature : schema.head_features)
-    common.add_features(schema.features[feature].name);
-  for (const DenseFeature& dense : schema.dense) {
+  Needs needs(schema);
+  for (const uint32_t feature : schema.head_features) needs.Add({IdSource::kFeature, feature});
+  for (uint32_t d = 0; d < schema.dense.size(); ++d) {
+    const DenseFeature& dense = schema.dense[d];
     v1::DenseFeatureMetadata& out = *metadata.add_dense_features();
     out.set_name(dense.name);
     out.set_request_only(dense.request_only);
     out.mutable_default_value()->Add(dense.defaults.begin(), dense.defaults.end());
-    if (dense.used) common.add_features(dense.name);
+    if (dense.used) needs.Add({IdSource::kDense, d});
   }
+  needs.ListIn(common);
   for (const HeadOutput& output : schema.head_outputs) {
     v1::OutputMetadata& out = *metadata.add_outputs() = common;
     out.set_name(output.name);
@@ -70,17 +102,21 @@ v1::ModelMetadata Describe(const Schema& schema) {
     out.set_out_of_range(ToProto(table.out_of_range));
     out.set_has_id_map(table.has_id_map);
   }
-  for (const Feature& feature : schema.features) {
-    v1::FeatureMetadata& out = *metadata.add_features();
+  std::vector<v1::FeatureMetadata*> described(schema.features.size());
+  for (size_t f = 0; f < described.size(); ++f) {
+    const Feature& feature = schema.features[f];
+    if (feature.ids) continue;
+    v1::FeatureMetadata& out = *(described[f] = metadata.add_features());
     out.set_name(feature.name);
     out.set_request_only(feature.request_only);
     out.set_weighted(feature.weighted);
+    out.set_alias(feature.alias);
+    out.set_length(feature.length);
   }
   std::set<std::pair<uint32_t, uint32_t>> fed;
   for (const Lookup& lookup : schema.lookups) {
-    if (!fed.emplace(lookup.feature, lookup.table).second) continue;
-    metadata.mutable_features(static_cast<int>(lookup.feature))
-        ->add_tables(schema.tables[lookup.table].name);
+    if (described[lookup.feature] != nullptr && fed.emplace(lookup.feature, lookup.table).second)
+      described[lookup.feature]->add_tables(schema.tables[lookup.table].name);
   }
 
   DescribeHead(schema, metadata);

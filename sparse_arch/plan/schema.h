@@ -14,11 +14,47 @@ namespace sparch {
 
 enum class Pooling : uint8_t { kSum, kMean, kNone };
 
+// Some columns of a matrix that has a row for each bag.
+struct IdSource {
+  enum Kind : uint8_t { kFeature, kDense, kGraphOutput };
+
+  Kind kind = kFeature;
+  uint32_t index = 0;
+  std::vector<uint32_t> columns;
+  std::vector<int64_t> offsets;  // one for each column
+};
+
 struct Feature {
+  bool is_sent_matrix() const { return length > 0 && !ids; }
+
   std::string name;
   bool request_only = false;
   bool weighted = false;           // at least one lookup uses its weights
   bool position_weighted = false;  // a lookup replaces the weights that are sent
+  std::string alias;
+  uint32_t length = 0;  // if not 0, every bag is cut or filled to this
+  int64_t fill_id = 0;
+  bool exact_length = false;
+  bool keep_last = false;  // a lookup keeps the last ids, and so does a cut to `length`
+  // This is `length`, or else that of a padded sequence in a model with a head, or else 0.
+  uint32_t expected_length = 0;
+  // A derived feature has these. Callers do not send it.
+  std::optional<IdSource> ids;
+  std::optional<IdSource> weights;
+};
+
+struct FeatureAlias {
+  std::string name;
+  bool request_only = false;
+  bool weighted = false;
+  std::vector<uint32_t> features;
+};
+
+struct IdGraphOutput {
+  std::string name;
+  DataType type = DataType::kInt64;
+  bool request_only = false;
+  uint32_t length = 0;
 };
 
 // Describes one way to pool a feature. Collections that pool it in the same way share one Lookup.
@@ -89,7 +125,10 @@ struct Schema {
   std::vector<std::string> default_outputs;
   std::vector<DenseFeature> dense;
   std::vector<HeadOutput> head_outputs;
-  std::vector<uint32_t> head_features;  // the features that the head's inputs are pooled from
+  std::vector<uint32_t> head_features;  // the features that the head's inputs come from
+  std::vector<FeatureAlias> aliases;
+  std::vector<IdSource> id_graph_inputs;  // These have no columns.
+  std::vector<IdGraphOutput> id_graph_outputs;
 
   std::string fingerprint;
 
@@ -98,6 +137,7 @@ struct Schema {
   NameIndex group_index;
   NameIndex dense_index;
   NameIndex head_output_index;
+  NameIndex alias_index;
 };
 
 }  // namespace sparch

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "kernels/pool_task.h"
+#include "sparse_arch/tables/buckets.h"
 
 namespace sparch {
 
@@ -75,6 +76,9 @@ struct TableInfo {
     return (stride - state_offset) / sizeof(float);
   }
 
+  // Returns true if its id map has a rule of its own for unknown ids.
+  bool takes_unknown_ids() const { return unknown_row || buckets || drops_unknown; }
+
   std::string name;
   RowFormat format = RowFormat::kFp32;
   int64_t rows = 0;
@@ -87,11 +91,16 @@ struct TableInfo {
   bool is_mutable = false;
   Optimizer optimizer = Optimizer::kUnknown;
   size_t state_offset = 0;  // This is 0 if the rows have no optimizer state.
+  // An id map may have one of these two instead of an unknown_row.
+  std::optional<Buckets> buckets;
+  bool drops_unknown = false;
 };
 
 // Returns the row for an id that is outside the table or its id map, or kSkippedId if none.
 constexpr int64_t FallbackRow(int64_t id, const TableInfo& table) {
   if (table.unknown_row) return *table.unknown_row;
+  if (table.buckets) return table.buckets->RowOf(id);
+  if (table.drops_unknown) return kSkippedId;
   if (table.out_of_range == OutOfRange::kModulo) {
     const int64_t remainder = id % table.rows;
     return remainder < 0 ? remainder + table.rows : remainder;

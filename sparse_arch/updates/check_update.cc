@@ -167,7 +167,8 @@ class TableChecker {
       return Invalid("it has no id map to change");
     if (auto built = IdMap::Build(update_.admit_ids, update_.admit_rows, info_.rows); !built.ok())
       return At(built.status(), "admit_ids");
-    if (info_.unknown_row || info_.out_of_range == OutOfRange::kModulo) return absl::OkStatus();
+    if (info_.takes_unknown_ids() || info_.out_of_range == OutOfRange::kModulo)
+      return absl::OkStatus();
     for (const Lookup& lookup : schema_.lookups) {
       if (lookup.table != update_.table || !lookup.default_id) continue;
       if (std::ranges::count(update_.evict_ids, *lookup.default_id) > 0 &&

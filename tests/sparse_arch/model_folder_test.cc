@@ -61,8 +61,8 @@ TEST_F(Folder, ConfigSyntaxAndVersion) {
   EXPECT_TRUE(IsInvalid(LoadConfig(kTable), {"no lookups"}));
   Overwrite(config_, kTable + kLookup);
   EXPECT_TRUE(IsInvalid(Load(), {"format_version"}));
-  Overwrite(config_, "format_version: 2 novelty: true");
-  EXPECT_TRUE(IsInvalid(Load(), {"format_version 2", "newer"}));
+  Overwrite(config_, "format_version: 3 novelty: true");
+  EXPECT_TRUE(IsInvalid(Load(), {"format_version 3", "newer"}));
   fs::remove(config_);
   EXPECT_TRUE(Fails(Load(), absl::StatusCode::kNotFound, {"model.pbtxt"}));
 }

@@ -54,7 +54,8 @@ TextTable Tables(const v1::ModelMetadata& model) {
 TextTable Features(const v1::ModelMetadata& model) {
   TextTable text({"FEATURE", "BAG PER", "WEIGHTED", "TABLES"});
   for (const v1::FeatureMetadata& feature : model.features()) {
-    text.Add({feature.name(), Side(feature.request_only()), YesNo(feature.weighted()),
+    const std::string alias = feature.alias().empty() ? "" : Cat(" (or ", feature.alias(), ")");
+    text.Add({feature.name() + alias, Side(feature.request_only()), YesNo(feature.weighted()),
               absl::StrJoin(feature.tables(), ", ")});
   }
   for (const v1::DenseFeatureMetadata& feature : model.dense_features())

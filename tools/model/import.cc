@@ -59,7 +59,9 @@ absl::StatusOr<TableImport> PrepareImport(const ImportOptions& options, size_t i
   if (IsPlaced(table, Home::kRedis) && options.redis.empty())
     return Invalid("it is placed in Redis, so --redis must name the cluster");
   v1::StoreConfig& store = *table.mutable_store();
-  const bool by_id = table.has_id_map() && !HasTensor(table);
+  // With these rules for unknown ids, the id map stays in RAM.
+  const bool keeps_map = table.id_map().has_buckets() || table.id_map().drop_unknown();
+  const bool by_id = table.has_id_map() && !keeps_map && !HasTensor(table);
   std::cerr << "table " << Quote(table.name()) << ": checking "
             << FormatBytes(copy.source.tables[index].info().bytes()) << '\n';
   absl::StatusOr<StoreImport> import = StoreImport::Prepare(copy.source, index, by_id);

@@ -151,11 +151,11 @@ class TensorSet {
   uint64_t bytes_ = 0;
 };
 
-absl::Status CopyHead(const ModelCopy& copy, const fs::path& to, v1::HeadConfig& config) {
+absl::Status WriteGraph(const absl::StatusOr<std::string>& bytes, const fs::path& to,
+                        v1::HeadConfig& config) {
+  if (!bytes.ok()) return bytes.status();
   std::error_code error;
   fs::create_directories((to / config.file()).parent_path(), error);
-  const absl::StatusOr<std::string> bytes = copy.head ? *copy.head : ReadHeadFile(copy.source);
-  if (!bytes.ok()) return bytes.status();
   config.set_checksum(HashOf(std::as_bytes(std::span(*bytes))));
   return WriteText(to / config.file(), *bytes);
 }
@@ -201,7 +201,12 @@ absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
   absl::StatusOr<v1::ModelConfig> written = TensorSet(*this).Write(folder);
   if (!written.ok()) return written.status();
   written->clear_golden();
-  if (written->has_head()) status = CopyHead(*this, folder, *written->mutable_head());
+  if (written->has_head())
+    status = WriteGraph(head ? *head : ReadHeadFile(source), folder, *written->mutable_head());
+  if (status.ok() && written->has_id_graph()) {
+    status = WriteGraph(ReadGraphFile(source, source.config.id_graph()), folder,
+                        *written->mutable_id_graph());
+  }
   if (status.ok()) status = WriteConfig(folder, *written);
   if (status.ok()) status = ModelFolder::Open(folder).status();
   if (!status.ok()) return status;

@@ -92,6 +92,7 @@ class DelimitedSource final : public Source {
     std::set<std::string> needed;
     for (const WantedColumn& column : options_.wanted) {
       if (column.required) needed.insert(NormalizeName(column.name));
+      if (column.required && !column.alias.empty()) needed.insert(NormalizeName(column.alias));
     }
     std::pair<size_t, size_t> best;  // This counts the required names, and then all cells.
     size_t best_line = 0;

@@ -43,8 +43,13 @@ class LayoutBuilder {
  private:
   absl::Status ReadRenames() {
     std::set<std::string> known;
-    for (const v1::FeatureMetadata& feature : model_.features())
-      known.insert({feature.name(), feature.name() + ".weights"});
+    for (const v1::FeatureMetadata& feature : model_.features()) {
+      for (const char* suffix : {"", ".weights"}) {
+        known.insert(feature.name() + suffix);
+        if (feature.alias().empty()) continue;
+        aliases_[feature.name() + suffix] = *known.insert(feature.alias() + suffix).first;
+      }
+    }
     for (const v1::DenseFeatureMetadata& feature : model_.dense_features())
       known.insert(feature.name());
     for (const std::string& flag : options_.columns) {
@@ -137,17 +142,20 @@ class LayoutBuilder {
   }
 
   std::vector<size_t> AddColumns(const std::string& name, bool required) {
-    const bool renamed = renames_.contains(name);
+    const std::string& alias = aliases_[name];
+    const auto rename = renames_.find(renames_.contains(name) ? name : alias);
+    const bool renamed = rename != renames_.end();
     std::vector<size_t> columns;
-    for (const std::string& column : renamed ? renames_[name] : Names{name}) {
+    for (const std::string& column : renamed ? rename->second : Names{name}) {
       columns.push_back(layout_.wanted.size());
-      layout_.wanted.push_back({column, required || renamed});
+      layout_.wanted.push_back({column, required || renamed, false, renamed ? "" : alias});
     }
     return columns;
   }
 
   const v1::ModelMetadata& model_;
   const Options& options_;
+  std::map<std::string, std::string> aliases_;
   Layout layout_;
   std::map<std::string, Names> renames_;
   std::set<std::string> needed_features_;

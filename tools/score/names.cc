@@ -64,14 +64,16 @@ absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(
   std::vector<std::optional<size_t>> positions;
   std::vector<std::string> missing;
   for (const WantedColumn& column : wanted) {
-    std::vector<size_t> found = by_name[NormalizeName(column.name)];
-    const auto exact = [&](size_t i) { return Trim(names[i]) == column.name; };
+    const bool by_alias = !column.alias.empty() && by_name[NormalizeName(column.name)].empty();
+    const std::string& name = by_alias ? column.alias : column.name;
+    std::vector<size_t> found = by_name[NormalizeName(name)];
+    const auto exact = [&](size_t i) { return Trim(names[i]) == name; };
     const bool any_exact = std::ranges::any_of(found, exact);
     std::erase_if(found, [&](size_t i) {
       return any_exact ? !exact(i) : exact_names.contains(Trim(names[i]));
     });
     if (found.size() > 1)
-      return Invalid("there are ", found.size(), " columns named ", Quote(column.name));
+      return Invalid("there are ", found.size(), " columns named ", Quote(name));
     positions.push_back(found.empty() ? std::nullopt : std::optional(found[0]));
     if (found.empty() && column.required && std::ranges::count(missing, column.name) == 0)
       missing.push_back(column.name);

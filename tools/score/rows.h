@@ -17,6 +17,7 @@ struct WantedColumn {
   std::string name;
   bool required = true;
   bool kept = false;  // A kept column is copied to the output instead of being parsed.
+  std::string alias;  // If not empty, it is read from a file that has no column of the name.
 };
 
 // Holds one column of some rows, as text or as numbers. A column that the file lacks is empty text.

@@ -85,6 +85,13 @@ class TableJob:
         if unknown := set(self.outputs) - set(known):
             raise InvalidRequest(f"the model has no outputs {sorted(unknown)}")
         self.features = dict.fromkeys(f for name in self.outputs for f in known[name].features)
+        for name, feature in metadata.features.items():
+            for end in "", ".weights":
+                columns = self.table.column_names
+                if feature.alias and name + end not in columns and feature.alias + end in columns:
+                    self.table = self.table.append_column(
+                        name + end, self.table[feature.alias + end]
+                    )
         weighted = {name for name, feature in metadata.features.items() if feature.weighted}
         weights = [f"{name}.weights" for name in self.features if name in weighted]
         if missing := {*self.features, *weights, *keep} - set(self.table.column_names):

@@ -49,6 +49,10 @@ class Step:
 class Feature:
     request_only: bool
     weighted: bool
+    # If not empty, it may be sent under this name instead.
+    alias: str = ""
+    # If not 0, each bag is cut or filled to this many ids.
+    length: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,9 @@ def read_step(wire: bytes) -> Step:
 
 def read_metadata(wire: bytes) -> Metadata:
     reply = message("ModelMetadata").FromString(wire)
-    features = {f.name: Feature(f.request_only, f.weighted) for f in reply.features}
+    features = {
+        f.name: Feature(f.request_only, f.weighted, f.alias, f.length) for f in reply.features
+    }
     outputs = {
         o.name: Output(
             o.is_default,
