@@ -80,6 +80,13 @@ need_torch() {
   need_python torchrec --no-deps
 }
 
+need_parity_packages() {
+  need_torch
+  need_python ray
+  need_python parity
+  need_python models --no-deps
+}
+
 # Puts prometheus and promtool on the PATH. The package is only unpacked, because installing it would
 # start a service.
 need_prometheus() {

@@ -197,13 +197,13 @@ def test_a_user_tower_runs_once(folder):
 
 
 class Plain(nn.Module):
-    def __init__(self, misuse=None):
+    def __init__(self):
         super().__init__()
         self.recent, self.tags = nn.Embedding(ROWS, DIM), nn.EmbeddingBag(ROWS, DIM)
-        self.positions, self.misuse = nn.Embedding(3, DIM), misuse or (lambda ids: ids)
+        self.positions = nn.Embedding(3, DIM)
 
     def forward(self, recent, tags):
-        placed = self.recent(self.misuse(recent)) * self.positions(torch.arange(3))
+        placed = self.recent(recent) * self.positions(torch.arange(3))
         return (placed.sum(1) * self.tags(tags)).sum(1, keepdim=True)
 
 
@@ -226,22 +226,6 @@ def test_plain_pytorch_embeddings(folder):
         )
 
 
-@pytest.mark.parametrize(
-    ("misuse", "exclude", "cause"),
-    [
-        (lambda ids: ids % 7, ["positions"], "uses recent itself"),
-        (lambda ids: ids if (ids != 0) is not None else None, ["positions"], "uses recent itself"),
-        (lambda ids: torch.clamp(ids, 0, 5), ["positions"], "uses recent itself"),
-        (None, [], "positions.*exclude="),
-    ],
-)
-def test_what_a_head_cannot_do_is_refused(folder, misuse, exclude, cause):
-    example = torch.randint(ROWS, (4, 3)), torch.randint(ROWS, (4, 2))
-    with pytest.raises(package.ExportError, match=cause):
-        package.export(Plain(misuse), folder, example_inputs=example, exclude=exclude)
-    assert not folder.exists()
-
-
 class Custom(nn.Module):
     def __init__(self, forward, **parts):
         super().__init__()
@@ -251,22 +235,12 @@ class Custom(nn.Module):
         return self.body(self.parts, ids, floats)
 
 
-def test_per_sample_weights_are_weights_or_are_refused(folder):
-    def weigh(change):
-        return Custom(
-            lambda m, ids, floats: m.bag(ids, per_sample_weights=change(floats)).sum(1),
-            bag=nn.EmbeddingBag(ROWS, DIM, mode="sum"),
-        )
-
+def test_per_sample_weights_come_with_their_ids(folder):
+    model = Custom(
+        lambda m, ids, floats: m.bag(ids, per_sample_weights=floats).sum(1),
+        bag=nn.EmbeddingBag(ROWS, DIM, mode="sum"),
+    )
     example = torch.randint(ROWS, (4, 3)), torch.rand(4, 3)
-    for change, weighted, cause in (
-        (torch.exp, ["bag"], "not one of the model's inputs"),
-        (lambda w: w, [], "weighted="),
-        (lambda w: w.exp_(), ["bag"], "uses floats itself"),
-    ):
-        with pytest.raises(package.ExportError, match=cause):
-            package.export(weigh(change), folder, example_inputs=example, weighted=weighted)
-    model = weigh(lambda w: w)
     package.export(model, folder, example_inputs=example, weighted=["bag"])
     with serve("--model", folder) as server, package.Client(server.target) as client:
         assert_same(
@@ -274,6 +248,12 @@ def test_per_sample_weights_are_weights_or_are_refused(folder):
             "score",
             model(*example),
         )
+
+
+def test_the_ids_of_a_keyed_jagged_tensor_must_go_straight_to_a_collection(folder):
+    model = Custom(lambda m, ids, floats: m.bags(ids)["a"] * ids.values().sum(), bags=bags("a"))
+    with pytest.raises(package.ExportError, match=r"(?s)uses ids itself.*test_heads\.py:\d+"):
+        package.export(model, folder, example_inputs=(jagged({"a": [[1]]}), torch.rand(1)))
 
 
 def test_a_checkpoint_gives_the_heads_weights_too(folder):

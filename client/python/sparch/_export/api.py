@@ -1,7 +1,9 @@
 """Exports a model folder from a module, or from a checkpoint and a config."""
 
+import importlib.util
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,10 @@ from torch import nn
 
 from sparch._calls import names
 from sparch._export import config as configs
-from sparch._export import formats, modules, optimizers, rules
-from sparch._export.folder import Report, write_folder
-from sparch._export.head.arguments import Arguments
-from sparch._export.head.head import HeadExport
+from sparch._export import formats, managed, modules, optimizers, rules, sources
+from sparch._export.folder import FolderExport, write_folder
+from sparch._export.head.copies import uncompiled
+from sparch._export.report import Report, ScoreChange, inputs_of
 from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
 from sparch._export.state import StateFinder
 from sparch.errors import ExportError
@@ -101,6 +103,11 @@ def export(
     mutable: bool | Collection[str] = False,
     mean_length: float | Mapping[str, float] | None = None,
     usual_candidates: int | None = None,
+    columns: Mapping[str, Any] | None = None,
+    exact_lengths: bool | Collection[str] = False,
+    validation: Iterable[Any] | None = None,
+    store_example: bool = False,
+    format_version: int | None = None,
 ) -> Report:
     """Writes the embedding collections inside `module` to a new model folder at `path`.
 
@@ -121,8 +128,8 @@ def export(
         weighted: the features of nn.EmbeddingBags that come with per_sample_weights.
         exclude: paths of modules to leave out, or with a head, to leave in it.
         example_inputs: arguments of `module`'s forward, as a tuple or a dict by name. With them,
-            all that follows the embedding modules is exported as the head. Each float tensor is a
-            dense feature, named as its parameter is.
+            the whole model is exported, and checked against `module`. Callers send each tensor
+            under its parameter's name: integers as a bag for each row, and floats as `Dense`.
         dense_default: what an empty cell of a dense feature is; one value, or a dict by feature of
             one value or one per column. By default 0.
         optimizer: "sgd", "rowwise_adagrad", "adagrad", "adam" or "unknown"; or a dict by table. By
@@ -134,14 +141,39 @@ def export(
         mutable: True, or the tables that take updates while they are served.
         mean_length: for the planner, the ids in an average bag; or a dict by feature.
         usual_candidates: for the planner, the candidates in a usual request.
+        columns: names for the columns of inputs, by input: a list with a name for each column, or
+            a dict with each name's number of columns, or its (start, end).
+        exact_lengths: True, or the inputs for which a bag of another length is an error.
+        validation: real batches, each like `example_inputs`. The report then shows what quantising
+            does to their scores.
+        store_example: whether `example_inputs` become a golden request in the folder.
+        format_version: 1 for a folder that the first release can load. By default it is 2 only if
+            the folder needs that.
 
     Raises:
         ExportError: naming what cannot be reproduced. Nothing is then left at `path`.
     """
-    found = modules.find(module, names(exclude), features or {}, names(weighted))
+    whole = example_inputs is not None
+    for_head = {
+        "dense_default": dense_default is not None,
+        "columns": columns,
+        "exact_lengths": exact_lengths,
+        "validation": validation is not None,
+        "store_example": store_example,
+    }
+    if not whole and (given := [name for name, is_given in for_head.items() if is_given]):
+        raise ExportError(f"{given[0]} needs example_inputs")
+    exclude, features, request_only = names(exclude), features or {}, names(request_only)
+    if whole:
+        module, exclude = uncompiled(module), [*map(sources.uncompiled_key, exclude)]
+        features = {sources.uncompiled_key(path): own for path, own in features.items()}
+    found = modules.find(module, exclude, features, names(weighted), traced=whole)
     taken = {x.feature: x for c in found.collections for x in c.lookups if x.weighted}
     configs.per_name("weighted", dict.fromkeys(names(weighted)), taken)
-    tables = configs.distinct_tables(found)
+    own = modules.tensors_of(module)
+    source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
+    if whole:
+        source = sources.without_inner_compiles(source)
     lookup_options = {
         "padding_id": padding_id,
         "default_id": default_id,
@@ -150,36 +182,68 @@ def export(
         "mean_length": mean_length,
         "padded": dict.fromkeys(names(padded), True),
     }
-    arguments = None if example_inputs is None else Arguments(module, example_inputs)
-    if arguments is None and dense_default is not None:
-        raise ExportError("dense_default needs example_inputs")
-    dense = {} if arguments is None else arguments.dense
-    sparse_request_only = [name for name in names(request_only) if name not in dense]
+    head = None
+    if whole:
+        if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
+            why = "exporting a head needs onnxscript and onnxruntime"
+            raise ExportError(f"{why}: pip install 'sparch[export]'")
+        from sparch._export.head.head import HeadExport
+
+        tied = [[t.key for t in each] for each in configs.tied_tables(found)] or [list(own)]
+        weights = (
+            None if checkpoint is None else (source, find_prefix(source, tied, checkpoint_prefix))
+        )
+        head = HeadExport(
+            module,
+            found,
+            example_inputs,
+            weights,
+            request_only=request_only,
+            exclude=exclude,
+            columns=columns or {},
+            padding_id=padding_id,
+        )
+        found, request_only = head.found, head.request_only
+        lookup_options = {name: head.by_feature(value) for name, value in lookup_options.items()}
+
+    tables = configs.distinct_tables(found)
     config = configs.build(
-        found, tables, sparse_request_only, groups, duplicate_keys, out_of_range, lookup_options
+        found, tables, request_only, groups, duplicate_keys, out_of_range, lookup_options
     )
-
     configs.add_placement(config, placement, mutable, usual_candidates)
-    own = modules.tensors_of(module)
     optimizers.set_optimizers(config, found, own, fused_params, optimizer)
-
-    source = StateDict(own) if checkpoint is None else open_checkpoint(checkpoint)
     aliases = {name: list(dict.fromkeys(t.key for t in tied)) for name, tied in tables.items()}
     prefix = find_tensors(config, source, checkpoint_prefix, aliases)
     for entry in config.tables:
         table = tables[entry.name][0]
         check_shape(table, own[table.key], source, entry.tensor)
     states = kept_states(config, keep_optimizer_state, optimizer_checkpoint, source, prefix)
-    head = None
-    if arguments is not None:
+    if head is not None:
         rules.check(config)
-        weights = None if checkpoint is None else (source, prefix)
-        head = HeadExport(module, found, arguments, names(request_only), weights)
-        if checkpoint is None:
-            head.check_against_model()
-        head.export(config, dense_default)
+        head.export(config, dense_default, exact_lengths)
+    if id_maps := managed.complete_id_maps(config, tables, source, prefix, checkpoint is None):
+        source = sources.with_tensors(source, id_maps)
+    configs.set_format_version(config, format_version)
     live_modules = found if checkpoint is None else None
-    return write_folder(config, source, Path(path), quantize, states, live_modules, head)
+    if head is None:
+        return write_folder(config, source, Path(path), quantize, states, live_modules)
+
+    changes: dict[str, ScoreChange] = {}
+
+    def add_head(export: FolderExport, folder: Path) -> Iterable[Any]:
+        from sparch._export.check.check import Check
+
+        for file, model in head.graphs.items():
+            (folder / file).write_bytes(model.SerializeToString())
+        check = Check(head, export, folder)
+        check.compare()
+        changes.update({} if validation is None else check.validate(validation))
+        return check.golden_requests(store_example)
+
+    report = write_folder(config, source, Path(path), quantize, states, live_modules, add_head)
+    unused = {use.lookup.feature for use in configs.uses_of(config)} - head.features.sent.keys()
+    unused |= {name for name, is_used in head.dense.items() if not is_used}
+    return replace(report, inputs=inputs_of(config, unused), validation=changes)
 
 
 def export_checkpoint(
@@ -198,7 +262,7 @@ def export_checkpoint(
     source's own rows have their optimizer state, which is dropped unless it is to be kept.
     """
     parsed, _ = rules.read_config(Path(config))
-    if parsed.HasField("head"):
+    if parsed.HasField("head") or parsed.HasField("id_graph"):
         raise ExportError(f"{config}: export it without the head, then add that to the folder")
     rules.check(parsed)
     source = open_checkpoint(checkpoint)

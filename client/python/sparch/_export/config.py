@@ -78,15 +78,20 @@ def choice(option: str, value: Any, allowed: Sequence[str]) -> str:
     return str(value).upper()
 
 
-def distinct_tables(found: Inventory) -> dict[str, list[Table]]:
-    """Groups tied tables under a unique name, and gives them that name."""
+def tied_tables(found: Inventory) -> list[list[Table]]:
     tied: dict[tuple[int, int], list[Table]] = {}
     for collection in found.collections:
         for lookup in collection.lookups:
             tied.setdefault(lookup.table.identity, []).append(lookup.table)
-    names = [tables[0].name for tables in tied.values()]
+    return list(tied.values())
+
+
+def distinct_tables(found: Inventory) -> dict[str, list[Table]]:
+    """Groups tied tables under a unique name, and gives them that name."""
+    tied = tied_tables(found)
+    names = [tables[0].name for tables in tied]
     by_name = {}
-    for name, tables in zip(names, tied.values(), strict=True):
+    for name, tables in zip(names, tied, strict=True):
         unique = name if names.count(name) == 1 else tables[0].key.removesuffix(".weight")
         by_name[unique] = tables
         for table in tables:
@@ -100,9 +105,12 @@ def table_config(table: Table, out_of_range: Any) -> dict[str, Any]:
     if table.format is not None:
         config |= {"format": table.format, "dim": table.dim}
     if table.id_map is not None:
+        ids, rows = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
+        if table.hashed:  # managed.py makes both from this tensor.
+            ids = rows = "_hash_zch_identities"
         config["id_map"] = {
-            "ids": {"tensor": f"{table.id_map}._mch_sorted_raw_ids"},
-            "rows": {"tensor": f"{table.id_map}._mch_remapped_ids_mapping"},
+            "ids": {"tensor": f"{table.id_map}.{ids}"},
+            "rows": {"tensor": f"{table.id_map}.{rows}"},
             "unknown_row": table.rows - 1,
         }
     return config
@@ -116,6 +124,8 @@ def lookup_config(lookup: Lookup, options: Mapping[str, Mapping[str, Any]]) -> d
         "pooling": lookup.pooling,
         "weighted": lookup.weighted,
         "padding_id": lookup.padding_id,
+        "max_length": lookup.max_length,
+        "padded": lookup.padded,
         "position_weights": lookup.position_weights and {"tensor": lookup.position_weights},
     }
     feature, own = lookup.feature, lookup.padding_id
@@ -157,6 +167,33 @@ def add_placement(
         if not isinstance(usual_candidates, numbers.Integral) or not 0 < usual_candidates < 2**32:
             raise ExportError(f"usual_candidates must be a positive int, not {usual_candidates!r}")
         config.usual_candidates = usual_candidates
+
+
+def reasons_for_version_2(config: Any) -> list[str]:
+    """Lists what the config has that format version 1 lacks, apart from aliases."""
+    reasons = []
+    for feature in config.features:
+        if feature.HasField("ids"):
+            reasons.append(f"the model computes the ids {feature.name!r} from its inputs")
+        elif feature.exact_length:
+            reasons.append(f"{feature.name!r} must have an exact length")
+        elif feature.length:
+            reasons.append(f"the model uses the integers {feature.name!r} other than as ids")
+    for table in config.tables:
+        if table.id_map.HasField("buckets") or table.id_map.drop_unknown:
+            reasons.append(f"table {table.name!r} has a hashed or sharded id map")
+    return reasons
+
+
+def set_format_version(config: Any, wanted: int | None) -> None:
+    reasons = reasons_for_version_2(config)
+    if wanted not in (None, 1, 2):
+        raise ExportError(f"format_version is 1 or 2, not {wanted!r}")
+    if wanted == 1 and reasons:
+        raise ExportError("format_version=1 cannot hold this model:\n  " + "\n  ".join(reasons))
+    if wanted == 1:
+        config.ClearField("features")
+    config.format_version = 2 if reasons or config.features else 1
 
 
 def build(

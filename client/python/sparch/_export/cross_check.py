@@ -24,6 +24,8 @@ def eval_copy(module: Any) -> Any:
     state["_modules"] = {name: eval_copy(child) for name, child in module._modules.items()}
     for name in ("_buffers", "_non_persistent_buffers_set"):
         state[name] = state[name].copy()
+    if "_eviction_module" in state["_modules"]:  # FBGEMM's op on the CPU only reads.
+        state["_modules"]["_eviction_module"] = None
     if "_created_feature_order" in state:
         state |= {"_created_feature_order": [False], "_features_order": []}
     elif "_features_order" in state:
@@ -54,7 +56,7 @@ def run_torchrec(collection: Collection, request: Request) -> dict[str, torch.Te
 
 def can_run(collection: Collection) -> bool:
     """Skips plain embeddings, which compute the expected values, and what PyTorch cannot weight."""
-    if isinstance(collection.module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+    if collection.plain:
         return False
     tensors = tensors_of(collection.module)
     return not any(
@@ -78,7 +80,9 @@ def cross_check(
         if a.lengths != list(map(len, request.bags[u.lookup.feature]))
     }
     for collection in filter(can_run, found.collections):
-        if any(lookup.feature in resized for lookup in collection.lookups):
+        # TorchRec drops unknown ids rightly only from bags of one.
+        drops = (getattr(x.table.id_mapper, "_disable_fallback", False) for x in collection.lookups)
+        if any(drops) or any(lookup.feature in resized for lookup in collection.lookups):
             continue
         with torch.no_grad():
             results = run_torchrec(collection, request)

@@ -1,8 +1,7 @@
 """Writes the folder for a config whose tensors are in a source, one table at a time."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,9 @@ from google.protobuf import text_format
 from sparch._export import formats, golden, rules
 from sparch._export.config import choice, per_name, uses_by_key, uses_of
 from sparch._export.cross_check import cross_check
-from sparch._export.head.head import HEAD_FILE, HeadExport
 from sparch._export.id_maps import IdMap
 from sparch._export.modules import Inventory
+from sparch._export.report import Report, inputs_of
 from sparch._export.sources import Source, Spec
 from sparch._export.state import StateFinder
 from sparch._export.tables import TableExport
@@ -23,29 +22,7 @@ from sparch._export.writer import SafetensorsWriter, empty_destination, staged
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
-GOLDEN_FILE = "golden.binpb"
-
-
-@dataclass(frozen=True)
-class Report:
-    path: Path
-    # The server reports this fingerprint, and RemoteSparseArch can pin it.
-    fingerprint: str
-    formats: dict[str, str]  # The row format of each table.
-    table_bytes: int
-    # The largest change that quantising makes to each key on the golden requests.
-    quantization_error: dict[str, float]
-    # The bytes of optimizer state, which `table_bytes` does not count.
-    state_bytes: int = 0
-
-    def __str__(self) -> str:
-        lines = [f"wrote {self.path}: {len(self.formats)} tables, {self.table_bytes:,} bytes"]
-        if self.state_bytes:
-            lines[0] += f", and {self.state_bytes:,} of optimizer state"
-        for key, error in self.quantization_error.items():
-            if error:
-                lines.append(f"  quantising changes {key} by up to {error:.1e}")
-        return "\n".join(lines)
+GOLDEN_FILE, TABLES_FILE = "golden.binpb", "tables.safetensors"
 
 
 class FolderExport:
@@ -66,8 +43,8 @@ class FolderExport:
         self.uses = uses_of(self.config)
         # The config's entries for one-dimensional tensors, with their type, by name in the folder.
         self.vectors: dict[str, tuple[Any, torch.dtype]] = {}
-        spaces = {table.name: self.id_space(table) for table in self.tables}
-        positions = {
+        self.spaces = spaces = {table.name: self.id_space(table) for table in self.tables}
+        self.positions = positions = {
             i: self.read_vector(f"positions/{i}", use.lookup.position_weights, torch.float32)
             for i, use in enumerate(self.uses)
             if use.lookup.HasField("position_weights")
@@ -107,6 +84,8 @@ class FolderExport:
             raise table.error("its id map lists an id twice")
         space.id_map = IdMap(ids, rows[order])
         space.unknown_row = id_map.unknown_row if id_map.HasField("unknown_row") else None
+        space.buckets = id_map.buckets if id_map.HasField("buckets") else None
+        space.drops_unknown = id_map.drop_unknown
         return space
 
     def write_table(self, table: TableExport, writer: SafetensorsWriter) -> None:
@@ -149,43 +128,60 @@ class FolderExport:
                 entry.tensor = name
                 entry.ClearField("file")
 
-    def joined(self, indices: list[int], r: int, tensors: list[torch.Tensor]) -> list[float]:
-        """Concatenates a key's results in request `r`, repeating request-only ones if need be."""
+    def joined(
+        self, indices: list[int], counts: list[int], tensors: list[torch.Tensor]
+    ) -> list[float]:
+        """Concatenates a key's results, repeating request-only ones if need be."""
         sides = [self.uses[index].request_only for index in indices]
-        counts = torch.tensor(self.requests[r].candidates)
         parts = [
-            t.repeat_interleave(counts, 0) if side and not all(sides) else t
+            t.repeat_interleave(torch.tensor(counts), 0) if side and not all(sides) else t
             for t, side in zip(tensors, sides, strict=True)
         ]
         return torch.cat(parts, 1).flatten().tolist()
 
-    def golden_requests(self, head: HeadExport | None) -> Any:
+    def golden_request(
+        self, request: golden.Request, answers: Mapping[int, golden.Expected]
+    ) -> Any:
+        """`answers` has those of some lookups, by their positions in `self.uses`."""
         sides = {use.lookup.feature: use.request_only for use in self.uses}
-        stored = message("GoldenRequests")(format_version=1, source=f"PyTorch {torch.__version__}")
-        for r, request in enumerate(self.requests):
-            entry = stored.requests.add(candidates=request.candidates)
-            for name, bags in request.bags.items():
-                entry.features.add(
-                    name=name,
-                    request_only=sides[name],
-                    lengths=map(len, bags),
-                    ids=[id_ for bag in bags for id_ in bag],
-                    weights=[weight for bag in request.weights.get(name, []) for weight in bag],
-                )
-            for key, indices in uses_by_key(self.config, self.uses).items():
-                answers = [self.answers[index][r] for index in indices]
-                sequence = self.uses[indices[0]].sequence
-                if sequence and any(answer.lengths != answers[0].lengths for answer in answers):
-                    continue  # The server would refuse this key for this request.
-                entry.keys.add(
-                    name=key,
-                    values=self.joined(indices, r, [each.values for each in answers]),
-                    tolerances=self.joined(indices, r, [each.tolerances for each in answers]),
-                    lengths=answers[0].lengths if sequence else [],
-                )
-            if head is not None:
-                head.add_golden(entry, {u.key: self.answers[i][r] for i, u in enumerate(self.uses)})
-        return stored
+        sides |= {feature.name: feature.request_only for feature in self.config.features}
+        weighted = {use.lookup.feature for use in self.uses if use.lookup.weighted}
+        entry = message("GoldenRequest")(candidates=request.candidates)
+        for name, bags in request.bags.items():
+            weights = request.weights[name] if name in weighted else []
+            entry.features.add(
+                name=name,
+                request_only=sides[name],
+                lengths=map(len, bags),
+                ids=[id_ for bag in bags for id_ in bag],
+                weights=[weight for bag in weights for weight in bag],
+            )
+        for name, values in request.dense.items():
+            entry.dense_features.add(name=name, values=values.flatten().tolist())
+        for key, indices in uses_by_key(self.config, self.uses).items():
+            if not answers.keys() >= set(indices):
+                continue
+            own, sequence = [answers[i] for i in indices], self.uses[indices[0]].sequence
+            if sequence and any(answer.lengths != own[0].lengths for answer in own):
+                continue  # The server would refuse this key for this request.
+            entry.keys.add(
+                name=key,
+                values=self.joined(indices, request.candidates, [each.values for each in own]),
+                tolerances=self.joined(indices, request.candidates, [x.tolerances for x in own]),
+                lengths=own[0].lengths if sequence else [],
+            )
+        return entry
+
+    def golden_lookups(self) -> list[Any]:
+        """Returns golden requests for the lookups whose features are sent as bags of any length."""
+        fixed = {feature.name for feature in self.config.features if feature.length}
+        free = [i for i, use in enumerate(self.uses) if use.lookup.feature not in fixed]
+        entries = []
+        for r, request in enumerate(self.requests if free else []):
+            bags = {name: own for name, own in request.bags.items() if name not in fixed}
+            sent = golden.Request(request.candidates, bags, request.weights)
+            entries.append(self.golden_request(sent, {i: self.answers[i][r] for i in free}))
+        return entries
 
     def quantization_error(self) -> dict[str, float]:
         def largest(index: int) -> float:
@@ -204,23 +200,28 @@ def write_folder(
     quantize: str | Mapping[str, str] | None,
     states: Mapping[str, StateFinder],
     live_modules: Inventory | None = None,
-    head: HeadExport | None = None,
+    add_head: Callable[[FolderExport, Path], Iterable[Any]] | None = None,
 ) -> Report:
+    """`add_head` gets the folder once it has the tables, and returns more golden requests."""
     with staged(empty_destination(path)) as folder:
         folder.mkdir()
         export = FolderExport(config, source, quantize, states)
-        export.write_tensors(folder / "tables.safetensors")
+        export.write_tensors(folder / TABLES_FILE)
         if live_modules is not None:
             expected = [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)]
             cross_check(live_modules, export.requests[0], expected)
-        if head is not None:
-            (folder / HEAD_FILE).write_bytes(head.bytes)
-        (folder / GOLDEN_FILE).write_bytes(export.golden_requests(head).SerializeToString())
-        export.config.golden = GOLDEN_FILE
+        requests = [*export.golden_lookups(), *(add_head(export, folder) if add_head else [])]
+        stored = message("GoldenRequests")(
+            format_version=1, source=f"PyTorch {torch.__version__}", requests=requests
+        )
+        export.config.ClearField("golden")
+        if requests:
+            (folder / GOLDEN_FILE).write_bytes(stored.SerializeToString())
+            export.config.golden = GOLDEN_FILE
         export.config.ClearField("format_version")
         # The version comes last, so that a half-copied file is never taken for a whole one.
         rest = text_format.MessageToString(export.config, as_utf8=True)
-        text = f"{rest}format_version: 1\n".encode()
+        text = f"{rest}format_version: {config.format_version}\n".encode()
         rules.check_config_size("the new config", len(text))
         (folder / "model.pbtxt").write_bytes(text)
     return Report(
@@ -230,4 +231,6 @@ def write_folder(
         sum(table.rows * table.row_bytes for table in export.tables),
         export.quantization_error(),
         sum(table.rows * table.state_bytes for table in export.tables),
+        inputs_of(config),
+        format_version=config.format_version,
     )

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from sparch._export import formats
 from sparch._export.config import LookupUse
-from sparch._export.id_maps import IdMap
+from sparch._export.id_maps import IdMap, fallback_row
 from sparch._protos import enum_of
 from sparch.errors import ExportError
 
@@ -27,6 +27,12 @@ class IdSpace:
     rule: str
     unknown_row: int | None = None
     id_map: IdMap | None = None
+    buckets: Any = None
+    drops_unknown: bool = False
+
+    @property
+    def takes_unknown_ids(self) -> bool:
+        return self.unknown_row is not None or self.buckets is not None or self.drops_unknown
 
     def own_row(self, id_: int) -> int | None:
         row = id_ if self.id_map is None else int(self.id_map.find(torch.tensor([id_])))
@@ -37,6 +43,8 @@ class IdSpace:
         for row in (self.own_row(id_), self.unknown_row):
             if row is not None:
                 return row
+        if self.takes_unknown_ids:
+            return SKIPPED if self.drops_unknown else fallback_row(self.buckets, id_)
         if self.rule == "ROW_ZERO" and id_ != -1:
             return 0
         return {"SKIP": SKIPPED, "ROW_ZERO": SKIPPED, "MODULO": id_ % self.rows}.get(self.rule)
@@ -52,6 +60,11 @@ class Request:
     candidates: list[int]
     bags: dict[str, list[list[int]]] = field(default_factory=dict)
     weights: dict[str, list[list[float]]] = field(default_factory=dict)
+    dense: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def set_bags(self, feature: str, bags: Sequence[Sequence[tuple[int, float]]]) -> None:
+        self.bags[feature] = [[id_ for id_, _ in bag] for bag in bags]
+        self.weights[feature] = [[weight for _, weight in bag] for bag in bags]
 
 
 def feature_ids(
@@ -61,7 +74,7 @@ def feature_ids(
     own = [spaces[use.lookup.table] for use in uses]
     padding = {use.lookup.padding_id for use in uses if use.lookup.HasField("padding_id")}
     pool = [id_ for space in own for id_ in space.some_ids(generator) if id_ not in padding]
-    strict = [space for space in own if space.unknown_row is None]
+    strict = [space for space in own if space.drops_unknown or not space.takes_unknown_ids]
     plain = [id_ for id_ in pool if all(space.own_row(id_) is not None for space in strict)]
     # Padding would give the parts of a duplicate sequence key different lengths.
     edge_ids = [-1, 2**32 + 1, own[0].rows, *padding]
@@ -75,7 +88,10 @@ def feature_ids(
 
 
 def make_requests(
-    uses: list[LookupUse], spaces: Mapping[str, IdSpace], positions: Mapping[int, torch.Tensor]
+    uses: list[LookupUse],
+    spaces: Mapping[str, IdSpace],
+    positions: Mapping[int, torch.Tensor],
+    edge_cases: bool = True,
 ) -> list[Request]:
     """The first golden request has two requests of one candidate, with short bags of valid ids."""
     generator = random.Random(1)
@@ -100,7 +116,7 @@ def make_requests(
             request.bags[feature] = bags = [
                 [
                     generator.choice(edge_ids)
-                    if edge_ids and generator.random() < share
+                    if edge_cases and edge_ids and generator.random() < share
                     else next_plain()
                     for _ in range(min(length, longest))
                 ]
@@ -132,19 +148,21 @@ def resolve(
             items = [item for item in items if item[0] != lookup.padding_id]
         if limit := lookup.max_length:
             items = items[-limit:] if enum_of(lookup, "keep") == "KEEP_LAST" else items[:limit]
+        if space.drops_unknown:
+            items = [item for item in items if space.own_row(item[0]) is not None]
         if not items and lookup.HasField("default_id"):
             items = [(lookup.default_id, 1.0)]
         resolved.lengths.append(len(items))
         for position, (id_, weight) in enumerate(items):
-            row = space.row(id_)
-            assert row is not None  # The requests and default ids have no id that is rejected.
+            if (row := space.row(id_)) is None:
+                raise ExportError(f"feature {lookup.feature!r}: id {id_} is not in {space.name!r}")
             resolved.rows.append(row)
             resolved.weights.append(weight if positions is None else float(positions[position]))
     return resolved
 
 
 def check_default(lookup: Any, space: IdSpace) -> None:
-    has_fallback = space.unknown_row is not None or space.rule == "MODULO"
+    has_fallback = space.takes_unknown_ids or space.rule == "MODULO"
     if (
         lookup.HasField("default_id")
         and space.own_row(lookup.default_id) is None
@@ -174,7 +192,7 @@ def answer(
     """`packed` holds `rows` of the lookup's table."""
     index = {row: at for at, row in enumerate([*rows, SKIPPED])}
     ids = torch.tensor([index[row] for row in bags.rows], dtype=torch.int64)
-    lengths, weights = torch.tensor(bags.lengths), torch.tensor(bags.weights)
+    lengths, weights = torch.tensor(bags.lengths, dtype=torch.int64), torch.tensor(bags.weights)
     pooling = enum_of(lookup, "pooling")
 
     def run(table: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,11 @@ class Table:
     dim: int
     format: str | None = None  # Only a quantised module has a format.
     id_map: str | None = None  # The path of its managed-collision module.
+    id_mapper: Any = None  # That module.
+
+    @property
+    def hashed(self) -> bool:
+        return hasattr(self.id_mapper, "_hash_zch_identities")
 
 
 @dataclass
@@ -34,6 +39,8 @@ class Lookup:
     weighted: bool = False
     padding_id: int | None = None
     position_weights: str | None = None  # Their key in the model's state_dict.
+    max_length: int = 0
+    padded: bool = False
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Collection:
     path: str
     module: nn.Module
     lookups: list[Lookup]
+    plain: bool = False  # Whether it is PyTorch's own kind of embedding, and not TorchRec's.
 
     def error(self, why: str) -> ExportError:
         return refuse(self.path, self.module, why)
@@ -104,12 +112,14 @@ def check_unchanged(path: str, module: nn.Module, base: type[nn.Module]) -> None
             raise refuse(path, module, "a hook or a parametrisation may change its results")
 
 
-def kind_of(path: str, module: nn.Module) -> str | None:
+def kind_of(path: str, module: nn.Module, traced: bool = False) -> str | None:
+    """A trace sees what a plain embedding's subclass or hooks do, so with `traced` they may."""
     for package, names in KINDS.items():
         for name in names:
             base = getattr(sys.modules.get(package), name, None)
             if base is not None and isinstance(module, base):
-                check_unchanged(path, module, base)
+                if not traced or package != "torch.nn" or hasattr(module, "parametrizations"):
+                    check_unchanged(path, module, base)
                 return name
     if any(parent.__module__.startswith(UNSUPPORTED) for parent in type(module).__mro__):
         sharded = type(module).__module__.startswith("torchrec.distributed.")
@@ -190,14 +200,24 @@ def add_id_maps(path: str, collection: Any, lookups: list[Lookup]) -> None:
             raise refuse(path, collection, why)
         table = lookup.table
         inner, table.id_map = modules[table.name], join(path, table.name)
+        table.id_mapper, table.identity = inner, (table.identity[0], id(inner))
+        if table.hashed:
+            hashed = sys.modules["torchrec.modules.hash_mc_modules"].HashZchManagedCollisionModule
+            check_unchanged(table.id_map, inner, hashed)
+            if inner._no_bag and inner._disable_fallback:
+                raise refuse(table.id_map, inner, "with no_bag, its lengths do not fit its ids")
+            if inner.is_sharded:
+                raise refuse(table.id_map, inner, "it is one shard of an id map")
+            continue
         if not isinstance(inner, base):
-            raise refuse(table.id_map, inner, "only sorted-id (MCH) id maps are supported")
+            raise refuse(
+                table.id_map, inner, "only sorted (MCH) and hashed (MPZCH) id maps are supported"
+            )
         check_unchanged(table.id_map, inner, base)
         if inner._input_hash_func is not None:
             raise refuse(table.id_map, inner, "input_hash_func is Python code")
         if inner._output_global_offset != 0:
             raise refuse(table.id_map, inner, "it is one shard of an id map")
-        table.identity = (table.identity[0], id(inner))
 
 
 def torchrec_lookups(path: str, module: Any) -> list[Lookup]:
@@ -229,15 +249,17 @@ def plain_lookups(
     return [Lookup(name, name, table, pooling, name in weighted, padding_id) for name in features]
 
 
-def walk(path: str, module: nn.Module, exclude: Names[str]) -> Iterator[tuple[str, Any, str]]:
+def walk(
+    path: str, module: nn.Module, exclude: Names[str], traced: bool
+) -> Iterator[tuple[str, Any, str]]:
     if path in exclude:
         return
-    if kind := kind_of(path, module):
+    if kind := kind_of(path, module, traced):
         yield path, module, kind
         return
     for name, child in module._modules.items():
         if child is not None:
-            yield from walk(join(path, name), child, exclude)
+            yield from walk(join(path, name), child, exclude, traced)
 
 
 def find(
@@ -245,10 +267,13 @@ def find(
     exclude: Names[str],
     features: Mapping[str, Sequence[str]],
     weighted: Names[str],
+    traced: bool = False,
 ) -> Inventory:
-    if unknown := set(exclude) - {path for path, _ in model.named_modules(remove_duplicate=False)}:
+    """With `traced`, a trace will find the tables that no module holds."""
+    paths = {path for path, _ in model.named_modules(remove_duplicate=False)}
+    if unknown := set(exclude) - paths - tensors_of(model).keys():
         raise ExportError(f"exclude: the model has no module {sorted(unknown)}")
-    modules = list(walk("", model, exclude))
+    modules = list(walk("", model, exclude, traced))
     plain = [path for path, _, kind in modules if kind in ("EmbeddingBag", "Embedding")]
     if unknown := set(features) - set(plain):
         raise ExportError(f"features: {sorted(unknown)} are not among the nn embeddings, {plain}")
@@ -261,7 +286,7 @@ def find(
             own = ending if endings.count(ending) == 1 and not ending.isdigit() else path
             names = listed(features.get(path, [own or "input"]))
             lookups = plain_lookups(path, module, names, weighted)
-            found.collections.append(Collection(path, module, lookups))
+            found.collections.append(Collection(path, module, lookups, plain=True))
         elif id(module) in seen:
             continue
         elif kind == "KTRegroupAsDict":
@@ -270,7 +295,7 @@ def find(
         else:
             found.collections.append(Collection(path, module, torchrec_lookups(path, module)))
         seen.add(id(module))
-    if not found.collections:
+    if not found.collections and not traced:
         raise ExportError(f"{type(model).__name__} has no embedding modules")
     return found
 

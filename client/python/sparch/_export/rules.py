@@ -9,7 +9,7 @@ import xxhash
 from google.protobuf import text_format
 
 from sparch._export import formats
-from sparch._export.config import LookupUse, uses_by_key, uses_of
+from sparch._export.config import LookupUse, reasons_for_version_2, uses_by_key, uses_of
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
@@ -132,10 +132,11 @@ def check_outputs(config: Any, dims: Mapping[str, int]) -> None:
 
 def check(config: Any) -> None:
     """Finds the mistakes that a server would refuse, before any tensor is opened."""
-    if config.format_version != 1:
-        raise ExportError('the config needs "format_version: 1"')
+    least = 2 if config.features or reasons_for_version_2(config) else 1
+    if config.format_version not in (least, 2):
+        raise ExportError(f'the config needs "format_version: {least}"')
     check_enums(config)
-    for kind in ("tables", "collections", "groups", "dense_features"):
+    for kind in ("tables", "collections", "groups", "dense_features", "features"):
         names = [entry.name for entry in getattr(config, kind)]
         if len(set(names)) < len(names) or not all(map(is_name, names)):
             raise ExportError(f"{kind} need distinct, {NAME_RULE}, not {names}")

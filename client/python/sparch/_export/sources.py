@@ -19,6 +19,8 @@ WRAPPERS = {
     "app", "model", "model_state_dict", "module", "state_dict",
     "_dmp_wrapped_module", "_fsdp_wrapped_module", "_orig_mod",
 }  # fmt: skip
+# torch.compile holds a module under this name.
+COMPILED = "_orig_mod"
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,40 @@ class Distributed(Source):
             for first in range(top, bottom, rows):
                 last = min(first + rows, bottom)
                 yield torch.cat([held[at][first - at[0] : last - at[0]] for at in band], -1)
+
+
+class Combined(Source):
+    """Gives the tensors of other sources, each under a key of its own."""
+
+    def __init__(self, places: Mapping[str, tuple[Source, str]]) -> None:
+        self.places, self.names = places, places.keys()
+
+    def spec(self, key: str) -> Spec:
+        source, own = self.places[key]
+        return source.spec(own)
+
+    def chunks(self, key: str, rows: int) -> Iterator[torch.Tensor]:
+        source, own = self.places[key]
+        return source.chunks(own, rows)
+
+
+def with_tensors(source: Source, tensors: Mapping[str, torch.Tensor]) -> Source:
+    sources = source, StateDict(tensors)
+    return Combined({key: (each, key) for each in sources for key in each.names})
+
+
+def uncompiled_key(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != COMPILED)
+
+
+def without_inner_compiles(source: Source) -> Source:
+    """Drops what torch.compile adds to keys, unless that wraps the whole model, as a prefix."""
+
+    def plain(key: str) -> str:
+        outer = [*itertools.takewhile(WRAPPERS.__contains__, parts := key.split("."))]
+        return ".".join([*outer, *(part for part in parts[len(outer) :] if part != COMPILED)])
+
+    return Combined({plain(key): (source, key) for key in source.names})
 
 
 def open_checkpoint(checkpoint: Any) -> Source:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sparch._export.config import per_name
-from sparch._export.id_maps import ABSENT, IdMap
+from sparch._export.id_maps import ABSENT, IdMap, fallback_row
 from sparch._export.update_base import BaseModel, MutableTable
 from sparch._features import integers, is_torchrec
 from sparch._protos import enum_of
@@ -54,6 +54,10 @@ def touched_rows(table: MutableTable, ids: torch.Tensor, id_map: IdMap | None) -
     if table.config.id_map.HasField("unknown_row"):
         # Even an id that has a row now may have been trained before it got one.
         fallback = torch.full_like(ids[:1], table.config.id_map.unknown_row)
+    elif table.config.id_map.HasField("buckets"):
+        fallback = distinct([[fallback_row(table.config.id_map.buckets, i) for i in ids.tolist()]])
+    elif table.config.id_map.drop_unknown:
+        fallback = others[:0]
     elif rule == "MODULO":
         fallback = others % table.rows
     elif rule == "ROW_ZERO":

@@ -11,7 +11,8 @@ from torch import nn
 
 from sparch._export import modules
 from sparch._export.api import Location
-from sparch._export.sources import Source, StateDict, open_checkpoint
+from sparch._export.head.copies import uncompiled
+from sparch._export.sources import Source, StateDict, open_checkpoint, without_inner_compiles
 from sparch._export.state import RowReader
 from sparch._export.tables import CHUNK_VALUES, TableExport
 from sparch._export.touched import distinct, ids_by_table, touched_rows
@@ -73,6 +74,8 @@ def update_from_checkpoints(
     base = BaseModel(Path(folder))
     update = UpdateFile(base, Path(path), None if head is None else Path(head))
     sources = [open_checkpoint(checkpoint) for checkpoint in (old, new)]
+    if not base.names_compiled_modules():
+        sources = [*map(without_inner_compiles, sources)]
     sides = [(source, base.prefix_in(source, checkpoint_prefix)) for source in sources]
     for table in base.tables.values():
         add_changed_rows(update, *(table.checked_reader(*side, with_state=True) for side in sides))
@@ -150,6 +153,7 @@ def update_from_module(
     update = UpdateFile(base, Path(path), None if head is None else Path(head))
     if any(type(m).__module__.startswith("torchrec.distributed.") for m in module.modules()):
         raise ExportError("the module is sharded; use update_from_checkpoints instead")
+    module = module if base.names_compiled_modules() else uncompiled(module)
     source = StateDict(modules.tensors_of(module))
     prefix = base.prefix_in(source, None)
     check_module(base, module, prefix)

@@ -11,7 +11,7 @@ from sparch._export import formats
 from sparch._export.config import uses_of
 from sparch._export.id_maps import ABSENT, IdMap
 from sparch._export.rules import read_config
-from sparch._export.sources import Safetensors, Source, find_prefix, open_checkpoint
+from sparch._export.sources import COMPILED, Safetensors, Source, find_prefix, open_checkpoint
 from sparch._export.state import PARTS, state_bytes
 from sparch._export.tables import TableExport
 from sparch._protos import enum_of
@@ -129,6 +129,9 @@ class BaseModel:
             raise ExportError(f"{folder} has no mutable table; export it with mutable=")
         self.updates = published(folder)
 
+    def names_compiled_modules(self) -> bool:
+        return any(COMPILED in source_of(table) for table in self.config.tables)
+
     def prefix_in(self, source: Source, given: str | None) -> str:
         entries = [entry for table in self.tables.values() for entry in tensors_of(table.config)]
         return find_prefix(source, [[source_of(entry)] for entry in entries], given)
@@ -152,6 +155,10 @@ class BaseModel:
             for group in config.groups:
                 if own.get(group.name, group) != group:
                     raise ExportError(f"group {group.name!r} has other keys in {path}")
+            # An alias changes nothing for the head, and a folder of format version 1 has none.
+            derived = [[f for f in c.features if f.length] for c in (config, self.config)]
+            if derived[0] != derived[1] or config.id_graph != self.config.id_graph:
+                raise ExportError(f"{path} computes its ids differently, so it needs a new version")
             path /= config.head.file
         try:
             head = path.read_bytes()

@@ -1,1 +1,1 @@
-"""Cuts a whole model at its embedding modules, and exports the rest as an ONNX graph."""
+"""Cuts a whole model at its lookups, and exports what comes before and after as ONNX graphs."""

@@ -1,4 +1,4 @@
-"""Sorts a model's arguments into dense features, and ids that only embedding modules may see."""
+"""Finds the tensors in a model's arguments, and calls the model with others in their place."""
 
 import copy
 import dataclasses
@@ -47,18 +47,17 @@ class Arguments:
             raise ExportError(f"example_inputs do not fit the model's forward: {error}") from None
         self.leaves: dict[str, Any] = {}
         self.call(lambda *_, **__: None, self.note)
-        self.dense = {
-            name: leaf.detach().cpu()
-            for name, leaf in self.leaves.items()
-            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-        }
-        for name, tensor in self.dense.items():
-            if tensor.ndim == 0 or tensor.numel() == 0:
-                raise ExportError(f"example_inputs: dense feature {name!r} needs at least one row")
 
     def note(self, name: str, leaf: Any) -> None:
         if self.leaves.setdefault(name, leaf) is not leaf:
             raise ExportError(f"example_inputs has two tensors named {name!r}")
+
+    def copied_leaves(self) -> dict[str, Any]:
+        """Returns the leaves on the CPU, for a model that may change them."""
+        return {
+            name: leaf.to(torch.device("cpu")) if is_torchrec(leaf) else leaf.detach().cpu().clone()
+            for name, leaf in self.leaves.items()
+        }
 
     def call(self, function: Callable[..., Any], change: Callable[[str, Any], Any]) -> Any:
         """Calls `function` with the example, in which `change` has replaced each leaf."""
@@ -69,7 +68,7 @@ class Arguments:
 
 
 class OpaqueIds:
-    """A placeholder for a sparse input. The head never gets ids, so any use of them must fail."""
+    """A placeholder for bags of any length. A graph has no such input, so any use must fail."""
 
     device = torch.device("cpu")
 
@@ -84,10 +83,10 @@ class OpaqueIds:
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ExportError(
-            f"the model's forward uses {self.name} itself, but a head gets only embeddings, "
-            "the lengths of sequences and dense features; pass ids straight to an embedding "
-            "module, and send anything else as a float tensor. If this is a wrapper for "
-            "training, export the model inside it"
+            f"the model's forward uses {self.name} itself, but that has no row for each example. A "
+            "KeyedJaggedTensor, or flat ids with offsets, must go straight to an embedding "
+            "module, and only the lengths of sequences may be used too. "
+            "If this is a wrapper for training, export the model inside it"
         )
 
     def __getattr__(self, name: str) -> Any:

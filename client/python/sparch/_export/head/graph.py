@@ -4,7 +4,14 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from onnx import TensorProto, helper
+
+from sparch._export.head.layout import CANDIDATES, REQUESTS
+
 MAPPING = "candidate_to_request"
+# While a graph is being cut, these inputs have the number of rows. Then no part of it depends on
+# another input for its shape alone.
+COUNTS = {CANDIDATES: "/count/candidates", REQUESTS: "/count/requests"}
 
 
 def graphs_in(graph: Any) -> Iterator[Any]:
@@ -15,11 +22,11 @@ def graphs_in(graph: Any) -> Iterator[Any]:
                 yield from graphs_in(inner)
 
 
-def rename(graph: Any, public: Mapping[str, str]) -> None:
-    """Gives inputs and outputs their `public` names. Other values get a prefix, so none clashes."""
+def rename(graph: Any, public: Mapping[str, str], prefix: str = "") -> None:
+    """Gives values their `public` names. The others get `prefix`, so that none clashes."""
 
     def new(name: str) -> str:
-        return name and public.get(name, f"/{name}")
+        return name and public.get(name, prefix + name)
 
     for each in graphs_in(graph):
         for value in (*each.input, *each.output, *each.initializer, *each.value_info):
@@ -63,3 +70,45 @@ def drop_unused_inputs(graph: Any, keep: Collection[str]) -> None:
     for value in list(graph.input):
         if value.name not in used and value.name not in keep:
             graph.input.remove(value)
+
+
+def input_names(graph: Any) -> list[str]:
+    return [value.name for value in graph.input]
+
+
+def prepend(graph: Any, nodes: list[Any]) -> None:
+    for node in reversed(nodes):
+        graph.node.insert(0, node)
+
+
+def add_mapping(graph: Any) -> None:
+    if MAPPING not in input_names(graph):
+        graph.input.append(helper.make_tensor_value_info(MAPPING, TensorProto.INT64, [MAPPING]))
+
+
+def repeat_inputs(graph: Any, names: Collection[str]) -> None:
+    """Makes inputs that had a row per candidate take one per request."""
+    for each in graphs_in(graph):
+        for node in each.node:
+            node.input[:] = [f"/repeated/{name}" if name in names else name for name in node.input]
+    add_mapping(graph)
+    prepend(graph, [helper.make_node("Gather", [n, MAPPING], [f"/repeated/{n}"]) for n in names])
+
+
+def take_counts_from(graph: Any, inputs: Mapping[str, str]) -> None:
+    """Replaces the COUNTS with the sizes of `inputs`, which has one for each kind of row."""
+    for rows, name in COUNTS.items():
+        if name in input_names(graph):
+            del graph.input[input_names(graph).index(name)]
+            prepend(graph, [helper.make_node("Shape", [inputs[rows]], [name], start=0, end=1)])
+
+
+def load(model: Any) -> Any:
+    """Returns an ONNX Runtime session, which runs on one thread, as the server's do."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )

@@ -1,78 +1,36 @@
-"""Exports the head, and adds what it needs to the config and to the golden requests."""
+"""Exports a whole model: its head, its id graph, and what those need in the config."""
 
-import importlib.util
-import logging
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import xxhash
+from onnx import TensorProto
 from torch import nn
 
 from sparch._export import config as configs
-from sparch._export import golden, modules
-from sparch._export.head import graph, layout, portable
+from sparch._export import modules
+from sparch._export.head import accuracy, graph, independence, layout
 from sparch._export.head.arguments import Arguments
+from sparch._export.head.copies import Weights
+from sparch._export.head.cut import Cut
+from sparch._export.head.eager import Subject, first_look
+from sparch._export.head.example import Example
+from sparch._export.head.features import Sent, module_lookup, name_features, unique
 from sparch._export.head.graph import MAPPING
-from sparch._export.head.model import HeadModel, Input, Lengths, LookupInput
+from sparch._export.head.model import HeadModel, Lengths, LookupInput
+from sparch._export.head.trace import Tracer
 from sparch._export.sources import Source
 from sparch.errors import ExportError
 
-HEAD_FILE = "head.onnx"
-# Tracing uses these candidate counts. No dimension is then 0 or 1, which PyTorch would hard-code.
-TRACED = [2, 4, 1]
-# ONNX Runtime and PyTorch sum in different orders, so their outputs may differ by this much. The
-# relative part is a fraction of an output's largest value.
-RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-4, 1e-6
-
-
-def tolerance_of(values: torch.Tensor) -> float:
-    sizes = torch.cat([values.flatten().abs().nan_to_num(0, 0), torch.zeros(1)])
-    return RELATIVE_TOLERANCE * float(sizes.max()) + ABSOLUTE_TOLERANCE
-
-
-def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
-    return actual.shape == expected.shape and torch.allclose(actual, expected, 0, tolerance, True)
-
-
-def load_weights(model: nn.Module, source: Source, prefix: str) -> None:
-    """Loads weights into a copy of the user's model, which has its own dicts of tensors."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        tensors: Any
-        for tensors in (module._parameters, module._buffers):
-            for name, own in tensors.items():
-                key = prefix + modules.join(path, name)
-                if own is None or name in module._non_persistent_buffers_set:
-                    continue
-                # A counter, such as a batch norm's, plays no part in eval mode.
-                if name == "num_batches_tracked":
-                    tensors[name] = torch.tensor(0)
-                    continue
-                if key not in source.names or source.spec(key).shape != own.shape or not own.ndim:
-                    raise ExportError(
-                        f"the head needs {key}, of the shape {list(own.shape)}, which cannot be "
-                        "read from the checkpoint; load the model, and leave out checkpoint="
-                    )
-                value = source.read(key).to(own.dtype)
-                tensors[name] = nn.Parameter(value) if isinstance(own, nn.Parameter) else value
-
-
-def without_lengths(input_: Input) -> LookupInput | str:
-    """Returns the sequence that a `Lengths` belongs to, and any other input as it is."""
-    return input_.of if isinstance(input_, Lengths) else input_
-
-
-class Traced(nn.Module):
-    def __init__(self, head: HeadModel, inputs: list[Input], unexpanded: bool) -> None:
-        super().__init__()
-        self.model = head.module  # As a submodule, its weights are found by torch.export.
-        self.head, self.inputs, self.unexpanded = head, inputs, unexpanded
-
-    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        feed = dict(zip(self.inputs, tensors, strict=True)).__getitem__
-        # The values are copied, because an ONNX output cannot be an input or another output.
-        return [value.clone() for value in self.head.run(feed, self.unexpanded).values()]
+HEAD_FILE, ID_GRAPH_FILE = "head.onnx", "ids.onnx"
+MAX_GRAPH_BYTES = 2**31 - 1
+NO_LOOKUPS = (
+    "the model's outputs depend on no embedding table. Look ids up with an embedding module or "
+    "F.embedding, not with table[ids], and leave at least one table out of exclude="
+)
 
 
 class HeadExport:
@@ -80,84 +38,107 @@ class HeadExport:
         self,
         model: nn.Module,
         found: modules.Inventory,
-        arguments: Arguments,
-        request_only: Collection[str],
+        example_inputs: Any,
         checkpoint: tuple[Source, str] | None,
+        *,
+        request_only: Collection[str],
+        exclude: Collection[str],
+        columns: Mapping[str, Any],
+        padding_id: Any,
     ) -> None:
-        """`checkpoint` has the weights, under a prefix, if the model does not."""
-        if not importlib.util.find_spec("onnxscript"):
-            raise ExportError("exporting a head needs onnxscript: pip install 'sparch[export]'")
-        self.model = HeadModel(model, found, arguments, request_only)
-        self.dense, self.request_only = arguments.dense, request_only
-        if checkpoint is not None:
-            load_weights(self.model.module, *checkpoint)
-        for name, tensor in modules.tensors_of(self.model.module).items():
-            if tensor.device.type != "cpu":
-                raise ExportError(f"the head's {name} must be on the CPU, not on {tensor.device}")
-        self.inputs: list[Input] = []
-        self.names: dict[Input, str] = {}
-        self.outputs_per_request: list[str] = []
-        self.outputs = self.discover(unexpanded=True)
-        lookups = [x for x in map(without_lengths, self.inputs) if isinstance(x, LookupInput)]
-        # Sequences are never repeated for the head, so it needs each candidate's request.
-        has_history = any(x.sequence and x.request_only for x in lookups)
-        self.unexpanded = self.model.takes_mapping or has_history
-        self.discover(self.unexpanded)
-        self.bytes = b""
+        """Traces and cuts the model. `checkpoint` may have its weights, under a prefix."""
+        arguments, weights = Arguments(model, example_inputs), Weights(model, found, checkpoint)
+        self.subject = Subject(model, found, arguments, weights, exclude)
+        look = first_look(self.subject)
+        # These are the tables that the head reads other than by id, as a tied output layer does.
+        self.copied = {x.table.key for c in found.collections for x in c.lookups} & look.used
+        for key in self.copied:
+            weights.load(key)
+        self.example = Example(arguments, look, columns)
+        fed: dict[str, set[str]] = {}
+        for key, leaf in look.direct:
+            if match := module_lookup(found, key, leaf):
+                fed.setdefault(match[1].feature, set()).add(leaf)
+        # The input that each module's own feature stands for, if there is just one.
+        self.leaf_of = {name: min(leaves) for name, leaves in fed.items() if len(leaves) == 1}
+        self.choose_request_only(request_only)
+
+        self.trace = Tracer(HeadModel(self.subject, self.example, request_only)).trace()
+        self.cut = Cut(self.trace, self.example, lambda key: len(weights.own[key]), weights.load)
+        self.copied |= self.cut.kept.keys()
+        in_head = self.cut.editor.inputs_behind(*self.trace.outputs.values())
+        given = (
+            padding_id
+            if isinstance(padding_id, Mapping)
+            else dict.fromkeys(self.example.fields, padding_id)
+        )
+        padding = {self.leaf_of.get(n, n): id_ for n, id_ in given.items() if id_ is not None}
+        self.features = name_features(self.subject, self.cut, in_head, padding)
+        self.dense = self.features.dense
+        self.keep_per_candidate(request_only)
+        plain = self.features.collections
+        by_path = {collection.path: collection for collection in plain}
+        kept = [by_path.pop(c.path, None) if c.plain else c for c in found.collections]
+        self.found = replace(found, collections=[*filter(None, kept), *by_path.values()])
+        features = {x.feature for c in self.found.collections for x in c.lookups}
+        if not self.cut.lookups and not any(
+            isinstance(x, LookupInput) for x in self.trace.inputs.values()
+        ):
+            raise ExportError(NO_LOOKUPS)
+        unused = features.intersection(request_only) - self.features.sent.keys()
+        self.request_only = (self.features.request_only & features) | unused
+        for collection in found.collections:
+            if not collection.plain:
+                rows = self.example.rows
+                self.features.sent |= {
+                    x.feature: Sent(x.feature, x.feature)
+                    for x in collection.lookups
+                    if x.feature in rows
+                }
+        self.graphs: dict[str, Any] = {}
+        self.per_request: set[str] = set()  # These inputs of the head have a row per request.
         self.independent_rows = False
 
-    def discover(self, unexpanded: bool) -> list[str]:
-        """Runs the head on dummy inputs to record which it reads, and returns its output names."""
-        self.unexpanded, self.inputs = unexpanded, [MAPPING] if unexpanded else []
+    def choose_request_only(self, names: Collection[str]) -> None:
+        features = [x.feature for c in self.subject.found.collections for x in c.lookups]
+        for name in names:
+            own = self.example.names_in(self.leaf_of.get(name, name))
+            if not own and name not in features:
+                known = list(dict.fromkeys([*self.example.rows, *features]))
+                raise ExportError(f"request_only: {[name]} are not among {known}")
+            self.example.request_only.update(own)
 
-        def feed(input_: Input) -> torch.Tensor:
-            if input_ not in self.inputs:
-                self.inputs.append(input_)
-            return self.dummy_input(input_, TRACED)
+    def keep_per_candidate(self, request_only: Collection[str]) -> None:
+        """A module's name makes only its own feature request-only, not all of its input."""
+        features = self.features
+        for name, sent in features.sent.items():
+            named = name in request_only or sent.ids in request_only or self.example.takes_mapping
+            if features.by_modules and name in features.request_only and not named:
+                sent.repeated = True
+                features.request_only.remove(name)
+                for port, lookup in features.inputs.items():
+                    if lookup.key == name:
+                        features.inputs[port] = replace(lookup, request_only=False)
+        split = {sent.ids for sent in features.sent.values() if sent.repeated}
+        features.configs = {
+            n: c for n, c in features.configs.items() if c.get("alias") not in split
+        }
 
-        try:
-            with torch.no_grad():
-                outputs = self.model.run(feed, unexpanded)
-        except (RuntimeError, IndexError) as error:
-            raise ExportError(
-                f"the model fails on another batch than the example: {error}. A sequence may have "
-                "any length, so where one id is meant, use to_padded_dense(1), not values()"
-            ) from error
-        if scalars := [name for name, value in outputs.items() if value.ndim == 0]:
-            raise ExportError(f"the model's outputs {scalars} have no row for each candidate")
-        self.outputs_per_request = [n for n, value in outputs.items() if len(value) == len(TRACED)]
-        return list(outputs)
-
-    def per_request(self, input_: Input) -> bool:
-        own = without_lengths(input_)
-        request_only = own in self.request_only if isinstance(own, str) else own.request_only
-        return self.unexpanded and request_only
-
-    def dummy_input(self, input_: Input, counts: Sequence[int]) -> torch.Tensor:
-        request_of = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-        rows = len(counts) if self.per_request(input_) else len(request_of)
-        if isinstance(input_, Lengths):
-            return torch.full((rows,), 2)
-        if isinstance(input_, LookupInput):
-            steps = [input_.padded_length] if input_.padded_length else []
-            jagged = input_.sequence and not steps
-            # Zeros would hide most edits that the model makes to its inputs.
-            return torch.full((2 * rows if jagged else rows, *steps, input_.dim), -0.5)
-        if input_ == MAPPING:
-            return request_of
-        # A dense feature takes the example's rows, which are in whatever range the model needs.
-        repeated = input_ in self.request_only and not self.unexpanded
-        picks = request_of if repeated else torch.arange(rows)
-        example = self.dense[input_]
-        return example.reshape(len(example), -1).float()[picks % len(example)]
-
-    def check_against_model(self) -> None:
-        with torch.no_grad():
-            fed, expected = self.model.run_original()
-            actual = self.model.run(lambda input_: fed[input_].cpu(), self.model.takes_mapping)
-        for name, values in expected.items():
-            if not agree(actual[name], values, tolerance_of(values)):
-                raise ExportError(f"the head alone and the whole model disagree on {name!r}")
+    def by_feature(self, option: Any) -> Any:
+        """Turns a dict by the names of inputs or of features into one by features."""
+        if not isinstance(option, Mapping):
+            return option
+        features = {x.feature for c in self.found.collections for x in c.lookups}
+        found = {}
+        for name, value in option.items():
+            leaf = self.leaf_of.get(name, name)
+            own = [
+                f for f, sent in self.features.sent.items() if sent.ids == leaf and f in features
+            ]
+            found |= dict.fromkeys(
+                [name] if name in features or leaf not in self.example.rows else own, value
+            )
+        return found
 
     def name_input(self, embedding: LookupInput, config: Any) -> str:
         """Returns the input's key. If that key means something else, it adds a new lookup."""
@@ -165,15 +146,13 @@ class HeadExport:
         own = embedding.collection or "model"
         collections = (own, f"{own} (request)", f"{own} (candidate)")
         use = next(u for u in uses if u.key == embedding.key and u.collection in collections)
-        taken = [*(u.key for u in uses), *(group.name for group in config.groups), *self.outputs]
+        taken = [*(u.key for u in uses), *(g.name for g in config.groups), *self.trace.outputs]
         # A tensor of ids keeps its positions, so its padding ids must not be dropped.
         drops = embedding.padded_length > 0 and use.lookup.HasField("padding_id")
         same = use.padded_length == embedding.padded_length and not drops
         if same and taken.count(embedding.key) == 1:
             return embedding.key
-        name = f"{embedding.key}@head"
-        while name in taken:
-            name += "'"
+        name = unique(f"{embedding.key}@head", taken)
         collection = config.collections.add(name=name, request_only=embedding.request_only)
         lookup = collection.lookups.add()
         lookup.CopyFrom(use.lookup)
@@ -183,153 +162,121 @@ class HeadExport:
             lookup.ClearField("padding_id")
         return name
 
-    def export(self, config: Any, defaults: Any) -> None:
-        for input_ in self.inputs:
-            own = without_lengths(input_)
-            if own not in self.names:
-                self.names[own] = own if isinstance(own, str) else self.name_input(own, config)
-            self.names.setdefault(input_, f"{self.names[own]}.lengths")
+    def export(self, config: Any, defaults: Any, exact_lengths: bool | Collection[str]) -> None:
+        """Adds the graphs and the features to `config`, which has the lookups of `self.found`."""
+        traced = self.trace.inputs.items()
+        lookups = {
+            n: x.of if isinstance(x, Lengths) else x
+            for n, x in traced
+            if isinstance(x, LookupInput | Lengths)
+        }
+        lookups |= self.features.inputs
+        keys = {x: self.name_input(x, config) for x in dict.fromkeys(lookups.values())}
+        names = {
+            name: keys[x] + ".lengths" * isinstance(self.trace.inputs.get(name), Lengths)
+            for name, x in lookups.items()
+        }
+        ids = {name: f"{name}.ids" for name in self.example.fields if name not in self.dense}
+        self.check_names(config)
+
+        self.graphs[HEAD_FILE] = self.make_head(config, lookups, names | ids)
+        if id_graph := self.cut.id_graph(self.features.graph_outputs):
+            graph.rename(id_graph.graph, ids)
+            self.graphs[ID_GRAPH_FILE] = id_graph
+        for file, entry in (HEAD_FILE, config.head), (ID_GRAPH_FILE, config.id_graph):
+            if file in self.graphs:
+                if self.graphs[file].ByteSize() > MAX_GRAPH_BYTES:
+                    raise ExportError(f"{file} would be over the limit of 2 GiB")
+                entry.file = file
+                entry.checksum = xxhash.xxh3_128_hexdigest(self.graphs[file].SerializeToString())
+        self.add_features(config, defaults, exact_lengths)
+        if stale := [t.name for t in config.tables if t.mutable and t.source in self.copied]:
+            why = f"the head has its own copy of the tables {stale}, which updates will not change"
+            warnings.warn(why, stacklevel=3)
+
+    def check_names(self, config: Any) -> None:
         uses = configs.uses_of(config)
         taken = {*(u.key for u in uses), *(group.name for group in config.groups)}
-        features = {u.lookup.feature for u in uses}
-        clashes = taken & {*self.outputs} | {*taken, *features, *self.outputs} & {*self.dense}
-        if clashes:
+        features, outputs = {u.lookup.feature for u in uses}, self.trace.outputs.keys()
+        if clashes := taken & outputs | {*taken, *features, *outputs} & {*self.dense}:
             raise ExportError(f"the names {sorted(clashes)} are taken; rename inputs or outputs")
 
-        model = self.trace()
-        groups: dict[tuple[str, ...], str] = {}
-        pooled = {
-            name for e, name in self.names.items() if isinstance(e, LookupInput) and not e.sequence
+    def add_features(self, config: Any, defaults: Any, exact: bool | Collection[str]) -> None:
+        chosen = configs.per_name("dense_default", defaults, self.dense)
+        for name in self.dense:
+            values = torch.tensor(chosen.get(name, []), dtype=torch.float32).flatten().tolist()
+            if len(values) not in (0, 1, dim := self.example.fields[name].width):
+                raise ExportError(f"dense_default: {name!r} needs 1 or {dim} values")
+            side = name in self.example.request_only
+            config.dense_features.add(name=name, dim=dim, request_only=side, default_value=values)
+        entries = self.features.configs
+        fixed = {name: sent for name, sent in self.features.sent.items() if sent.length}
+        known = [*fixed, *(sent.ids for sent in fixed.values())]
+        wanted = configs.selection("exact_lengths", exact, known)
+        for name, sent in fixed.items():
+            if name in wanted or sent.ids in wanted:
+                entries.setdefault(name, {}).update(length=sent.length, exact_length=True)
+        for name, entry in entries.items():
+            config.features.add(name=name, request_only=name in self.features.request_only, **entry)
+
+    def make_head(
+        self, config: Any, lookups: Mapping[str, LookupInput], names: Mapping[str, str]
+    ) -> Any:
+        """`lookups` and `names` are by the names of inputs in the traced graph."""
+        editor = self.cut.editor
+        public = {f"/head/{name}": name for name in self.trace.outputs}
+        model = editor.extract(
+            dict(zip(public, self.trace.outputs.values(), strict=True)), TensorProto.FLOAT
+        )
+        if lookups.keys().isdisjoint(graph.input_names(model.graph)):
+            raise ExportError(NO_LOOKUPS)
+        graph.rename(model.graph, {**names, **public})
+        rows = {names.get(name, name): kind for name, kind in editor.rows.items()}
+        rows |= {
+            names[n]: layout.ids_of(names[n]) for n in lookups if editor.rows[n] not in graph.COUNTS
         }
+        users = {names[name] for name, x in lookups.items() if x.request_only}
+        users |= {
+            names.get(name, name) for name in self.example.request_only & self.example.fields.keys()
+        }
+
+        groups: dict[tuple[str, ...], str] = {}
+        pooled = {names[name] for name, x in lookups.items() if not x.sequence}
         graph.fuse_concatenations(
             model.graph, pooled, lambda keys: groups.setdefault(tuple(keys), f"head.{len(groups)}")
         )
-        graph.drop_unused_inputs(model.graph, keep=[MAPPING])
-        self.record_independence(model, groups)
-        self.bytes = model.SerializeToString()
-
+        graph.drop_unused_inputs(model.graph, keep=[])
         for keys, name in groups.items():
             config.groups.add(name=name, keys=keys)
-        chosen = configs.per_name("dense_default", defaults, self.dense)
-        for name, example in self.dense.items():
-            values = torch.tensor(chosen.get(name, []), dtype=torch.float32).flatten().tolist()
-            if len(values) not in (0, 1, dim := example[0].numel()):
-                raise ExportError(f"dense_default: {name!r} needs 1 or {dim} values")
-            config.dense_features.add(
-                name=name, dim=dim, request_only=name in self.request_only, default_value=values
-            )
-        config.head.file, config.head.checksum = HEAD_FILE, xxhash.xxh3_128_hexdigest(self.bytes)
+            rows[name] = rows[keys[0]]
+            users |= {name} if users.issuperset(keys) else set()
 
-    def rows_of(self, input_: Input) -> str:
-        if isinstance(input_, LookupInput) and input_.sequence and not input_.padded_length:
-            return layout.ids_of(self.names[input_])
-        return layout.REQUESTS if self.per_request(input_) else layout.CANDIDATES
+        inputs = [name for name in graph.input_names(model.graph) if name in rows]
+        # The server repeats all other request-only inputs, unless the graph takes the mapping.
+        has_history = any(
+            x.sequence and x.request_only and names[n] in inputs for n, x in lookups.items()
+        )
+        if has_history or MAPPING in self.trace.inputs:
+            repeated = [
+                name for name in inputs if name in users and rows[name] == layout.CANDIDATES
+            ]
+            graph.repeat_inputs(model.graph, repeated)
+            rows |= dict.fromkeys(repeated, layout.REQUESTS) | {MAPPING: layout.CANDIDATES}
+            inputs.append(MAPPING)
+            self.per_request = users
+        graph.take_counts_from(model.graph, {rows[name]: name for name in inputs})
+        self.record_independence(model, rows)
+        accuracy.rewrite_sigmoids(model.graph)
+        return model
 
-    def record_independence(self, model: Any, groups: Mapping[tuple[str, ...], str]) -> None:
+    def record_independence(self, model: Any, rows: Mapping[str, str]) -> None:
         """Notes in the ONNX model that its rows are independent, or warns that it is unproved."""
-        # This imports onnx, which an export without a head does not need.
-        from sparch._export.head import independence
-
-        rows = {self.names[input_]: self.rows_of(input_) for input_ in self.inputs}
-        rows |= {name: rows[keys[0]] for keys, name in groups.items()}
         if obstacles := independence.obstacles(model, rows):
             warnings.warn(
                 "a server will not run the head in slices, because its rows may affect each other:"
                 + "".join(f"\n  {output}: {why}" for output, why in obstacles.items()),
-                stacklevel=4,
+                stacklevel=5,
             )
         else:
             self.independent_rows = True
             model.metadata_props.add(key=independence.METADATA_KEY, value="true")
-
-    def trace(self) -> Any:
-        traced = Traced(self.model, self.inputs, self.unexpanded).eval()
-        example = [self.dummy_input(input_, TRACED) for input_ in self.inputs]
-        shapes = ([{0: torch.export.Dim.DYNAMIC} for _ in example],)
-        # The exporter warns of every optional package that is not installed.
-        logger = logging.getLogger("torch.onnx")
-        level = logger.level
-        logger.setLevel(logging.ERROR)
-        try:
-            with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                program = torch.export.export(
-                    traced, (example,), dynamic_shapes=shapes, strict=False
-                )
-                exported: Any = torch.onnx.export(
-                    program.run_decompositions(portable.DECOMPOSITIONS), verbose=False
-                )
-        except Exception as error:
-            cause = str(error.__cause__ or error).strip().splitlines()[0]
-            raise ExportError(
-                f"PyTorch cannot export the head for every batch size: {cause} "
-                "(len(x) fixes a size, where x.size(0) does not)"
-            ) from error
-        finally:
-            logger.setLevel(level)
-        model = exported.model_proto
-        old = [value.name for value in (*model.graph.input, *model.graph.output)]
-        new = [*(self.names[input_] for input_ in self.inputs), *self.outputs]
-        graph.rename(model.graph, dict(zip(old, new, strict=True)))
-        return model
-
-    def run_alone(
-        self,
-        counts: Sequence[int],
-        request: int,
-        part: range,
-        answers: Mapping[str, golden.Expected],
-    ) -> dict[str, torch.Tensor]:
-        """Runs `part` of one request's candidates. An RPC's requests must not affect each other."""
-        first = sum(counts[:request]) + part.start
-        own = {True: slice(request, request + 1), False: slice(first, first + len(part))}
-
-        def feed(input_: Input) -> torch.Tensor:
-            if isinstance(input_, str):
-                whole = self.dummy_input(input_, counts)[own[self.per_request(input_)]]
-                return whole * 0 if input_ == MAPPING else whole
-            embedding = input_.of if isinstance(input_, Lengths) else input_
-            answer, bags = answers[self.names[embedding]], own[embedding.request_only]
-            lengths = torch.tensor(answer.lengths)
-            offsets = portable.offsets_of(lengths)
-            if isinstance(input_, Lengths):
-                return lengths[bags]
-            if embedding.padded_length:
-                return portable.pad(answer.values, offsets, embedding.padded_length)[bags]
-            if embedding.sequence:
-                return answer.values[offsets[bags.start] : offsets[bags.stop]]
-            repeated = embedding.request_only and not self.unexpanded
-            return answer.values[bags].repeat(len(part) if repeated else 1, 1)
-
-        with torch.no_grad():
-            return self.model.run(feed, self.unexpanded)
-
-    def run_request(
-        self, counts: Sequence[int], request: int, answers: Mapping[str, golden.Expected]
-    ) -> dict[str, torch.Tensor]:
-        """If the graph may run in slices, this checks that PyTorch's own rows bear that out."""
-        candidates = range(counts[request])
-        whole = self.run_alone(counts, request, candidates, answers)
-        if self.independent_rows and len(candidates) > 1:
-            for name, values in self.run_alone(counts, request, candidates[1:], answers).items():
-                expected = whole[name] if name in self.outputs_per_request else whole[name][1:]
-                # A squeeze() in forward drops the axis of a lone row, which the graph may keep.
-                if not agree(values.flatten(), expected.flatten(), tolerance_of(whole[name])):
-                    raise ExportError(
-                        f"the model's {name!r} changes with the number of candidates, which its "
-                        "exported graph does not; forward must not branch on that number"
-                    )
-        return whole
-
-    def add_golden(self, entry: Any, answers: Mapping[str, golden.Expected]) -> None:
-        """Adds the head's inputs and outputs to a GoldenRequest whose keys have these `answers`."""
-        counts = list(entry.candidates)
-        for name, example in self.dense.items():
-            rows = torch.arange(len(counts) if name in self.request_only else sum(counts))
-            values = example[rows % len(example)].flatten()
-            entry.dense_features.add(name=name, values=values.tolist())
-        needed = [r for r, count in enumerate(counts) if count or self.outputs_per_request]
-        parts = [self.run_request(counts, request, answers) for request in needed]
-        for name in self.outputs:
-            values = torch.cat([part[name].flatten() for part in parts])
-            tolerances = [tolerance_of(values)] * len(values)
-            entry.keys.add(name=name, from_head=True, values=values.tolist(), tolerances=tolerances)

@@ -1,20 +1,21 @@
-"""A model without its embedding modules, which takes their results as inputs."""
+"""The model as it is traced. Tables are inputs, as are the results of TorchRec's collections."""
 
-import copy
-import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from sparch._export import modules
-from sparch._export.cross_check import eval_copy
+from sparch._export import modules, refusals
 from sparch._export.head import portable
-from sparch._export.head.arguments import Arguments, OpaqueIds
+from sparch._export.head.arguments import OpaqueIds
+from sparch._export.head.calls import EmbeddingCall, EmbeddingCalls
+from sparch._export.head.copies import Function, replaced
+from sparch._export.head.eager import Outputs, Subject, as_returned, name_outputs
+from sparch._export.head.example import Example
 from sparch._export.head.graph import MAPPING
-from sparch.errors import ExportError
+from sparch._features import is_torchrec
 
 
 @dataclass(frozen=True)
@@ -34,102 +35,55 @@ class Lengths:
     of: LookupInput
 
 
-# A string is a dense feature, or MAPPING.
-Input = LookupInput | Lengths | str
+@dataclass(frozen=True)
+class Site:
+    """One call of an embedding function. Its input is a tiny table, which marks it in the graph."""
+
+    number: int
+    key: str
+    dim: int
+    pooling: str
+    padding_id: int | None
+    # If set, this input has flat ids, and the site's input is its pooled result instead.
+    flat_bags: str | None
+    line: str = field(compare=False)
+
+
+# A string is a field, or MAPPING.
+Input = LookupInput | Lengths | Site | str
 Feed = Callable[[Input], torch.Tensor]
-Call = Callable[..., Any]
-
-
-class Replacement(nn.Module):
-    """Calls a function, and otherwise looks like the module that it replaces."""
-
-    def __init__(self, original: nn.Module, function: Call) -> None:
-        super().__init__()
-        vars(self).update(_hidden=lambda: original, forward=function)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            return super().__getattr__(name)
-        return getattr(vars(self)["_hidden"](), name)
-
-
-def replaced(model: nn.Module, functions: Mapping[int, Call]) -> nn.Module:
-    """Returns an eval-mode copy that shares the weights, and calls `functions` by module id."""
-    if id(model) in functions:
-        return Replacement(model, functions[id(model)])
-    clone = copy.copy(model)
-    children = {
-        name: None if child is None else replaced(child, functions)
-        for name, child in model._modules.items()
-    }
-    tensors = {"_parameters": dict(model._parameters), "_buffers": dict(model._buffers)}
-    vars(clone).update(tensors, _modules=children, training=False)
-    return clone
-
-
-def name_outputs(result: Any) -> dict[str, torch.Tensor]:
-    if isinstance(result, Mapping):
-        named = {str(name): value for name, value in result.items()}
-    elif isinstance(result, list | tuple):
-        names = getattr(result, "_fields", None) or [f"score_{i}" for i in range(len(result))]
-        named = dict(zip(names, result, strict=True))
-    else:
-        named = {"score": result}
-    for name, value in named.items():
-        if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.ndim > 3:
-            raise ExportError(
-                f"the model's output {name!r} must be a float tensor of up to three dimensions; "
-                "if this is a wrapper for training, export the model inside it"
-            )
-    return {name: value.float() for name, value in named.items()}
-
-
-def feature_lookup(collection: modules.Collection, name: str) -> modules.Lookup:
-    """Returns the lookup of a plain embedding module that is given the input `name`."""
-    named = [each for each in collection.lookups if each.feature == name] or collection.lookups
-    if len(named) > 1:
-        raise collection.error(f"its input {name!r} is not named as one of its features")
-    return named[0]
 
 
 class HeadModel:
-    def __init__(
-        self,
-        model: nn.Module,
-        found: modules.Inventory,
-        arguments: Arguments,
-        request_only: Collection[str],
-    ) -> None:
-        self.original, self.found, self.arguments = model, found, arguments
-        self.request_only = request_only
-        # A model that takes the mapping repeats its request-only rows itself.
-        self.takes_mapping = MAPPING in arguments.leaves
-        functions = {id(c.module): self.lookups_of(c) for c in found.collections}
-        for module in model.modules():
+    def __init__(self, subject: Subject, example: Example, request_only: Collection[str]) -> None:
+        """`request_only` has the features of TorchRec's collections that are."""
+        self.subject, self.example, self.request_only = subject, example, request_only
+        self.collections = [c for c in subject.found.collections if not c.plain]
+        functions = {id(c.module): self.lookups_of(c) for c in self.collections}
+        for module in subject.model.modules():
             if type(module).__name__ == "KTRegroupAsDict":
                 functions[id(module)] = self.regroup_of(module)
-        self.module = replaced(model, functions)
+        self.module = replaced(subject.model, functions, subject.weights.tensors)
         # The remaining attributes belong to the current run.
         self.feed: Feed
         self.unexpanded = True
-        self.given: dict[tuple[str, str], str] = {}
-        self.dense_args: dict[str, torch.Tensor] = {}
+        self.given: dict[str, str] = {}
 
-    def run(self, feed: Feed, unexpanded: bool) -> dict[str, torch.Tensor]:
-        """Runs the head. With `unexpanded`, request-only inputs have one row per request."""
+    def run(self, feed: Feed, unexpanded: bool) -> Outputs:
+        """With `unexpanded`, the request-only results of collections have one row per request."""
         # The inputs are copied, because the model may change them in place.
         self.feed = lambda input_: feed(input_).clone()
         self.unexpanded, self.given = unexpanded, {}
+        calls = EmbeddingCalls(self.module, self.subject.table_keys, lambda c: self.embed(c, feed))
         try:
-            with portable.portable_operators():
-                return name_outputs(self.arguments.call(self.module, self.argument))
+            with portable.portable_operators(), calls:
+                return name_outputs(self.subject.arguments.call(self.module, self.argument))
         finally:
             del self.feed
-            self.dense_args.clear()
 
     def request_of(self, request_only: bool) -> torch.Tensor | None:
         """Returns the request of each candidate, or None if the rows need not be repeated."""
-        repeated = request_only and self.unexpanded and not self.takes_mapping
+        repeated = request_only and self.unexpanded and not self.example.takes_mapping
         return self.feed(MAPPING) if repeated else None
 
     def rows(self, input_: Input, request_only: bool) -> torch.Tensor:
@@ -144,17 +98,14 @@ class HeadModel:
     def argument(self, name: str, example: Any) -> Any:
         if name == MAPPING:
             return self.feed(MAPPING)
-        if name in self.arguments.dense:
-            values = self.rows(name, name in self.request_only).to(example.dtype)
-            shape = example.shape[1:]
-            self.dense_args[name] = values if example.ndim == 2 else values.reshape(-1, *shape)
-            return self.dense_args[name]
-        if isinstance(example, torch.Tensor):
-            return OpaqueIds(name, example=example)
-        return OpaqueIds(name, example=example, keys=example.keys, feature=self.feature)
+        if is_torchrec(example):
+            return OpaqueIds(name, is_input=True, keys=example.keys, feature=self.feature)
+        if name in self.example.opaque:
+            return OpaqueIds(name)
+        return self.example.assemble(name, [*map(self.feed, self.example.names_in(name))])
 
     def feature(self, name: str) -> OpaqueIds:
-        for collection in self.found.collections:
+        for collection in self.collections:
             for lookup in collection.lookups:
                 if lookup.feature == name and lookup.pooling == "NONE":
                     embedding = self.input_for(collection, lookup)
@@ -165,108 +116,50 @@ class HeadModel:
                     )
         return OpaqueIds(f"feature {name!r}")
 
-    def input_for(
-        self, collection: modules.Collection, lookup: modules.Lookup, padded_length: int = 0
-    ) -> LookupInput:
+    def input_for(self, collection: modules.Collection, lookup: modules.Lookup) -> LookupInput:
         request_only, sequence = lookup.feature in self.request_only, lookup.pooling == "NONE"
-        dim = lookup.table.dim
-        return LookupInput(collection.path, lookup.key, dim, request_only, sequence, padded_length)
-
-    def check_input(self, collection: modules.Collection, key: str, ids: Any) -> None:
-        if not isinstance(ids, OpaqueIds) or "example" not in vars(ids):
-            raise collection.error(
-                "its ids are not one of the model's inputs; "
-                "if it belongs to the head, name it in exclude="
-            )
-        if self.given.setdefault((collection.path, key), ids.name) != ids.name:
-            raise collection.error(f"two inputs would both be {key!r}")
-
-    def check_weights(
-        self, collection: modules.Collection, lookup: modules.Lookup, weights: Any
-    ) -> None:
-        if (weights is not None) != lookup.weighted:
-            why = f"weighted= must name {lookup.feature!r} exactly if it gets per_sample_weights"
-            raise collection.error(why)
-        if weights is None or isinstance(weights, OpaqueIds):
-            return
-        name = next((name for name, tensor in self.dense_args.items() if tensor is weights), None)
-        if name is None:
-            raise collection.error("its per_sample_weights are not one of the model's inputs")
-        # This input is not a dense feature. From the next run on, any other use of it fails.
-        self.arguments.dense.pop(name, None)
-
-    def lookups_of(self, collection: modules.Collection) -> Call:
-        def plain(input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
-            lookup = feature_lookup(collection, getattr(input, "name", "") or "")
-            self.check_input(collection, lookup.key, input)
-            if offsets is not None:
-                self.check_input(collection, f"the offsets of {lookup.key}", offsets)
-            self.check_weights(collection, lookup, per_sample_weights)
-            shape = input.example.shape[1:] if lookup.pooling == "NONE" else None
-            embedding = self.input_for(collection, lookup, 0 if shape is None else math.prod(shape))
-            values = self.rows(embedding, embedding.request_only)
-            return values if shape is None else values.reshape(-1, *shape, embedding.dim)
-
-        def torchrec(features: Any) -> Any:
-            inputs = [self.input_for(collection, lookup) for lookup in collection.lookups]
-            self.check_input(collection, inputs[0].key, features)
-            if inputs[0].sequence:
-                result = {x.key: self.sequences(x) for x in inputs}
-            elif self.takes_mapping and len({x.request_only for x in inputs}) > 1:
-                why = f"with {MAPPING}, it cannot mix request-only and other features"
-                raise collection.error(why)
-            else:
-                parts = {x.key: self.rows(x, x.request_only) for x in inputs}
-                result = portable.keyed_tensor(parts)
-            returns_pair = "ManagedCollision" in type(collection.module).__name__
-            return (result, None) if returns_pair else result
-
-        return plain if isinstance(collection.module, nn.Embedding | nn.EmbeddingBag) else torchrec
+        return LookupInput(collection.path, lookup.key, lookup.table.dim, request_only, sequence)
 
     @staticmethod
-    def regroup_of(module: Any) -> Call:
+    def embed(call: EmbeddingCall, feed: Feed) -> torch.Tensor:
+        """A bag is traced as a plain sum. The lookup that replaces it has its other options."""
+        (rows, dim), padding = call.arguments["weight"].shape, call.arguments["padding_idx"]
+        padding_id = None if padding is None else padding % int(rows)
+        flat = call.ids.name if isinstance(call.ids, OpaqueIds) else None
+        line = refusals.current_line()
+        given = feed(Site(call.number, call.key, int(dim), call.pooling, padding_id, flat, line))
+        if flat is not None:
+            return given.clone()
+        ids = call.ids if torch.compiler.is_compiling() else torch.zeros_like(call.ids)
+        found = nn.functional.embedding(ids, given)
+        if (weights := call.arguments.get("per_sample_weights")) is not None:
+            found = found * weights.float()[..., None]
+        return found if call.pooling == "NONE" else found.sum(1)
+
+    def lookups_of(self, collection: modules.Collection) -> Function:
+        def forward(features: Any) -> Any:
+            if not isinstance(features, OpaqueIds) or "is_input" not in vars(features):
+                raise collection.error(
+                    "its features are not one of the model's inputs; "
+                    "pass it a KeyedJaggedTensor as that comes"
+                )
+            if self.given.setdefault(collection.path, features.name) != features.name:
+                raise collection.error("it gets two inputs that have the same features")
+            inputs = [self.input_for(collection, lookup) for lookup in collection.lookups]
+            if inputs[0].sequence:
+                return as_returned(collection, {x.key: self.sequences(x) for x in inputs})
+            if self.example.takes_mapping and len({x.request_only for x in inputs}) > 1:
+                why = f"with {MAPPING}, it cannot mix request-only and other features"
+                raise collection.error(why)
+            parts = {x.key: self.rows(x, x.request_only) for x in inputs}
+            return as_returned(collection, portable.keyed_tensor(parts))
+
+        return forward
+
+    @staticmethod
+    def regroup_of(module: Any) -> Function:
         def regroup(keyed_tensors: Any) -> dict[str, torch.Tensor]:
             groups = portable.regroup(keyed_tensors, module._groups)
             return dict(zip(module._keys, groups, strict=True))
 
         return regroup
-
-    def run_original(self) -> tuple[dict[Input, torch.Tensor], dict[str, torch.Tensor]]:
-        """Runs the whole model on the example, and returns the head's inputs and the outputs."""
-        fed: dict[Input, torch.Tensor] = {
-            name: t.flatten(1) if t.ndim > 1 else t[:, None]
-            for name, t in self.arguments.dense.items()
-        }
-        leaves = {
-            name: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
-            for name, leaf in self.arguments.leaves.items()
-        }
-        names = {id(leaf): name for name, leaf in leaves.items()}
-
-        def recorder(collection: modules.Collection) -> Call:
-            def record(*args: Any, **kwargs: Any) -> Any:
-                ids = [*args, *kwargs.values()][0]
-                result = eval_copy(collection.module)(*args, **kwargs)
-                if isinstance(result, torch.Tensor):
-                    lookup = feature_lookup(collection, names.get(id(ids), ""))
-                    steps = math.prod(ids.shape[1:]) if lookup.pooling == "NONE" else 0
-                    embedding = self.input_for(collection, lookup, steps)
-                    shape = (len(result), -1, embedding.dim) if embedding.sequence else result.shape
-                    fed[embedding] = result.reshape(shape).clone()
-                    return result
-                by_key = result[0] if isinstance(result, tuple) else result
-                for lookup in collection.lookups:
-                    embedding, value = self.input_for(collection, lookup), by_key[lookup.key]
-                    fed[embedding] = (value.values() if embedding.sequence else value).clone()
-                    if embedding.sequence:
-                        fed[Lengths(embedding)] = value.lengths().long()
-                return result
-
-            return record
-
-        functions = {id(c.module): recorder(c) for c in self.found.collections}
-        whole = replaced(self.original, functions)
-        outputs = name_outputs(self.arguments.call(whole, lambda name, _: leaves[name]))
-        if self.takes_mapping:
-            fed[MAPPING] = self.arguments.leaves[MAPPING]
-        return fed, outputs

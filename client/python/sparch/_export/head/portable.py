@@ -71,7 +71,7 @@ def attention(
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.scaled_dot_product_attention.default: attention
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
 }
 OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
     "fbgemm.jagged_to_padded_dense": jagged_to_padded_dense,
@@ -82,6 +82,10 @@ OPERATORS: dict[str, Callable[..., torch.Tensor]] = {
 
 class Portable(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "_pack_padded_sequence":
+            raise NotImplementedError(
+                "pack_padded_sequence gives shapes that depend on the lengths"
+            )
         return OPERATORS.get(str(func).removesuffix(".default"), func)(*args, **(kwargs or {}))
 
 

@@ -1,0 +1,114 @@
+"""What export tells its caller."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from sparch._export.config import uses_of
+
+
+@dataclass(frozen=True)
+class Input:
+    """Something that a caller sends."""
+
+    request_only: bool
+    dense: bool = False
+    # The number of floats or ids in a row, or 0 for a bag of any length.
+    length: int = 0
+    weighted: bool = False
+    fill_id: int | None = None  # What a shorter bag is filled with.
+
+    def __str__(self) -> str:
+        kind = "float" if self.dense else "weighted id" if self.weighted else "id"
+        what = (
+            f"{self.length} {kind}{'s' * (self.length > 1)}" if self.length else f"a bag of {kind}s"
+        )
+        if self.fill_id is not None and self.length > 1:
+            what += f", padded with {self.fill_id},"
+        return f"{what} for each {'request' if self.request_only else 'candidate'}"
+
+    def example(self) -> str:
+        def row(value: object) -> str:
+            return f"[[{value}] * {self.length}]" if self.length > 1 else f"[[{value}]]"
+
+        if self.dense:
+            return f"sparch.Dense({row(1.0)})"
+        return f'{{"ids": {row(1)}, "weights": {row(1.0)}}}' if self.weighted else row(1)
+
+
+@dataclass(frozen=True)
+class ScoreChange:
+    """What quantising does to one output on the validation batches."""
+
+    largest: float
+    mean: float
+    # The share of the pairs of rows, among those with different scores, that lose their order.
+    swapped_pairs: float
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    # The server reports this fingerprint, and RemoteSparseArch can pin it.
+    fingerprint: str
+    formats: dict[str, str]  # The row format of each table.
+    table_bytes: int
+    # The largest change that quantising makes to each key on the golden requests.
+    quantization_error: dict[str, float]
+    # The bytes of optimizer state, which `table_bytes` does not count.
+    state_bytes: int = 0
+    inputs: dict[str, Input] = field(default_factory=dict)
+    validation: dict[str, ScoreChange] = field(default_factory=dict)
+    format_version: int = 1
+
+    @property
+    def example_call(self) -> str:
+        """A call with one request of one candidate, as Python."""
+        sides = [
+            ", ".join(
+                f"{json.dumps(name)}: {each.example()}"
+                for name, each in self.inputs.items()
+                if each.request_only == side
+            )
+            for side in (True, False)
+        ]
+        name = json.dumps(self.path.resolve().name)
+        return f"client.predict({name}, {{{sides[0]}}}, {{{sides[1]}}}, counts=[1])"
+
+    def __str__(self) -> str:
+        lines = [f"wrote {self.path}: {len(self.formats)} tables, {self.table_bytes:,} bytes"]
+        if self.state_bytes:
+            lines[0] += f", and {self.state_bytes:,} of optimizer state"
+        for key, error in self.quantization_error.items():
+            if error:
+                lines.append(f"  quantising changes {key} by up to {error:.1e}")
+        for name, change in self.validation.items():
+            lines.append(
+                f"  on the validation batches, it changes {name} by {change.mean:.1e} on average "
+                f"and up to {change.largest:.1e}, and swaps {change.swapped_pairs:.3%} of the pairs"
+            )
+        lines += ["send", *(f"  {name}: {each}" for name, each in self.inputs.items())]
+        return "\n".join([*lines, f"as in\n  {self.example_call}"])
+
+
+def inputs_of(config: Any, unused: Collection[str] = ()) -> dict[str, Input]:
+    """Returns what callers send, under its alias if it has one, without the features `unused`."""
+    declared = {feature.name: feature for feature in config.features}
+    found = {
+        f.name: Input(f.request_only, False, f.length, False, f.fill_id if f.length else None)
+        for f in config.features
+    }
+    for use in uses_of(config):
+        old = found.get(use.lookup.feature, Input(use.request_only))
+        length = old.length or (use.padded_length if config.HasField("head") else 0)
+        weighted = old.weighted or use.lookup.weighted
+        found[use.lookup.feature] = replace(old, length=length, weighted=weighted)
+    sent = {
+        (name in declared and declared[name].alias) or name: each
+        for name, each in found.items()
+        if name not in unused and not (name in declared and declared[name].HasField("ids"))
+    }
+    dense = [feature for feature in config.dense_features if feature.name not in unused]
+    return sent | {d.name: Input(d.request_only, True, d.dim or 1) for d in dense}
