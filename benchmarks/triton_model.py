@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton_python_backend_utils as triton
 from python_server import ServedSides
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 
 class TritonPythonModel:
@@ -17,10 +18,10 @@ class TritonPythonModel:
     def respond(self, request: Any) -> Any:
         # The backend was built for NumPy 1, so tensors come and go through DLPack.
         def read(name: str) -> torch.Tensor:
-            return torch.from_dlpack(triton.get_input_tensor_by_name(request, name).to_dlpack())
+            return from_dlpack(triton.get_input_tensor_by_name(request, name).to_dlpack())
 
         def pool(side: str) -> Any:
             rows = self.sides.pool(side, read(f"{side}.lengths"), read(f"{side}.ids"))
-            return triton.Tensor.from_dlpack(side, torch.to_dlpack(rows))
+            return triton.Tensor.from_dlpack(side, to_dlpack(rows))
 
         return triton.InferenceResponse([pool("user"), pool("candidate")])

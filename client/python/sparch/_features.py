@@ -13,7 +13,10 @@ from sparch.errors import InvalidRequest
 
 Integers = NDArray[np.signedinteger[Any]]
 # These are the wire's integer types, each with the unsigned type of its size.
-UNSIGNED = {np.dtype("<i4"): np.dtype("<u4"), np.dtype("<i8"): np.dtype("<u8")}
+UNSIGNED: dict[np.dtype[Any], np.dtype[Any]] = {
+    np.dtype("<i4"): np.dtype("<u4"),
+    np.dtype("<i8"): np.dtype("<u8"),
+}
 
 
 @dataclass(frozen=True)

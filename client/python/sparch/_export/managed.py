@@ -43,7 +43,7 @@ def reachable_ids(module: Any, identities: torch.Tensor) -> tuple[torch.Tensor, 
     # An empty slot counts as holding -1, so that id stays among them.
     if local:
         ids = buckets * block + ids if block else ids * count + buckets
-    ids = ids.unique()
+    ids = torch.unique(ids)
     buckets = ids // block if block else ids % count
     inside = (buckets >= 0) & (buckets < count)
     ids, buckets = ids[inside], buckets[inside]

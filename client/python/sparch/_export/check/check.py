@@ -165,7 +165,9 @@ class Check:
                 arguments = Arguments(self.head.subject.model, batch)
                 for side, model in enumerate((trained, self.reference)):
                     for name, values in model.run(arguments.copied_leaves()).items():
-                        scores.setdefault(name, ([], []))[side].append(torch.atleast_1d(values))
+                        scores.setdefault(name, ([], []))[side].append(
+                            values.reshape(values.shape or 1)
+                        )
         if not scores:
             raise ExportError("validation has no batches")
         return {name: score_change(*map(torch.cat, sides)) for name, sides in scores.items()}

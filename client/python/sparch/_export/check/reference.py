@@ -38,7 +38,7 @@ class Reference:
         if call.ids.numel() and not 0 <= call.ids.min() <= call.ids.max() < rows:
             raise IndexError("index out of range in self")
         extra = torch.tensor([0 if padding is None else padding % rows])
-        distinct, ids = torch.cat([call.ids.flatten(), extra]).unique(return_inverse=True)
+        distinct, ids = torch.unique(torch.cat([call.ids.flatten(), extra]), return_inverse=True)
         changes = {
             "input": ids[:-1].view(call.ids.shape).to(call.ids.dtype),
             "weight": self.rows.values(self.names[call.key], distinct),

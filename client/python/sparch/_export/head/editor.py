@@ -43,7 +43,7 @@ class Editor:
         self.replacements: dict[str, str] = {}
         self.numbers = itertools.count()
         # Each input has its type, and its shape after the first axis.
-        self.ports = {
+        self.ports: dict[str, tuple[int, Any]] = {
             port.name: (port.type.tensor_type.elem_type, independence.fixed_shape(port.type)[1:])
             for port in model.graph.input
         } | dict.fromkeys(COUNTS.values(), (TensorProto.INT64, []))

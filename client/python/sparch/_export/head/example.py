@@ -136,7 +136,8 @@ class Example:
         if not self.takes_mapping:
             matrix = matrix.expand(self.candidates, -1)
         runs = name_columns(leaf, matrix.shape[1], names) if names else [(leaf, matrix.shape[1])]
-        for (name, width), part in zip(runs, matrix.split([n for _, n in runs], 1), strict=True):
+        parts = torch.split(matrix, [width for _, width in runs], 1)
+        for (name, width), part in zip(runs, parts, strict=True):
             if name in self.rows or (name != leaf and name in self.leaves):
                 raise ExportError(f"two of the model's inputs are named {name!r}")
             self.fields[name], self.rows[name] = Field(name, leaf, width, tensor.dtype), part

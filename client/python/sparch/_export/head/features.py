@@ -169,7 +169,8 @@ class InputNamer:
             ids = lookup.ids
             name = describe_columns(ids) if isinstance(ids, Columns) else f"ids for {table}"
             self.taken.add(name := self.derived.setdefault(origins, unique(name, self.taken)))
-            self.features.configs[name] = config = {"length": lookup.length}
+            config: dict[str, Any] = {"length": lookup.length}
+            self.features.configs[name] = config
             for part, origin in ("ids", ids), ("weights", lookup.weights):
                 if origin is not None:
                     config[part] = self.source(origin, f"{name}/{part}", lookup.request_only)

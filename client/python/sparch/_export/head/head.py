@@ -67,7 +67,7 @@ class HeadExport:
         self.cut = Cut(self.trace, self.example, lambda key: len(weights.own[key]), weights.load)
         self.copied |= self.cut.kept.keys()
         in_head = self.cut.editor.inputs_behind(*self.trace.outputs.values())
-        given = (
+        given: Mapping[str, int | None] = (
             padding_id
             if isinstance(padding_id, Mapping)
             else dict.fromkeys(self.example.fields, padding_id)
@@ -129,7 +129,7 @@ class HeadExport:
         if not isinstance(option, Mapping):
             return option
         features = {x.feature for c in self.found.collections for x in c.lookups}
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in option.items():
             leaf = self.leaf_of.get(name, name)
             own = [

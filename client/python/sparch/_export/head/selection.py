@@ -90,9 +90,10 @@ class Selections:
             left, right = right, left
         if left not in self.cells or (offsets := self.constant(right)) is None:
             return []
-        cells, offsets = (np.broadcast_to(each, shape).flat for each in (self.cells[left], offsets))
         sign = 1 if node.op_type == "Add" else -1
-        pairs = zip(cells, offsets, strict=True)
+        pairs = zip(
+            *(np.broadcast_to(x, shape).flat for x in (self.cells[left], offsets)), strict=True
+        )
         return [array_of(c._replace(offset=c.offset + sign * int(more)) for c, more in pairs)]
 
     def survives(self, cells: NDArray[Any], old: int, new: int) -> bool:
