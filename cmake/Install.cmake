@@ -24,6 +24,7 @@ set(released_headers
   sparse_arch/golden/golden.h
   sparse_arch/plan/name_index.h
   sparse_arch/plan/schema.h
+  sparse_arch/tables/buckets.h
   sparse_arch/tables/id_map.h
   sparse_arch/tables/table_info.h
   sparse_arch/tables/row_part.h
