@@ -108,6 +108,7 @@ def export(
     validation: Iterable[Any] | None = None,
     store_example: bool = False,
     format_version: int | None = None,
+    factor: bool = True,
 ) -> Report:
     """Writes the embedding collections inside `module` to a new model folder at `path`.
 
@@ -149,6 +150,7 @@ def export(
         store_example: whether `example_inputs` become a golden request in the folder.
         format_version: 1 for a folder that the first release can load. By default it is 2 only if
             the folder needs that.
+        factor: whether the head computes what depends on the request alone once for each request.
 
     Raises:
         ExportError: naming what cannot be reproduced. Nothing is then left at `path`.
@@ -220,7 +222,7 @@ def export(
     states = kept_states(config, keep_optimizer_state, optimizer_checkpoint, source, prefix)
     if head is not None:
         rules.check(config)
-        head.export(config, dense_default, exact_lengths)
+        head.export(config, dense_default, exact_lengths, factor)
     if id_maps := managed.complete_id_maps(config, tables, source, prefix, checkpoint is None):
         source = sources.with_tensors(source, id_maps)
     configs.set_format_version(config, format_version)
@@ -243,7 +245,8 @@ def export(
     report = write_folder(config, source, Path(path), quantize, states, live_modules, add_head)
     unused = {use.lookup.feature for use in configs.uses_of(config)} - head.features.sent.keys()
     unused |= {name for name, is_used in head.dense.items() if not is_used}
-    return replace(report, inputs=inputs_of(config, unused), validation=changes)
+    inputs = inputs_of(config, unused)
+    return replace(report, inputs=inputs, validation=changes, multiply_adds=head.multiply_adds)
 
 
 def export_checkpoint(

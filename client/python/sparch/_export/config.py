@@ -11,6 +11,9 @@ from sparch._export.modules import Inventory, Lookup, Table
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
+# A factored head's metadata has the keys of the groups that its plain form does not read.
+FACTORED_GROUPS = "sparch.factored_groups"
+
 
 @dataclass(frozen=True)
 class LookupUse:

@@ -62,6 +62,8 @@ class Report:
     inputs: dict[str, Input] = field(default_factory=dict)
     validation: dict[str, ScoreChange] = field(default_factory=dict)
     format_version: int = 1
+    # The head's, for each candidate, before and after factoring. They are 0 if they are unknown.
+    multiply_adds: tuple[int, int] = (0, 0)
 
     @property
     def example_call(self) -> str:
@@ -89,6 +91,10 @@ class Report:
                 f"  on the validation batches, it changes {name} by {change.mean:.1e} on average "
                 f"and up to {change.largest:.1e}, and swaps {change.swapped_pairs:.3%} of the pairs"
             )
+        before, after = self.multiply_adds
+        if before:
+            lines.append(f"  the head takes {after:,} multiply-adds for each candidate")
+            lines[-1] += f", and took {before:,} before it was factored" * (after < before)
         lines += ["send", *(f"  {name}: {each}" for name, each in self.inputs.items())]
         return "\n".join([*lines, f"as in\n  {self.example_call}"])
 

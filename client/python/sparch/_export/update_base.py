@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from sparch._export import formats
-from sparch._export.config import uses_of
+from sparch._export.config import FACTORED_GROUPS, uses_of
 from sparch._export.id_maps import ABSENT, IdMap
 from sparch._export.rules import read_config
 from sparch._export.sources import COMPILED, Safetensors, Source, find_prefix, open_checkpoint
@@ -166,4 +166,9 @@ class BaseModel:
             raise ExportError(f"cannot read the head: {error}") from None
         if not head:
             raise ExportError(f"the head {path} is empty")
-        return head
+        if FACTORED_GROUPS.encode() not in head:
+            return head
+        # ONNX is needed only for this.
+        from sparch._export.head.inputs import for_groups
+
+        return for_groups(head, {group.name: [*group.keys] for group in self.config.groups})

@@ -49,19 +49,19 @@ class Editor:
         } | dict.fromkeys(COUNTS.values(), (TensorProto.INT64, []))
         for node in model.graph.node:
             value = self.known[node.output[0]]
-            if node.op_type == "Shape" and isinstance(value, Value) and value.items:
-                self.spell_out(node.output[0], value.items)
+            dims = value.items if node.op_type == "Shape" and isinstance(value, Value) else None
+            if dims and all(isinstance(dim, int) or dim.of in COUNTS for dim in dims):
+                self.replace(node.output[0], self.sizes(dims))
 
-    def spell_out(self, name: str, dims: Sequence[int | Rows]) -> None:
-        """Replaces a shape with constants and COUNTS."""
-        if all(isinstance(dim, int) or dim.of in COUNTS for dim in dims):
-            parts = [
-                self.add("Mul", COUNTS[dim.of], self.constant([dim.inner]))
-                if isinstance(dim, Rows)
-                else self.constant([dim])
-                for dim in dims
-            ]
-            self.replace(name, self.add("Concat", *parts, axis=0))
+    def sizes(self, dims: Sequence[int | Rows]) -> str:
+        """Returns a shape that is made of constants and COUNTS."""
+        parts = [
+            self.add("Mul", COUNTS[dim.of], self.constant([dim.inner]))
+            if isinstance(dim, Rows)
+            else self.constant([dim])
+            for dim in dims
+        ]
+        return self.add("Concat", *parts, axis=0)
 
     def new_name(self) -> str:
         return f"/added/{next(self.numbers)}"
@@ -70,6 +70,13 @@ class Editor:
         name = self.new_name()
         self.producers[name] = helper.make_node(op, inputs, [name], **attributes)
         return name
+
+    def add_copy(self, node: Any, inputs: Sequence[str]) -> list[str]:
+        """Adds a node's operator with other inputs, and returns its outputs."""
+        copy = helper.make_node(node.op_type, inputs, [n and self.new_name() for n in node.output])
+        copy.attribute.extend(node.attribute)
+        self.producers |= dict.fromkeys(filter(None, copy.output), copy)
+        return [*copy.output]
 
     def constant(self, values: Any, name: str = "") -> str:
         name = name or self.new_name()

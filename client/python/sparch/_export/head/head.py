@@ -1,5 +1,7 @@
 """Exports a whole model: its head, its id graph, and what those need in the config."""
 
+import copy
+import json
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -13,6 +15,7 @@ from torch import nn
 from sparch._export import config as configs
 from sparch._export import modules
 from sparch._export.head import accuracy, graph, independence, layout
+from sparch._export.head import factor as factoring
 from sparch._export.head.arguments import Arguments
 from sparch._export.head.copies import Weights
 from sparch._export.head.cut import Cut
@@ -20,6 +23,7 @@ from sparch._export.head.eager import Subject, first_look
 from sparch._export.head.example import Example
 from sparch._export.head.features import Sent, module_lookup, name_features, unique
 from sparch._export.head.graph import MAPPING
+from sparch._export.head.inputs import HeadInputs
 from sparch._export.head.model import HeadModel, Lengths, LookupInput
 from sparch._export.head.trace import Tracer
 from sparch._export.sources import Source
@@ -98,6 +102,7 @@ class HeadExport:
         self.graphs: dict[str, Any] = {}
         self.per_request: set[str] = set()  # These inputs of the head have a row per request.
         self.independent_rows = False
+        self.multiply_adds = 0, 0  # For each candidate, before and after factoring.
 
     def choose_request_only(self, names: Collection[str]) -> None:
         features = [x.feature for c in self.subject.found.collections for x in c.lookups]
@@ -162,7 +167,9 @@ class HeadExport:
             lookup.ClearField("padding_id")
         return name
 
-    def export(self, config: Any, defaults: Any, exact_lengths: bool | Collection[str]) -> None:
+    def export(
+        self, config: Any, defaults: Any, exact_lengths: bool | Collection[str], factor: bool
+    ) -> None:
         """Adds the graphs and the features to `config`, which has the lookups of `self.found`."""
         traced = self.trace.inputs.items()
         lookups = {
@@ -179,7 +186,7 @@ class HeadExport:
         ids = {name: f"{name}.ids" for name in self.example.fields if name not in self.dense}
         self.check_names(config)
 
-        self.graphs[HEAD_FILE] = self.make_head(config, lookups, names | ids)
+        self.graphs[HEAD_FILE] = self.make_head(config, lookups, names | ids, factor)
         if id_graph := self.cut.id_graph(self.features.graph_outputs):
             graph.rename(id_graph.graph, ids)
             self.graphs[ID_GRAPH_FILE] = id_graph
@@ -220,7 +227,11 @@ class HeadExport:
             config.features.add(name=name, request_only=name in self.features.request_only, **entry)
 
     def make_head(
-        self, config: Any, lookups: Mapping[str, LookupInput], names: Mapping[str, str]
+        self,
+        config: Any,
+        lookups: Mapping[str, LookupInput],
+        names: Mapping[str, str],
+        factor: bool,
     ) -> Any:
         """`lookups` and `names` are by the names of inputs in the traced graph."""
         editor = self.cut.editor
@@ -240,34 +251,34 @@ class HeadExport:
             names.get(name, name) for name in self.example.request_only & self.example.fields.keys()
         }
 
-        groups: dict[tuple[str, ...], str] = {}
         pooled = {names[name] for name, x in lookups.items() if not x.sequence}
-        graph.fuse_concatenations(
-            model.graph, pooled, lambda keys: groups.setdefault(tuple(keys), f"head.{len(groups)}")
-        )
-        graph.drop_unused_inputs(model.graph, keep=[])
-        for keys, name in groups.items():
+        sequences = {names[name] for name, x in lookups.items() if x.sequence}
+        inputs, unconnected = HeadInputs(rows, users, pooled, sequences), copy.deepcopy(model)
+        connected_rows = inputs.connect(model.graph)
+        self.record_independence(model, connected_rows)
+        if self.independent_rows:
+            self.multiply_adds = (factoring.multiply_adds(model, connected_rows),) * 2
+            if factor and (factored := factoring.factored(unconnected, rows, users)):
+                model, inputs = self.if_it_pays(factored, model, inputs)
+        # The plain head's groups stay, so that an update may bring such a head.
+        for keys, name in inputs.groups.items():
             config.groups.add(name=name, keys=keys)
-            rows[name] = rows[keys[0]]
-            users |= {name} if users.issuperset(keys) else set()
-
-        inputs = [name for name in graph.input_names(model.graph) if name in rows]
-        # The server repeats all other request-only inputs, unless the graph takes the mapping.
-        has_history = any(
-            x.sequence and x.request_only and names[n] in inputs for n, x in lookups.items()
-        )
-        if has_history or MAPPING in self.trace.inputs:
-            repeated = [
-                name for name in inputs if name in users and rows[name] == layout.CANDIDATES
-            ]
-            graph.repeat_inputs(model.graph, repeated)
-            rows |= dict.fromkeys(repeated, layout.REQUESTS) | {MAPPING: layout.CANDIDATES}
-            inputs.append(MAPPING)
-            self.per_request = users
-        graph.take_counts_from(model.graph, {rows[name]: name for name in inputs})
-        self.record_independence(model, rows)
+        self.per_request = inputs.users if MAPPING in graph.input_names(model.graph) else set()
         accuracy.rewrite_sigmoids(model.graph)
         return model
+
+    def if_it_pays(self, factored: Any, plain: Any, old: HeadInputs) -> tuple[Any, HeadInputs]:
+        """Returns the factored head and its inputs, or else the plain ones."""
+        inputs = copy.deepcopy(old)
+        rows = inputs.connect(factored.graph)
+        before, after = self.multiply_adds[0], factoring.multiply_adds(factored, rows)
+        if after >= (1 - factoring.LEAST_SAVING) * before or independence.obstacles(factored, rows):
+            return plain, old
+        self.multiply_adds = before, after
+        added = {name: keys for keys, name in inputs.groups.items() if keys not in old.groups}
+        factored.metadata_props.extend(plain.metadata_props)
+        factored.metadata_props.add(key=configs.FACTORED_GROUPS, value=json.dumps(added))
+        return factored, inputs
 
     def record_independence(self, model: Any, rows: Mapping[str, str]) -> None:
         """Notes in the ONNX model that its rows are independent, or warns that it is unproved."""
