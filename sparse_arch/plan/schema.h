@@ -126,9 +126,6 @@ struct Schema {
   std::vector<DenseFeature> dense;
   std::vector<HeadOutput> head_outputs;
   std::vector<uint32_t> head_features;  // the features that the head's inputs come from
-  std::vector<FeatureAlias> aliases;
-  std::vector<IdSource> id_graph_inputs;  // These have no columns.
-  std::vector<IdGraphOutput> id_graph_outputs;
 
   std::string fingerprint;
 
@@ -137,6 +134,11 @@ struct Schema {
   NameIndex group_index;
   NameIndex dense_index;
   NameIndex head_output_index;
+
+  // Released programs initialise the members above by position, so new ones go here.
+  std::vector<FeatureAlias> aliases;
+  std::vector<IdSource> id_graph_inputs;  // These have no columns.
+  std::vector<IdGraphOutput> id_graph_outputs;
   NameIndex alias_index;
 };
 
