@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
 import redis_cluster
-from loopback import wait_until
+from loopback import freeze, wait_until
 from programs import BIN, channel, run, serve, write_stamped_model
 from programs import sparch as cli
 from stored_models import request_for, weights_of, write_model
@@ -23,7 +23,7 @@ from sparch._protos import message
 
 @contextlib.contextmanager
 def frozen(process):
-    process.send_signal(signal.SIGSTOP)
+    freeze(process)
     try:
         yield
     finally:

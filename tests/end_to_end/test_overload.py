@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 import pytest
 import redis_cluster
-from loopback import wait_until
+from loopback import freeze, wait_until
 from programs import BIN, LOCAL, Server, channel, health, serve, write_stamped_model
 from programs import sparch as run_sparch
 from stored_models import weights_of, write_model
@@ -130,7 +130,7 @@ def test_a_call_in_flight_finishes_while_the_server_drains(tmp_path):
         ):
             misses = 'sparch_cache_lookups_total{model="m",outcome="miss",table="t",version="1"}'
             before = server.metrics()[misses]
-            redis.nodes[0].process.send_signal(signal.SIGSTOP)
+            freeze(redis.nodes[0].process)
             message = _calls.predict("m", None, {"f": [7]}, outputs=["f"]).request
             call = opened.unary_unary(METHOD).future(message)
             wait_until(lambda: server.metrics()[misses] > before)

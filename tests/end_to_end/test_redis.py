@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 import redis_cluster
-from loopback import free_ports, wait_until
+from loopback import free_ports, freeze, wait_until
 from programs import LOCAL, health, run, serve, sparch
 from stored_models import rows, weights_of, write_model
 
@@ -142,7 +142,7 @@ def test_a_silent_node_fails_within_the_deadline_and_stalls_no_other_model(tmp_p
         4,
     )
     with reader(*flags, timeout=4) as read, concurrent.futures.ThreadPoolExecutor(8) as pool:
-        cluster.nodes[2].process.send_signal(signal.SIGSTOP)
+        freeze(cluster.nodes[2].process)
         calls = [pool.submit(read) for _ in range(8)]
         # The rows of four fit, and those wait; the others are refused at once.
         wait_until(lambda: sum(call.done() for call in calls) >= 4)
@@ -159,7 +159,7 @@ def test_a_silent_node_fails_within_the_deadline_and_stalls_no_other_model(tmp_p
 
 def test_a_silent_node_times_out_without_a_deadline(tmp_path, cluster):
     folder = put(tmp_path, cluster.addresses)
-    cluster.nodes[0].process.send_signal(signal.SIGSTOP)
+    freeze(cluster.nodes[0].process)
     assert "no reply in 1000 ms" in run("sparch", "rows", folder, "--table", "t", 0).stderr
 
 
@@ -257,7 +257,7 @@ def test_it_leaves_a_frozen_primary_although_no_call_lasts_until_the_timeout(tmp
                     return works(read)
 
             wait_until(in_time)
-            old.process.send_signal(signal.SIGSTOP)
+            freeze(old.process)
             # The other nodes still name it, so the client connects again and waits to log in.
             assert not any(in_time() for _ in range(3))
             assert spare.call("cluster", "failover", "takeover") == "OK"

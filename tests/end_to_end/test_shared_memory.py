@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from loopback import wait_until
+from loopback import freeze, wait_until
 from programs import channel, serve, write_stamped_model
 
 import sparch
@@ -122,7 +122,7 @@ def test_errors_leave_the_region_in_use(client, sharing):
 
 def test_a_region_is_given_up_after_a_timeout(client, sharing):
     pair(client, 1)
-    sharing.process.send_signal(signal.SIGSTOP)
+    freeze(sharing.process)
     try:
         with pytest.raises(sparch.DeadlineExceeded) as raised:
             client.predict("ranker", USER, {"item": [2]}, timeout=0.1)

@@ -1,6 +1,8 @@
 """Ports for the servers that tests start, and waiting for those. It needs no packages."""
 
 import contextlib
+import os
+import signal
 import socket
 import time
 
@@ -29,3 +31,9 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def freeze(process):
+    """Stops a child process. Its threads may run on after the signal, so this waits for them."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
