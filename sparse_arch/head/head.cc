@@ -124,7 +124,8 @@ class Binder {
     for (const DenseFeature& dense : schema_.dense) values += dense.used ? dense.dim : 0;
     const size_t weights = head_.graph->file_bytes() / sizeof(float) + 1;
     // What the graph computes once for each request is computed again for each slice.
-    const size_t least = shares_request_rows ? kMaxSliceCandidates / 2 : kMinSliceCandidates;
+    const bool costly = shares_request_rows && head_.graph->Metadata(kCheapRequestsKey) != "true";
+    const size_t least = costly ? kMaxSliceCandidates / 2 : kMinSliceCandidates;
     return static_cast<uint32_t>(
         std::clamp(std::min(kSliceMultiplications / weights, kSliceValues / values), least,
                    kMaxSliceCandidates));

@@ -15,6 +15,8 @@ inline constexpr std::string_view kMappingInput = "candidate_to_request";
 
 // If the graph's metadata has this key with the value "true", its rows are independent.
 inline constexpr const char* kIndependentRowsKey = "sparch.independent_rows";
+// With this key, the graph's work for a request is small enough to repeat for small slices.
+inline constexpr const char* kCheapRequestsKey = "sparch.cheap_requests";
 
 // A graph input "x.ids" gets the ids of the feature "x", which must be sent and have a length.
 inline constexpr std::string_view kIdsSuffix = ".ids";

@@ -1,5 +1,6 @@
 """A factored head gives PyTorch's scores with fewer multiply-adds, and updates may replace it."""
 
+import onnx
 import pytest
 import torch
 from heads import needs_onnx_runtime
@@ -22,7 +23,9 @@ class Ranker(nn.Module):
         super().__init__()
         self.outputs = outputs
         self.rows, self.bags = nn.Embedding(ROWS, DIM), nn.EmbeddingBag(ROWS, DIM)
-        self.one, self.two, self.four = (nn.Linear(n * DIM, HIDDEN) for n in (1, 2, 4))
+        self.one, self.two, self.four, self.eight = (
+            nn.Linear(n * DIM, HIDDEN) for n in (1, 2, 4, 8)
+        )
         self.unbiased = nn.Linear(2 * DIM, HIDDEN, bias=False)
         self.norm, self.layer_norm = nn.BatchNorm1d(4 * DIM), nn.LayerNorm(4 * DIM)
         self.gru = nn.GRU(DIM, DIM, batch_first=True)
@@ -75,6 +78,13 @@ CASES = {
         LENGTH * LAYER,
     ),
     "recurrent": (lambda m, x: m.gru(x["history"])[1][0] * x["item"], LENGTH * 6 * DIM**2, 0),
+    "einsum": (
+        lambda m, x: (
+            torch.einsum("bld,kd->blk", x["history"], m.one.weight).sum(1)[:, :DIM] * x["item"]
+        ),
+        LENGTH * LAYER,
+        0,
+    ),
     "interleaved": (lambda m, x: m.four(torch.stack(mixed(x), 2).flatten(1)), 4 * LAYER, 4 * LAYER),
     "layer_norm": (lambda m, x: m.four(m.layer_norm(torch.cat(mixed(x), 1))), 4 * LAYER, 4 * LAYER),
 }
@@ -89,6 +99,16 @@ def test_each_idiom_saves_the_requests_share(folder):
     command("verify", folder)
 
 
+def test_a_shared_layer_is_stored_once(folder):
+    def twice(m, x):
+        return sum(m.two(torch.cat([x["user"], x[name]], 1)).relu() for name in ("item", "kinds"))
+
+    assert_serves(Ranker(score=twice), folder, make, USER)
+    head = onnx.load(folder / "head.onnx")
+    assert [[*each.dims] for each in head.graph.initializer].count([DIM, HIDDEN]) == 2
+    assert "sparch.cheap_requests" in [entry.key for entry in head.metadata_props]
+
+
 @pytest.mark.filterwarnings("ignore:a server will not run the head in slices")
 def test_a_head_that_compares_candidates_stays_plain(folder):
     model = Ranker(score=lambda m, x: mlp(m, x).softmax(0))
@@ -97,14 +117,21 @@ def test_a_head_that_compares_candidates_stays_plain(folder):
     assert b"candidate_to_request" not in (folder / "head.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("factor", [False, True])
-def test_an_update_brings_the_other_kind_of_head(folder, factor):
+def regrouped(m, x):
+    """Its plain form reads the same group as `mlp`, but its factored form reads others."""
+    others = x["tags"].sin(), x["tags"].cos()
+    return m.eight(torch.cat([x["user"], x["item"].sin(), *mixed(x), *others], 1))
+
+
+@pytest.mark.parametrize(("factor", "new"), [(False, mlp), (True, mlp), (True, regrouped)])
+def test_an_update_brings_another_kind_of_head(folder, factor, new):
     model, fresh, update = Ranker(score=mlp), folder.with_name("fresh"), folder.with_name("update")
     options = {"example_inputs": (make(6),), "request_only": USER, "mutable": True}
     report = sparch.export(model, folder, factor=factor, **options)
     assert report.multiply_adds == (4 * LAYER, (2 if factor else 4) * LAYER)
     nn.init.normal_(model.four.weight, std=0.2)
-    sparch.export(model, fresh, factor=not factor, **options)
+    model.outputs = {"score": new}
+    sparch.export(model, fresh, factor=not factor or new is regrouped, **options)
     sparch.update_from_module(folder, model, {}, update, head=fresh)
     users, items, whole = draw(make, USER)
     with serve("--model", folder) as server, sparch.Client(server.target) as client:

@@ -146,29 +146,30 @@ class BaseModel:
         """Reads a new head from an ONNX file or from a model folder."""
         if not self.config.HasField("head"):
             raise ExportError(f"{self.folder} has no head to replace")
-        if path.is_dir():
-            config, _ = read_config(path / "model.pbtxt")
-            if not config.HasField("head"):
-                raise ExportError(f"{path} has no head; export it with example_inputs=")
+        config = read_config(path / "model.pbtxt")[0] if path.is_dir() else None
+        if config is not None and not config.HasField("head"):
+            raise ExportError(f"{path} has no head; export it with example_inputs=")
+        file = path if config is None else path / config.head.file
+        try:
+            head = file.read_bytes()
+        except OSError as error:
+            raise ExportError(f"cannot read the head: {error}") from None
+        if not head:
+            raise ExportError(f"the head {file} is empty")
+        own = {group.name: [*group.keys] for group in self.config.groups}
+        fitted: list[str] = []
+        if FACTORED_GROUPS.encode() in head:
+            # ONNX is needed only for this.
+            from sparch._export.head.inputs import fit_to_groups
+
+            head, fitted = fit_to_groups(head, own)
+        if config is not None:
             # The exporter numbers the groups that a head reads, so a name alone proves nothing.
-            own = {group.name: group for group in self.config.groups}
             for group in config.groups:
-                if own.get(group.name, group) != group:
+                if group.name not in fitted and own.get(group.name, group.keys) != group.keys:
                     raise ExportError(f"group {group.name!r} has other keys in {path}")
             # An alias changes nothing for the head, and a folder of format version 1 has none.
             derived = [[f for f in c.features if f.length] for c in (config, self.config)]
             if derived[0] != derived[1] or config.id_graph != self.config.id_graph:
                 raise ExportError(f"{path} computes its ids differently, so it needs a new version")
-            path /= config.head.file
-        try:
-            head = path.read_bytes()
-        except OSError as error:
-            raise ExportError(f"cannot read the head: {error}") from None
-        if not head:
-            raise ExportError(f"the head {path} is empty")
-        if FACTORED_GROUPS.encode() not in head:
-            return head
-        # ONNX is needed only for this.
-        from sparch._export.head.inputs import for_groups
-
-        return for_groups(head, {group.name: [*group.keys] for group in self.config.groups})
+        return head

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
@@ -24,6 +25,7 @@ REQUEST_FORM = "/request form/"
 PLAIN = "/plain/"
 # A smaller share of the multiply-adds does not pay for repeating the rows inside the graph.
 LEAST_SAVING = 0.05
+PRODUCTS = ("Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
 KEEP_ORDER = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -43,20 +45,35 @@ def multiply_adds(model: Any, rows: Mapping[str, str]) -> int:
     total = 0
     for node in model.graph.node:
         value = known[node.output[0]]
-        if not isinstance(value, Value) or not value.rows or value.rows.of != CANDIDATES:
-            continue
-        if node.op_type in ("Conv", "GRU", "Gemm", "LSTM", "MatMul", "RNN"):
-            first, second, *others = (one_row(known[name]) for name in node.input[:3] if name)
-            if node.op_type == "Conv":
-                total += sizes.volume(value.shape) * sizes.volume(second[1:])
-            elif node.op_type == "MatMul":
-                total += sizes.volume(value.shape) * first[-1]
-            elif node.op_type == "Gemm":
-                inner = first[0 if attributes_of(node).get("transA") else 1]
-                total += sizes.volume(value.shape) * inner
-            else:
-                total += sizes.volume(first[:2]) * (sizes.volume(second) + sizes.volume(others[0]))
+        if node.op_type in PRODUCTS and has_candidates(value):
+            shapes = [one_row(known[name]) for name in node.input if name]
+            total += multiply_adds_of(node, shapes, sizes.volume(value.shape))
     return total
+
+
+def multiply_adds_of(node: Any, shapes: list[list[int]], outputs: int) -> int:
+    """Takes the shapes of the node's inputs, and the size of its output."""
+    options = attributes_of(node)
+    match node.op_type:
+        case "Conv":
+            return outputs * sizes.volume(shapes[1][1:])
+        case "MatMul":
+            return outputs * shapes[0][-1]
+        case "Gemm":
+            return outputs * shapes[0][0 if options.get("transA") else 1]
+        case "Einsum":
+            terms, _, result = options["equation"].decode().replace(" ", "").partition("->")
+            summed: dict[str, int] = {}
+            for term, shape in zip(terms.split(","), shapes, strict=True):
+                first, _, last = term.partition("...")
+                summed |= zip(first, shape, strict=False)
+                summed |= zip(last[::-1], shape[::-1], strict=False)
+            return outputs * sizes.volume([n for label, n in summed.items() if label not in result])
+    return sizes.volume(shapes[0][:2]) * (sizes.volume(shapes[1]) + sizes.volume(shapes[2]))
+
+
+def has_candidates(value: Any) -> bool:
+    return isinstance(value, Value) and value.rows is not None and value.rows.of == CANDIDATES
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
@@ -96,10 +113,11 @@ class Factoring:
     def __init__(self, editor: Editor, forms: dict[str, str]) -> None:
         self.editor, self.forms = editor, forms
         self.known: dict[str, Any] = editor.known
+        # The parts of weights, by their shape and hash, so that a shared layer is stored once.
+        self.parts: dict[tuple[Any, bytes], str] = {}
 
     def per_candidate(self, name: str) -> bool:
-        value = self.known[name]
-        return isinstance(value, Value) and value.rows is not None and value.rows.of == CANDIDATES
+        return has_candidates(self.known[name])
 
     def request_operand(self, name: str) -> str | None:
         """Returns what a node takes in place of a value, if it is run on the requests' rows."""
@@ -224,8 +242,11 @@ class Factoring:
         def product(side: bool, *addend: str) -> str:
             own = [self.matrix(block) for block in blocks if (block.name in self.forms) == side]
             joined = self.editor.add("Concat", *own, axis=1)
-            part = self.editor.constant(weights[side_of_row == side])
-            return self.editor.add("Gemm", joined, part, *addend)
+            part = np.ascontiguousarray(weights[side_of_row == side])
+            key = part.shape, xxhash.xxh3_128_digest(part.data)
+            if key not in self.parts:
+                self.parts[key] = self.editor.constant(part)
+            return self.editor.add("Gemm", joined, self.parts[key], *addend)
 
         output = self.known[node.output[0]]
         axis = output.shape.index(output.rows)

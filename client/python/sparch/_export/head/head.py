@@ -272,12 +272,20 @@ class HeadExport:
         inputs = copy.deepcopy(old)
         rows = inputs.connect(factored.graph)
         before, after = self.multiply_adds[0], factoring.multiply_adds(factored, rows)
-        if after >= (1 - factoring.LEAST_SAVING) * before or independence.obstacles(factored, rows):
+        pays = after < (1 - factoring.LEAST_SAVING) * before
+        if (
+            not pays
+            or factored.ByteSize() > MAX_GRAPH_BYTES
+            or independence.obstacles(factored, rows)
+        ):
             return plain, old
         self.multiply_adds = before, after
         added = {name: keys for keys, name in inputs.groups.items() if keys not in old.groups}
         factored.metadata_props.extend(plain.metadata_props)
         factored.metadata_props.add(key=configs.FACTORED_GROUPS, value=json.dumps(added))
+        # Otherwise a server's slices are four times as large, which must not make them slower.
+        if before <= 4 * after and MAPPING not in graph.input_names(plain.graph):
+            factored.metadata_props.add(key="sparch.cheap_requests", value="true")
         return factored, inputs
 
     def record_independence(self, model: Any, rows: Mapping[str, str]) -> None:

@@ -59,8 +59,11 @@ class HeadInputs:
         return rows
 
 
-def for_groups(head: bytes, groups: Mapping[str, list[str]]) -> bytes:
-    """Fits a factored head to a model with these groups. It joins the keys of any others itself."""
+def fit_to_groups(head: bytes, groups: Mapping[str, list[str]]) -> tuple[bytes, list[str]]:
+    """Fits a factored head to a model with these groups. It joins the keys of any others itself.
+
+    Also returns the names of the groups that factoring added.
+    """
     model = onnx.load_model_from_string(head)
     noted = json.loads({entry.key: entry.value for entry in model.metadata_props}[FACTORED_GROUPS])
     ports = {port.name: port for port in model.graph.input}
@@ -73,5 +76,4 @@ def for_groups(head: bytes, groups: Mapping[str, list[str]]) -> bytes:
             if key not in graph.input_names(model.graph):
                 port = helper.make_tensor_value_info(key, onnx.TensorProto.FLOAT, [None, None])
                 model.graph.input.append(port)
-    result: bytes = model.SerializeToString()
-    return result
+    return model.SerializeToString(), [*noted]
