@@ -178,8 +178,7 @@ absl::Status Connection::ToStatus(const Method& method, const grpc::Status& stat
 
 absl::StatusOr<v1::RegionSocket> Connection::GetRegionSocket(Clock::time_point deadline) const {
   v1::RegionSocket socket;
-  const absl::Status status =
-      Call(kGetRegionSocket, v1::GetRegionSocketRequest(), socket, deadline);
+  absl::Status status = Call(kGetRegionSocket, v1::GetRegionSocketRequest(), socket, deadline);
   if (absl::IsUnimplemented(status))
     return absl::FailedPreconditionError("the server is too old for shared memory");
   if (!status.ok()) return status;

@@ -40,8 +40,8 @@ std::unique_ptr<Region> Register(Descriptor connection, const std::string& secre
   if (fallocate(file.get(), 0, 0, static_cast<off_t>(size)) != 0) return nullptr;
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (start == MAP_FAILED) return nullptr;
-  return std::unique_ptr<Region>(new Region{
-      {static_cast<std::byte*>(start), size}, std::move(connection), registered.region()});
+  return std::make_unique<Region>(std::span(static_cast<std::byte*>(start), size),
+                                  std::move(connection), registered.region());
 }
 
 }  // namespace

@@ -185,7 +185,7 @@ HWY_NOINLINE void PoolTile(const Run& run, size_t first_vector) {
     if (direct) {
       const uintptr_t later = reinterpret_cast<uintptr_t>(out) + kOutputDepth * out_step;
 #pragma GCC unroll 16
-      for (size_t at = 0; at < sizeof(staged); at += kCacheLine)
+      for (size_t at = 0; at < kVectors * kLanes * sizeof(float); at += kCacheLine)
         PrefetchLine<Fetch::kForWriting>(later + at);
     }
     sum.Finish(divisor, reinterpret_cast<float*>(out));

@@ -40,22 +40,23 @@ absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMe
   return requests;
 }
 
+size_t BagLength(const BenchOptions& options, const v1::FeatureMetadata& feature) {
+  if (feature.length() > 0) return feature.length();
+  return feature.request_only() ? options.request_length : options.candidate_length;
+}
+
 absl::StatusOr<Requests> RandomRequests(const BenchOptions& options,
                                         const v1::ModelMetadata& model) {
   std::map<std::string, int64_t> table_rows;
   for (const v1::TableMetadata& table : model.tables()) table_rows[table.name()] = table.rows();
   std::vector<std::uniform_int_distribution<int64_t>> draws;
-  const auto length_of = [&](const v1::FeatureMetadata& feature) -> size_t {
-    if (feature.length() > 0) return feature.length();
-    return feature.request_only() ? options.request_length : options.candidate_length;
-  };
   size_t total = 1;
   for (const v1::FeatureMetadata& feature : model.features()) {
     // The range of a feature that goes straight to no table is unknown, so it gets 0 and 1.
     int64_t rows = feature.tables().empty() ? 2 : INT64_MAX;
     for (const std::string& table : feature.tables()) rows = std::min(rows, table_rows[table]);
     draws.emplace_back(0, std::max<int64_t>(rows - 1, 0));
-    total += (feature.request_only() ? 1 : options.candidates) * (length_of(feature) + 1);
+    total += (feature.request_only() ? 1 : options.candidates) * (BagLength(options, feature) + 1);
   }
   for (const v1::DenseFeatureMetadata& dense : model.dense_features())
     total += dense.default_value_size() * (dense.request_only() ? 1 : options.candidates);
@@ -67,7 +68,7 @@ absl::StatusOr<Requests> RandomRequests(const BenchOptions& options,
     for (int f = 0; f < model.features_size(); ++f) {
       const v1::FeatureMetadata& feature = model.features(f);
       if (feature.request_only() != request_only) continue;
-      ids.resize(length_of(feature));
+      ids.resize(BagLength(options, feature));
       std::ranges::generate(ids, [&] { return draws[f](random); });
       row.Set(feature.name(), ids, std::vector(feature.weighted() ? ids.size() : 0, 0.5F));
     }

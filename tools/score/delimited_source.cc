@@ -87,13 +87,18 @@ class DelimitedSource final : public Source {
   uint64_t blank_rows() const override { return blank_rows_; }
 
  private:
-  // The header is the first line with every required column. Any lines before it are a title.
-  absl::Status FindHeader() {
+  std::set<std::string> NeededNames() const {
     std::set<std::string> needed;
     for (const WantedColumn& column : options_.wanted) {
       if (column.required) needed.insert(NormalizeName(column.name));
       if (column.required && !column.alias.empty()) needed.insert(NormalizeName(column.alias));
     }
+    return needed;
+  }
+
+  // The header is the first line with every required column. Any lines before it are a title.
+  absl::Status FindHeader() {
+    const std::set<std::string> needed = NeededNames();
     std::pair<size_t, size_t> best;  // This counts the required names, and then all cells.
     size_t best_line = 0;
     for (size_t l = 0; l < leading_.size() && (best.second == 0 || best.first < needed.size());
