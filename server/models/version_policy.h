@@ -26,7 +26,7 @@ struct VersionState {
   Time retry_at;
   int failures = 0;
   FolderWatch watch;
-  FolderStamp stamp;  // As of the last check.
+  FolderStamp stamp;  // The folder had this stamp when it was last checked.
   FolderStamp loaded_stamp;
   bool listed = false;  // Whether the status lists this version even if it is not loaded.
 };

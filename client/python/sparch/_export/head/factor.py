@@ -4,7 +4,6 @@ A value with a row per candidate may have a *request form*, which has a row per 
 the value when those rows are repeated. The head's rows must be proved independent.
 """
 
-import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ from sparch._export.head import graph, independence, sizes
 from sparch._export.head.editor import Editor, one_row
 from sparch._export.head.graph import COUNTS, MAPPING
 from sparch._export.head.layout import CANDIDATES, REQUESTS, Rows, Value
+from sparch._export.head.selection import RESHAPES
 
 # An input with this prefix is the request form of the one without it.
 REQUEST_FORM = "/request form/"
@@ -26,7 +26,6 @@ PLAIN = "/plain/"
 # A smaller share of the multiply-adds does not pay for repeating the rows inside the graph.
 LEAST_SAVING = 0.05
 PRODUCTS = ("Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
-KEEP_ORDER = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 @dataclass(frozen=True)
@@ -80,12 +79,14 @@ def attributes_of(node: Any) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
-def factored(plain: Any, rows: Mapping[str, str], users: Collection[str]) -> Any:
+def factored(model: Any, rows: Mapping[str, str], users: Collection[str]) -> Any:
     """Returns the factored head, or None if there is nothing to share. Both may take COUNTS.
 
     `users` are the request-only inputs. Those with a row per candidate get a request form.
+    This edits `model`, so give it a copy.
     """
-    model, rows = copy.deepcopy(plain), {**rows, MAPPING: CANDIDATES}
+    rows = {**rows, MAPPING: CANDIDATES}
+    outputs = {port.name: PLAIN + port.name for port in model.graph.output}
     graph.add_mapping(model.graph)
     inputs = [name for name in graph.input_names(model.graph) if name in rows]
     counts = {rows[name]: name for name in inputs}
@@ -101,7 +102,6 @@ def factored(plain: Any, rows: Mapping[str, str], users: Collection[str]) -> Any
     for node in model.graph.node:
         if not factoring.hoist(node):
             factoring.split(node)
-    outputs = {port.name: PLAIN + port.name for port in plain.graph.output}
     result = editor.extract(outputs, TensorProto.FLOAT)
     taken = graph.input_names(result.graph)
     return result if MAPPING in taken and not shared.isdisjoint(taken) else None
@@ -189,7 +189,7 @@ class Factoring:
         if name in self.forms or node is None or not self.per_candidate(node.input[0]):
             return [Block(name, width)]
         shape = self.known[name].shape
-        if node.op_type in KEEP_ORDER:
+        if node.op_type in RESHAPES:
             return self.blocks(node.input[0], width)
         if node.op_type == "Concat":
             axis = attributes_of(node)["axis"] % len(shape)

@@ -253,12 +253,13 @@ class HeadExport:
 
         pooled = {names[name] for name, x in lookups.items() if not x.sequence}
         sequences = {names[name] for name, x in lookups.items() if x.sequence}
-        inputs, unconnected = HeadInputs(rows, users, pooled, sequences), copy.deepcopy(model)
+        inputs = HeadInputs(rows, users, pooled, sequences)
+        unconnected = copy.deepcopy(model) if factor and users else None
         connected_rows = inputs.connect(model.graph)
         self.record_independence(model, connected_rows)
         if self.independent_rows:
             self.multiply_adds = (factoring.multiply_adds(model, connected_rows),) * 2
-            if factor and (factored := factoring.factored(unconnected, rows, users)):
+            if unconnected and (factored := factoring.factored(unconnected, rows, users)):
                 model, inputs = self.if_it_pays(factored, model, inputs)
         # The plain head's groups stay, so that an update may bring such a head.
         for keys, name in inputs.groups.items():
