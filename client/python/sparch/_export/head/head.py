@@ -29,7 +29,7 @@ from sparch._export.head.trace import Tracer
 from sparch._export.sources import Source
 from sparch.errors import ExportError
 
-HEAD_FILE, ID_GRAPH_FILE = "head.onnx", "ids.onnx"
+HEAD_FILE, ID_GRAPH_FILE, ITEM_GRAPH_FILE = "head.onnx", "ids.onnx", "items.onnx"
 MAX_GRAPH_BYTES = 2**31 - 1
 NO_LOOKUPS = (
     "the model's outputs depend on no embedding table. Look ids up with an embedding module or "
@@ -103,6 +103,7 @@ class HeadExport:
         self.per_request: set[str] = set()  # These inputs of the head have a row per request.
         self.independent_rows = False
         self.multiply_adds = 0, 0  # For each candidate, before and after factoring.
+        self.multiply_adds_by_id = 0  # When the item graph's outputs come from the item cache.
 
     def choose_request_only(self, names: Collection[str]) -> None:
         features = [x.feature for c in self.subject.found.collections for x in c.lookups]
@@ -168,9 +169,18 @@ class HeadExport:
         return name
 
     def export(
-        self, config: Any, defaults: Any, exact_lengths: bool | Collection[str], factor: bool
+        self,
+        config: Any,
+        defaults: Any,
+        exact_lengths: bool | Collection[str],
+        factor: bool,
+        item_inputs: Collection[str] = (),
     ) -> None:
-        """Adds the graphs and the features to `config`, which has the lookups of `self.found`."""
+        """Adds the graphs and the features to `config`, which has the lookups of `self.found`.
+
+        `item_inputs` are the names, as callers send them, that the catalog supplies. Any that are
+        not inputs of the model are ignored.
+        """
         traced = self.trace.inputs.items()
         lookups = {
             n: x.of if isinstance(x, Lengths) else x
@@ -187,6 +197,7 @@ class HeadExport:
         self.check_names(config)
 
         self.graphs[HEAD_FILE] = self.make_head(config, lookups, names | ids, factor)
+        self.multiply_adds_by_id = self.multiply_adds[1]
         if id_graph := self.cut.id_graph(self.features.graph_outputs):
             graph.rename(id_graph.graph, ids)
             self.graphs[ID_GRAPH_FILE] = id_graph
