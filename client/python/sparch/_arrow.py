@@ -1,15 +1,33 @@
 """Scores Arrow tables, in which a row is a candidate and columns are features by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparch._catalog import UNKNOWN_OUTPUT
 from sparch._features import Keyed, NamedDense, converting, group_requests, take_bags, validated
 from sparch._replies import Metadata, Output, Outputs
 from sparch.errors import InvalidRequest, VersionMismatch
+
+
+def match_columns(columns: Sequence[str], names: Collection[str]) -> dict[str, str]:
+    """Returns the column for each name that has one. It may differ in case and outer spaces."""
+    by_name: dict[str, list[str]] = {}
+    for column in columns:
+        by_name.setdefault(column.strip().lower(), []).append(column)
+    found = {}
+    for name in names:
+        alike = by_name.get(name.strip().lower(), [])
+        matches = [column for column in alike if column == name]
+        matches = matches or [c for c in alike if c.strip() == name or c.strip() not in names]
+        if len(matches) > 1:
+            raise InvalidRequest(f"there are {len(matches)} columns named {name!r}", feature=name)
+        if matches:
+            found[name] = matches[0]
+    return found
 
 
 def flatten(column: Any) -> tuple[Any, Any]:
@@ -84,26 +102,37 @@ class TableJob:
         self.outputs = list(outputs) or [name for name in known if known[name].is_default]
         if unknown := set(self.outputs) - set(known):
             raise InvalidRequest(f"the model has no outputs {sorted(unknown)}")
+        self.inputs = self.find_inputs()
         self.features = dict.fromkeys(f for name in self.outputs for f in known[name].features)
-        for name, feature in metadata.features.items():
-            for end in "", ".weights":
-                columns = self.table.column_names
-                if feature.alias and name + end not in columns and feature.alias + end in columns:
-                    self.table = self.table.append_column(
-                        name + end, self.table[feature.alias + end]
-                    )
+        self.columns: dict[str, list[Any]] = {name: [] for name in self.outputs}
+        if catalog := metadata.catalog:
+            left_out = self.features.keys() & set(catalog.features) - set(self.inputs.column_names)
+            if left_out:
+                sent = (name for name in self.features if name not in left_out)
+                self.features = dict.fromkeys([catalog.key, *sent])
+                self.columns |= {UNKNOWN_OUTPUT: []} if catalog.unknown == "empty" else {}
         weighted = {name for name, feature in metadata.features.items() if feature.weighted}
         weights = [f"{name}.weights" for name in self.features if name in weighted]
-        if missing := {*self.features, *weights, *keep} - set(self.table.column_names):
+        missing = {*self.features, *weights} - set(self.inputs.column_names)
+        if missing := missing | set(keep) - set(self.table.column_names):
             raise InvalidRequest(f"the table has no columns {sorted(missing)}")
         if len({*keep, *self.outputs}) < len(keep) + len(self.outputs):
             raise InvalidRequest("keep and outputs name a column twice")
-        self.columns: dict[str, list[Any]] = {name: [] for name in self.outputs}
+
+    def find_inputs(self) -> Any:
+        """Returns a table of the columns that hold features, under the features' own names."""
+        aliases = {name: name for name in self.metadata.dense_features}
+        for name, feature in self.metadata.features.items():
+            aliases |= {name + end: (feature.alias or name) + end for end in ("", ".weights")}
+        found = match_columns(self.table.column_names, {*aliases, *aliases.values()})
+        columns = {name: found.get(name) or found.get(alias) for name, alias in aliases.items()}
+        own = {name: column for name, column in columns.items() if column}
+        return self.table.select(list(own.values())).rename_columns(list(own))
 
     def calls(self, rows: int) -> Iterator[dict[str, Any]]:
         """Yields the arguments of `predict` for each part of the table."""
         for start in range(0, max(len(self.table), 1), rows):
-            yield self.call(self.table.slice(start, rows))
+            yield self.call(self.inputs.slice(start, rows))
 
     def call(self, table: Any) -> dict[str, Any]:
         # These are keyed by whether the feature is request-only.
@@ -131,7 +160,9 @@ class TableJob:
             raise VersionMismatch(f"version {reply.version} changed while scoring the table")
         request_of = np.repeat(np.arange(len(counts)), counts)
         for name, parts in self.columns.items():
-            output = self.metadata.outputs[name]
+            if (output := self.metadata.outputs.get(name)) is None:
+                parts.append(pa.array(reply[name]))
+                continue
             picks = request_of if output.request_only else np.arange(len(request_of))
             parts.append(to_column(output, reply[name], reply.get(f"{name}.lengths"), picks))
 

@@ -170,7 +170,8 @@ class Client(BaseClient):
         Columns are features by name, of numbers or lists; weights are in "<feature>.weights". A
         null is an empty bag, or a dense feature's default. Neighbouring rows with equal
         request-only features are one request. The result has the columns in `keep`, then one for
-        each output, all from one version.
+        each output, all from one version. With a catalog, the table needs only the key and the
+        features that the catalog lacks.
         """
         from sparch._arrow import TableJob
 

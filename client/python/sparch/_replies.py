@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from sparch._catalog import UNKNOWN_KEY_RULES
 from sparch._protos import enum_of, message
 from sparch._wire import split
 
@@ -30,7 +31,7 @@ class Outputs(dict[str, NDArray[Any]]):
 
     version: int
     fingerprint: str
-    # The number of the last update that the outputs include, or None if no table is mutable.
+    # The number of the last update that the outputs include, or None if the model takes none.
     sequence: int | None
 
 
@@ -79,6 +80,16 @@ class Output:
 
 
 @dataclass(frozen=True)
+class CatalogMetadata:
+    # The feature that holds each candidate's key.
+    key: str
+    # The sparse and dense features that a request may leave out if it sends the key.
+    features: tuple[str, ...]
+    # The rule for a key that the catalog lacks: "reject" or "empty".
+    unknown: str
+
+
+@dataclass(frozen=True)
 class Metadata:
     model: str
     version: int
@@ -87,6 +98,7 @@ class Metadata:
     features: dict[str, Feature]
     outputs: dict[str, Output]
     dense_features: dict[str, DenseFeature]
+    catalog: CatalogMetadata | None = None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,7 +164,14 @@ def read_metadata(wire: bytes) -> Metadata:
     dense = {
         f.name: DenseFeature(f.request_only, tuple(f.default_value)) for f in reply.dense_features
     }
-    return Metadata(reply.model, reply.version, reply.fingerprint, features, outputs, dense)
+    catalog = None
+    if reply.HasField("catalog"):
+        rules = {rule: name for name, rule in UNKNOWN_KEY_RULES.items()}
+        unknown = rules[enum_of(reply.catalog, "unknown_key")]
+        catalog = CatalogMetadata(reply.catalog.key, tuple(reply.catalog.features), unknown)
+    return Metadata(
+        reply.model, reply.version, reply.fingerprint, features, outputs, dense, catalog
+    )
 
 
 def read_models(wire: bytes) -> dict[str, list[int]]:

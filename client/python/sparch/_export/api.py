@@ -11,10 +11,13 @@ import torch
 from torch import nn
 
 from sparch._calls import names
+from sparch._catalog import Catalog
 from sparch._export import config as configs
 from sparch._export import formats, managed, modules, optimizers, rules, sources
+from sparch._export.catalog import CatalogExport
 from sparch._export.folder import FolderExport, write_folder
 from sparch._export.head.copies import uncompiled
+from sparch._export.item_columns import names_of
 from sparch._export.report import Report, ScoreChange, inputs_of
 from sparch._export.sources import Source, StateDict, find_prefix, open_checkpoint
 from sparch._export.state import StateFinder
@@ -74,6 +77,12 @@ def check_shape(table: modules.Table, own: torch.Tensor, source: Source, key: st
         )
 
 
+def catalog_inputs(folder: Path) -> list[str]:
+    """Returns the key and the columns of a folder's catalog, or nothing if it has none."""
+    config, _ = rules.read_config(folder / "model.pbtxt")
+    return names_of(config.catalog) if config.HasField("catalog") else []
+
+
 def export(
     module: nn.Module,
     path: Location,
@@ -109,6 +118,8 @@ def export(
     store_example: bool = False,
     format_version: int | None = None,
     factor: bool = True,
+    catalog: Catalog | None = None,
+    head_for: Location | None = None,
 ) -> Report:
     """Writes the embedding collections inside `module` to a new model folder at `path`.
 
@@ -150,7 +161,11 @@ def export(
         store_example: whether `example_inputs` become a golden request in the folder.
         format_version: 1 for a folder that the first release can load. By default it is 2 only if
             the folder needs that.
-        factor: whether the head computes what depends on the request alone once for each request.
+        factor: whether the head computes what depends on the request alone once for each request,
+            and with a catalog, what depends on the item alone once for each item.
+        catalog: the items that the model holds, so that callers need only send their keys.
+        head_for: a model folder that is to get this export's head in an update. The head is
+            factored for that folder's catalog, whose items are not read.
 
     Raises:
         ExportError: naming what cannot be reproduced. Nothing is then left at `path`.
@@ -162,9 +177,14 @@ def export(
         "exact_lengths": exact_lengths,
         "validation": validation is not None,
         "store_example": store_example,
+        "head_for": head_for is not None,
     }
     if not whole and (given := [name for name, is_given in for_head.items() if is_given]):
         raise ExportError(f"{given[0]} needs example_inputs")
+    if catalog is not None and head_for is not None:
+        raise ExportError("give either catalog or head_for, which uses another folder's catalog")
+    items = None if catalog is None else CatalogExport(catalog)
+    item_inputs = [] if head_for is None else catalog_inputs(Path(head_for))
     exclude, features, request_only = names(exclude), features or {}, names(request_only)
     if whole:
         module, exclude = uncompiled(module), [*map(sources.uncompiled_key, exclude)]
@@ -222,13 +242,18 @@ def export(
     states = kept_states(config, keep_optimizer_state, optimizer_checkpoint, source, prefix)
     if head is not None:
         rules.check(config)
-        head.export(config, dense_default, exact_lengths, factor)
+        if items is not None:
+            looked_up = (use.lookup.feature for use in configs.uses_of(config))
+            item_inputs = items.supplied({*head.example.rows, *looked_up})
+        head.export(config, dense_default, exact_lengths, factor, item_inputs)
+    if items is not None:
+        items.add_to(config)
     if id_maps := managed.complete_id_maps(config, tables, source, prefix, checkpoint is None):
         source = sources.with_tensors(source, id_maps)
     configs.set_format_version(config, format_version)
     live_modules = found if checkpoint is None else None
     if head is None:
-        return write_folder(config, source, Path(path), quantize, states, live_modules)
+        return write_folder(config, source, Path(path), quantize, states, items, live_modules)
 
     changes: dict[str, ScoreChange] = {}
 
@@ -242,11 +267,18 @@ def export(
         changes.update({} if validation is None else check.validate(validation))
         return check.golden_requests(store_example)
 
-    report = write_folder(config, source, Path(path), quantize, states, live_modules, add_head)
+    report = write_folder(
+        config, source, Path(path), quantize, states, items, live_modules, add_head
+    )
     unused = {use.lookup.feature for use in configs.uses_of(config)} - head.features.sent.keys()
     unused |= {name for name, is_used in head.dense.items() if not is_used}
-    inputs = inputs_of(config, unused)
-    return replace(report, inputs=inputs, validation=changes, multiply_adds=head.multiply_adds)
+    return replace(
+        report,
+        inputs=inputs_of(config, unused),
+        validation=changes,
+        multiply_adds=head.multiply_adds,
+        multiply_adds_by_id=head.multiply_adds_by_id,
+    )
 
 
 def export_checkpoint(
@@ -258,17 +290,25 @@ def export_checkpoint(
     checkpoint_prefix: str | None = None,
     keep_optimizer_state: bool | Collection[str] = False,
     optimizer_checkpoint: Location | Mapping[str, Any] | None = None,
+    catalog: Catalog | None = None,
 ) -> Report:
     """Exports like `export`, from a model.pbtxt whose `tensor` fields are keys of `checkpoint`.
 
     A `format` on a float tensor is the format to convert it to. A `state_offset` says where the
-    source's own rows have their optimizer state, which is dropped unless it is to be kept.
+    source's own rows have their optimizer state, which is dropped unless it is to be kept. A
+    `catalog` replaces the config's own.
     """
     parsed, _ = rules.read_config(Path(config))
-    if parsed.HasField("head") or parsed.HasField("id_graph"):
+    if any(map(parsed.HasField, ("head", "id_graph", "item_graph"))):
         raise ExportError(f"{config}: export it without the head, then add that to the folder")
+    if parsed.HasField("catalog") and catalog is None:
+        raise ExportError(f"{config}: remove its catalog, or give the items with catalog=")
     rules.check(parsed)
+    items = None if catalog is None else CatalogExport(catalog)
+    if items is not None:
+        items.add_to(parsed)
+        parsed.format_version = 2
     source = open_checkpoint(checkpoint)
     prefix = find_tensors(parsed, source, checkpoint_prefix, {})
     states = kept_states(parsed, keep_optimizer_state, optimizer_checkpoint, source, prefix)
-    return write_folder(parsed, source, Path(path), quantize, states)
+    return write_folder(parsed, source, Path(path), quantize, states, items)

@@ -1,15 +1,19 @@
 """Builds the config of a new model folder from a model and the caller's options."""
 
+from __future__ import annotations
+
 import numbers
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sparch._calls import names as listed
-from sparch._export.modules import Inventory, Lookup, Table
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
+
+if TYPE_CHECKING:  # That module needs PyTorch, which an update of items does without.
+    from sparch._export.modules import Inventory, Lookup, Table
 
 # A factored head's metadata has the keys of the groups that its plain form does not read.
 FACTORED_GROUPS = "sparch.factored_groups"
@@ -185,6 +189,10 @@ def reasons_for_version_2(config: Any) -> list[str]:
     for table in config.tables:
         if table.id_map.HasField("buckets") or table.id_map.drop_unknown:
             reasons.append(f"table {table.name!r} has a hashed or sharded id map")
+    if config.HasField("catalog"):
+        reasons.append("the model has a catalog")
+    elif config.HasField("item_graph"):
+        reasons.append("the head has an item graph")
     return reasons
 
 

@@ -9,20 +9,21 @@ import torch
 import xxhash
 from google.protobuf import text_format
 
-from sparch._export import formats, golden, rules
+from sparch._export import formats, golden, rules, stored
+from sparch._export.catalog import CatalogExport
 from sparch._export.config import choice, per_name, uses_by_key, uses_of
 from sparch._export.cross_check import cross_check
 from sparch._export.id_maps import IdMap
 from sparch._export.modules import Inventory
 from sparch._export.report import Report, inputs_of
-from sparch._export.sources import Source, Spec
+from sparch._export.sources import Source
 from sparch._export.state import StateFinder
 from sparch._export.tables import TableExport
-from sparch._export.writer import SafetensorsWriter, empty_destination, staged
+from sparch._export.writer import SafetensorsWriter, Spec, empty_destination, staged
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
 
-GOLDEN_FILE, TABLES_FILE = "golden.binpb", "tables.safetensors"
+GOLDEN_FILE, TABLES_FILE = "golden.binpb", stored.TABLES_FILE
 
 
 class FolderExport:
@@ -38,7 +39,8 @@ class FolderExport:
             for table in self.config.tables
         ]
         for table in self.tables:
-            rules.check_shards(table.config, table.dim, table.format)
+            bits = formats.SCALED.get(table.format, 8)
+            rules.check_shards(table.config, table.dim, table.format, bits)
         rules.check_outputs(config, {table.name: table.dim for table in self.tables})
         self.uses = uses_of(self.config)
         # The config's entries for one-dimensional tensors, with their type, by name in the folder.
@@ -199,6 +201,7 @@ def write_folder(
     path: Path,
     quantize: str | Mapping[str, str] | None,
     states: Mapping[str, StateFinder],
+    catalog: CatalogExport | None,
     live_modules: Inventory | None = None,
     add_head: Callable[[FolderExport, Path], Iterable[Any]] | None = None,
 ) -> Report:
@@ -207,16 +210,17 @@ def write_folder(
         folder.mkdir()
         export = FolderExport(config, source, quantize, states)
         export.write_tensors(folder / TABLES_FILE)
+        items = None if catalog is None else catalog.write(folder, export.config)
         if live_modules is not None:
             expected = [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)]
             cross_check(live_modules, export.requests[0], expected)
         requests = [*export.golden_lookups(), *(add_head(export, folder) if add_head else [])]
-        stored = message("GoldenRequests")(
+        answers = message("GoldenRequests")(
             format_version=1, source=f"PyTorch {torch.__version__}", requests=requests
         )
         export.config.ClearField("golden")
         if requests:
-            (folder / GOLDEN_FILE).write_bytes(stored.SerializeToString())
+            (folder / GOLDEN_FILE).write_bytes(answers.SerializeToString())
             export.config.golden = GOLDEN_FILE
         export.config.ClearField("format_version")
         # The version comes last, so that a half-copied file is never taken for a whole one.
@@ -233,4 +237,5 @@ def write_folder(
         sum(table.rows * table.state_bytes for table in export.tables),
         inputs_of(config),
         format_version=config.format_version,
+        catalog=items,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparch._export.config import uses_of
+from sparch._export.item_columns import ModelFeatures, names_of
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Input:
             what += f", padded with {self.fill_id},"
         return f"{what} for each {'request' if self.request_only else 'candidate'}"
 
-    def example(self) -> str:
+    def example(self, id_: int = 1) -> str:
         def row(value: object) -> str:
             return f"[[{value}] * {self.length}]" if self.length > 1 else f"[[{value}]]"
 
         if self.dense:
             return f"sparch.Dense({row(1.0)})"
-        return f'{{"ids": {row(1)}, "weights": {row(1.0)}}}' if self.weighted else row(1)
+        return f'{{"ids": {row(1)}, "weights": {row(1.0)}}}' if self.weighted else row(id_)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,24 @@ class ScoreChange:
 
 
 @dataclass(frozen=True)
+class CatalogReport:
+    key: str
+    items: int
+    record_bytes: int
+    # The columns that it holds beside the key, and those of the table that it leaves out.
+    columns: tuple[str, ...]
+    ignored: tuple[str, ...]
+    first_key: int
+
+    def __str__(self) -> str:
+        lines = [
+            f"  the catalog has {self.items:,} items by {self.key}, in {self.record_bytes:,} bytes",
+            f"    it holds {', '.join(self.columns) or 'only their keys'}",
+        ]
+        return "\n".join(lines + [f"    it ignores {', '.join(self.ignored)}"] * bool(self.ignored))
+
+
+@dataclass(frozen=True)
 class Report:
     path: Path
     # The server reports this fingerprint, and RemoteSparseArch can pin it.
@@ -59,18 +78,23 @@ class Report:
     quantization_error: dict[str, float]
     # The bytes of optimizer state, which `table_bytes` does not count.
     state_bytes: int = 0
+    # With a catalog, these are its key and the features that it lacks.
     inputs: dict[str, Input] = field(default_factory=dict)
     validation: dict[str, ScoreChange] = field(default_factory=dict)
     format_version: int = 1
     # The head's, for each candidate, before and after factoring. They are 0 if they are unknown.
     multiply_adds: tuple[int, int] = (0, 0)
+    # The same after factoring, for a candidate whose own part comes from the item cache.
+    multiply_adds_by_id: int = 0
+    catalog: CatalogReport | None = None
 
     @property
     def example_call(self) -> str:
         """A call with one request of one candidate, as Python."""
+        ids = {self.catalog.key: self.catalog.first_key} if self.catalog else {}
         sides = [
             ", ".join(
-                f"{json.dumps(name)}: {each.example()}"
+                f"{json.dumps(name)}: {each.example(ids.get(name, 1))}"
                 for name, each in self.inputs.items()
                 if each.request_only == side
             )
@@ -95,12 +119,22 @@ class Report:
         if before:
             lines.append(f"  the head takes {after:,} multiply-adds for each candidate")
             lines[-1] += f", and took {before:,} before it was factored" * (after < before)
+            if self.multiply_adds_by_id < after:
+                lines.append(f"  by id it takes {self.multiply_adds_by_id:,}")
+        lines += [str(self.catalog)] if self.catalog else []
         lines += ["send", *(f"  {name}: {each}" for name, each in self.inputs.items())]
         return "\n".join([*lines, f"as in\n  {self.example_call}"])
 
 
 def inputs_of(config: Any, unused: Collection[str] = ()) -> dict[str, Input]:
-    """Returns what callers send, under its alias if it has one, without the features `unused`."""
+    """Returns what callers send, under its alias if it has one, without the features `unused`.
+
+    The key of a catalog takes the place of the features that the catalog supplies.
+    """
+    key = {}
+    if config.HasField("catalog"):
+        key = {config.catalog.key: Input(False, length=1)}
+        unused = {*unused, *ModelFeatures(config).supplied_by(names_of(config.catalog))}
     declared = {feature.name: feature for feature in config.features}
     found = {
         f.name: Input(f.request_only, False, f.length, False, f.fill_id if f.length else None)
@@ -117,4 +151,4 @@ def inputs_of(config: Any, unused: Collection[str] = ()) -> dict[str, Input]:
         if name not in unused and not (name in declared and declared[name].HasField("ids"))
     }
     dense = [feature for feature in config.dense_features if feature.name not in unused]
-    return sent | {d.name: Input(d.request_only, True, d.dim or 1) for d in dense}
+    return key | sent | {d.name: Input(d.request_only, True, d.dim or 1) for d in dense}

@@ -8,7 +8,6 @@ from typing import Any
 import xxhash
 from google.protobuf import text_format
 
-from sparch._export import formats
 from sparch._export.config import LookupUse, reasons_for_version_2, uses_by_key, uses_of
 from sparch._protos import enum_of, message
 from sparch.errors import ExportError
@@ -91,9 +90,9 @@ def check_table(table: Any) -> None:
     raise_first(f"table {table.name!r}", faults)
 
 
-def check_shards(table: Any, dim: int, row_format: str) -> None:
-    """Checks a table that is to be written with `dim` columns in `row_format`."""
-    widths, bits = [shard.columns for shard in table.shards], formats.SCALED.get(row_format, 8)
+def check_shards(table: Any, dim: int, row_format: str, bits: int) -> None:
+    """Checks a table that is to be written with `dim` columns in `row_format`, of `bits` each."""
+    widths = [shard.columns for shard in table.shards]
     faults = {
         "a shard has no columns": 0 in widths,
         f"its shards must have {dim} columns in all": widths and sum(widths) != dim,

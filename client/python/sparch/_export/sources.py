@@ -7,12 +7,12 @@ import math
 import os
 import pickle
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sparch._export.writer import Spec
 from sparch.errors import ExportError
 
 WRAPPERS = {
@@ -21,12 +21,6 @@ WRAPPERS = {
 }  # fmt: skip
 # torch.compile holds a module under this name.
 COMPILED = "_orig_mod"
-
-
-@dataclass(frozen=True)
-class Spec:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class Source(abc.ABC):

@@ -7,7 +7,7 @@ import torch
 
 from sparch._export.config import per_name
 from sparch._export.id_maps import ABSENT, IdMap, fallback_row
-from sparch._export.update_base import BaseModel, MutableTable
+from sparch._export.mutable import MutableModel, MutableTable
 from sparch._features import integers, is_torchrec
 from sparch._protos import enum_of
 from sparch.errors import ExportError
@@ -19,7 +19,7 @@ def distinct(parts: Iterable[Any]) -> torch.Tensor:
     return ids
 
 
-def ids_by_table(base: BaseModel, ids: Any) -> dict[str, torch.Tensor]:
+def ids_by_table(base: MutableModel, ids: Any) -> dict[str, torch.Tensor]:
     """Returns the ids of each mutable table that was trained, even if all its bags were empty."""
     parts: dict[str, list[Any]] = {}
     if isinstance(ids, Mapping):

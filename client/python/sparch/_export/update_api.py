@@ -9,19 +9,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparch._export import modules
+from sparch._export import formats, modules
 from sparch._export.api import Location
 from sparch._export.head.copies import uncompiled
+from sparch._export.id_maps import IdMap
+from sparch._export.mutable import MutableModel, MutableTable, source_of
 from sparch._export.sources import Source, StateDict, open_checkpoint, without_inner_compiles
 from sparch._export.state import RowReader
 from sparch._export.tables import CHUNK_VALUES, TableExport
 from sparch._export.touched import distinct, ids_by_table, touched_rows
-from sparch._export.update_base import BaseModel, MutableTable, source_of
 from sparch._export.update_file import UpdateFile, UpdateReport, check_size
+from sparch._export.update_items import add_items
 from sparch.errors import ExportError
 
 # A quantised module may keep each row's scale and bias in tensors of their own.
 ENDINGS = ("", "_qscale", "_qbias")
+
+
+def add_rows(
+    update: UpdateFile, table: TableExport, numbers: torch.Tensor, source: torch.Tensor
+) -> None:
+    """Adds the rows with these `numbers`. `source` is their bytes from `source_chunks`."""
+    if not len(numbers):
+        return
+    rows = table.convert(source[:, : table.source_bytes].contiguous(), numbers.tolist())
+    if table.format in formats.FLOATS:
+        rows = rows.reshape(-1).view(formats.FLOATS[table.format]).view(len(rows), -1)
+        if len(bad := numbers[~rows.isfinite().all(1)]):
+            raise table.error(f"row {int(bad[0])} is not finite")
+    update.add(f"{table.name}.ids", numbers)
+    update.add(f"{table.name}.rows", rows)
+
+
+def add_id_map(update: UpdateFile, table: str, old: IdMap, new: IdMap) -> torch.Tensor:
+    """Returns the rows that have a new id."""
+    evicted, admitted = new.changes_from(old)
+    update.add(f"{table}.evict_ids", evicted)
+    update.add(f"{table}.admit_ids", admitted.ids)
+    update.add(f"{table}.admit_rows", admitted.rows)
+    return admitted.rows
 
 
 def add_changed_rows(update: UpdateFile, old: TableExport, new: TableExport) -> None:
@@ -31,7 +57,7 @@ def add_changed_rows(update: UpdateFile, old: TableExport, new: TableExport) -> 
     for chunk in new.source_chunks():
         changed = before.take(len(chunk))[:, : old.source_bytes] != chunk[:, : new.source_bytes]
         at = changed.any(1).nonzero()[:, 0]
-        update.add_rows(new, first + at, chunk[at])
+        add_rows(update, new, first + at, chunk[at])
         first += len(chunk)
 
 
@@ -56,6 +82,8 @@ def update_from_checkpoints(
     *,
     checkpoint_prefix: str | None = None,
     head: Location | None = None,
+    items: Any = None,
+    remove_items: Any = None,
 ) -> UpdateReport:
     """Writes to `path` what differs between two checkpoints, for `sparch update` to publish.
 
@@ -66,12 +94,14 @@ def update_from_checkpoints(
         old, new: each a state_dict, a file from torch.save, safetensors, or a distributed
             checkpoint. They are read a few rows at a time.
         checkpoint_prefix: what precedes the module's own keys in them, unless it is obvious.
-        head: a new head, as an ONNX file or a model folder to take it from.
+        head: a new head, as an ONNX file or a model folder to take it from. For a model with a
+            catalog, export that folder with `head_for=folder`.
+        items, remove_items: changes to the catalog, as for `update_items`.
 
     Raises:
         ExportError: naming what does not fit, or if nothing changed. `path` is then as it was.
     """
-    base = BaseModel(Path(folder))
+    base = MutableModel(Path(folder))
     update = UpdateFile(base, Path(path), None if head is None else Path(head))
     sources = [open_checkpoint(checkpoint) for checkpoint in (old, new)]
     if not base.names_compiled_modules():
@@ -80,7 +110,7 @@ def update_from_checkpoints(
     for table in base.tables.values():
         add_changed_rows(update, *(table.checked_reader(*side, with_state=True) for side in sides))
         if table.mapped:
-            update.add_id_map(table.name, *(table.id_map(*side) for side in sides))
+            add_id_map(update, table.name, *(table.id_map(*side) for side in sides))
     (before, old_prefix), (after, new_prefix) = sides
     left_out = [
         key
@@ -93,6 +123,7 @@ def update_from_checkpoints(
             "from the new checkpoint",
             stacklevel=2,
         )
+    add_items(update, items, remove_items)
     return update.write(left_out)
 
 
@@ -103,7 +134,7 @@ def quantised_tables(module: nn.Module) -> Iterator[modules.Table]:
             yield from (lookup.table for lookup in modules.collection_lookups(path, inner))
 
 
-def check_module(base: BaseModel, module: nn.Module, prefix: str) -> None:
+def check_module(base: MutableModel, module: nn.Module, prefix: str) -> None:
     """Compares the formats, because packed rows of different formats can have the same width."""
     tables = {prefix + source_of(table.config): table for table in base.tables.values()}
     for own in quantised_tables(module):
@@ -123,7 +154,7 @@ def add_rows_at(
     keys = [whole.key + end for end in ENDINGS if whole.key + end in source.names]
     for numbers in torch.split(rows, whole.chunk_rows) if len(rows) else []:
         part = table.reader(StateDict({key: source.plain(key)[numbers] for key in keys}), prefix)
-        update.add_rows(part, numbers, next(part.source_chunks()))
+        add_rows(update, part, numbers, next(part.source_chunks()))
 
 
 def update_from_module(
@@ -133,6 +164,8 @@ def update_from_module(
     path: Location,
     *,
     head: Location | None = None,
+    items: Any = None,
+    remove_items: Any = None,
 ) -> UpdateReport:
     """Writes to `path` the rows that `ids` read in `module`, for `sparch update` to publish.
 
@@ -144,12 +177,14 @@ def update_from_module(
         folder: the model folder that `module` was exported to, or a snapshot of it.
         ids: all that it was trained on since the last update, raw if the table has an id map. A
             dict by mutable table; or the batches' KeyedJaggedTensors, one or several.
-        head: a new head, as an ONNX file or a model folder to take it from.
+        head: a new head, as an ONNX file or a model folder to take it from. For a model with a
+            catalog, export that folder with `head_for=folder`.
+        items, remove_items: changes to the catalog, as for `update_items`.
 
     Raises:
         ExportError: naming what does not fit, or if nothing changed. `path` is then as it was.
     """
-    base = BaseModel(Path(folder))
+    base = MutableModel(Path(folder))
     update = UpdateFile(base, Path(path), None if head is None else Path(head))
     if any(type(m).__module__.startswith("torchrec.distributed.") for m in module.modules()):
         raise ExportError("the module is sharded; use update_from_checkpoints instead")
@@ -162,8 +197,9 @@ def update_from_module(
         rows, id_map = [], table.id_map(source, prefix) if table.mapped else None
         if id_map is not None:
             # An id may get its row some batches after it was seen, when `ids` no longer lists it.
-            rows.append(update.add_id_map(name, table.served_id_map(base.updates), id_map))
+            rows.append(add_id_map(update, name, table.served_id_map(base.updates), id_map))
         if name in trained:
             rows.append(touched_rows(table, trained[name], id_map))
         add_rows_at(update, table, source, prefix, distinct(rows))
+    add_items(update, items, remove_items)
     return update.write()

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
 
-from sparch._export import formats
-from sparch._export.id_maps import IdMap
-from sparch._export.sources import Spec
-from sparch._export.tables import TableExport
 from sparch._export.update_base import BaseModel
-from sparch._export.writer import SafetensorsWriter, staged
+from sparch._export.writer import SafetensorsWriter, Spec, staged
 from sparch.errors import ExportError
 
 MAX_BYTES = 1 << 30
+ITEM_KEYS, REMOVED_KEYS = "catalog/keys", "catalog/remove_keys"
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,18 @@ class UpdateReport:
     head: bool
     # The keys of tensors that changed, but are not mutable.
     left_out: tuple[str, ...]
+    # The numbers of items that it adds or replaces, and of keys that it removes.
+    items: int = 0
+    removed_items: int = 0
+    item_graph: bool = False
 
     def __str__(self) -> str:
         parts = [f"{sum(self.rows.values()):,} rows"]
         for what, counts in (("admitted", self.admitted), ("evicted", self.evicted)):
             parts += [f"{sum(counts.values()):,} ids {what}"] * bool(counts)
-        parts += ["a new head"] * self.head
+        parts += [f"{self.items:,} items"] * bool(self.items)
+        parts += [f"{self.removed_items:,} items removed"] * bool(self.removed_items)
+        parts += ["a new head" + " with its item graph" * self.item_graph] * self.head
         lines = [f"wrote {self.path}: {', '.join(parts)}, {self.file_bytes:,} bytes"]
         return "\n".join(lines + [f"  left out {key}, which changed" for key in self.left_out])
 
@@ -44,44 +48,31 @@ def check_size(size: int) -> None:
 
 
 class UpdateFile:
-    def __init__(self, base: BaseModel, path: Path, head: Path | None) -> None:
+    def __init__(self, base: BaseModel, path: Path, head: Path | None = None) -> None:
         # A file in updates/ that `sparch update` has not stamped would block every server.
         if path.parent.resolve() == (base.folder / "updates").resolve():
             raise ExportError(f"write {path.name} elsewhere, and publish it with `sparch update`")
         self.base, self.path, self.size = base, path, 0
-        self.chunks: dict[str, list[torch.Tensor]] = {}
-        if head is not None:
-            self.add("head", torch.frombuffer(bytearray(base.read_head(head)), dtype=torch.uint8))
+        self.chunks: dict[str, list[Any]] = {}
+        for name, graph in ({} if head is None else base.read_head(head)).items():
+            self.add(name, np.frombuffer(graph, np.uint8))
 
-    def add(self, name: str, chunk: torch.Tensor) -> None:
+    def add(self, name: str, chunk: Any) -> None:
+        """Appends rows to a tensor. `chunk` is a NumPy array or a PyTorch tensor."""
         self.size += chunk.nbytes
         check_size(self.size)
         if len(chunk):
             self.chunks.setdefault(name, []).append(chunk)
 
-    def add_rows(self, table: TableExport, numbers: torch.Tensor, source: torch.Tensor) -> None:
-        """Adds the rows with these `numbers`. `source` is their bytes from `source_chunks`."""
-        if not len(numbers):
-            return
-        rows = table.convert(source[:, : table.source_bytes].contiguous(), numbers.tolist())
-        if table.format in formats.FLOATS:
-            rows = rows.reshape(-1).view(formats.FLOATS[table.format]).view(len(rows), -1)
-            if len(bad := numbers[~rows.isfinite().all(1)]):
-                raise table.error(f"row {int(bad[0])} is not finite")
-        self.add(f"{table.name}.ids", numbers)
-        self.add(f"{table.name}.rows", rows)
-
-    def add_id_map(self, table: str, old: IdMap, new: IdMap) -> torch.Tensor:
-        """Returns the rows that have a new id."""
-        evicted, admitted = new.changes_from(old)
-        self.add(f"{table}.evict_ids", evicted)
-        self.add(f"{table}.admit_ids", admitted.ids)
-        self.add(f"{table}.admit_rows", admitted.rows)
-        return admitted.rows
+    def id_map_chunks(self) -> dict[str, list[Any]]:
+        endings = ".evict_ids", ".admit_ids", ".admit_rows"
+        return {name: chunks for name, chunks in self.chunks.items() if name.endswith(endings)}
 
     def write(self, left_out: Sequence[str] = ()) -> UpdateReport:
         if not self.chunks:
-            raise ExportError("nothing changed in any mutable table")
+            raise ExportError(
+                "nothing changed in any mutable table" + " or item" * self.base.has_catalog
+            )
         specs = {
             name: Spec((sum(map(len, chunks)), *chunks[0].shape[1:]), chunks[0].dtype)
             for name, chunks in self.chunks.items()
@@ -91,9 +82,21 @@ class UpdateFile:
             check_size(size := writer.start + self.size)
             for name, chunks in self.chunks.items():
                 writer.write(name, chunks)
+        counts = {name: spec.shape[0] for name, spec in specs.items()}
+        tables = [table.name for table in self.base.config.tables]
         rows, admitted, evicted = (
-            {t: specs[t + end].shape[0] for t in self.base.tables if t + end in specs}
+            {table: counts[table + end] for table in tables if table + end in counts}
             for end in (".ids", ".admit_ids", ".evict_ids")
         )
-        has_head = "head" in specs
-        return UpdateReport(self.path, size, rows, admitted, evicted, has_head, tuple(left_out))
+        return UpdateReport(
+            self.path,
+            size,
+            rows,
+            admitted,
+            evicted,
+            "head" in counts,
+            tuple(left_out),
+            items=counts.get(ITEM_KEYS, 0),
+            removed_items=counts.get(REMOVED_KEYS, 0),
+            item_graph="item_graph" in counts,
+        )

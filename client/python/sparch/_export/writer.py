@@ -8,22 +8,30 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
+import numpy as np
 import xxhash
 
-from sparch._export.sources import Spec
 from sparch.errors import ExportError
 
+# NumPy and PyTorch have the same names for these.
 DTYPES = {
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.uint8: "U8",
-    torch.int64: "I64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "uint8": "U8",
+    "int32": "I32",
+    "int64": "I64",
 }
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: Any  # PyTorch's or NumPy's.
 
 
 def sync(path: Path) -> None:
@@ -95,45 +103,81 @@ def empty_destination(path: Path) -> Path:
     return path
 
 
+def bytes_of(chunk: Any) -> memoryview:
+    """Takes a NumPy array or a PyTorch tensor, which may have a type that NumPy lacks."""
+    if not isinstance(chunk, np.ndarray):
+        import torch
+
+        chunk = chunk.contiguous().view(-1).view(torch.uint8).numpy()
+    return np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+
+
+def write_chunks(file: BinaryIO, chunks: Iterable[Any], row_bytes: int) -> str:
+    """Returns the tensor's checksum, which is the hash of the hashes of its blocks."""
+    # A block is as many whole rows as fit in 1 MiB.
+    block_bytes = max(2**20 // row_bytes, 1) * row_bytes
+    checksum, unhashed = xxhash.xxh3_128(), bytearray()
+    for data in map(bytes_of, chunks):
+        file.write(data)
+        unhashed += data
+        while len(unhashed) >= block_bytes:
+            checksum.update(xxhash.xxh3_128_digest(unhashed[:block_bytes]))
+            del unhashed[:block_bytes]
+    if unhashed:
+        checksum.update(xxhash.xxh3_128_digest(unhashed))
+    return checksum.hexdigest()
+
+
 class SafetensorsWriter:
     """Writes tensors in chunks. The safetensors library would need each one whole in memory."""
 
     def __init__(
-        self, file: BinaryIO, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None = None
+        self,
+        file: BinaryIO,
+        specs: Mapping[str, Spec],
+        metadata: Mapping[str, str] | None = None,
+        least_start: int = 0,
     ) -> None:
+        """Writes the header, padded so that the data starts at `least_start` or later."""
         self.file, self.specs = file, specs
         self.ranges, end = {}, 0
         # The widest elements come first, so that every tensor is aligned.
         for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
             self.ranges[name] = [end, end := end + math.prod(spec.shape) * spec.dtype.itemsize]
         entries: dict[str, Any] = {
-            name: {"dtype": DTYPES[s.dtype], "shape": s.shape, "data_offsets": self.ranges[name]}
-            for name, s in specs.items()
+            name: {
+                "dtype": DTYPES[str(spec.dtype).removeprefix("torch.")],
+                "shape": spec.shape,
+                "data_offsets": self.ranges[name],
+            }
+            for name, spec in specs.items()
         }
         if metadata:
             entries["__metadata__"] = metadata
-        header = json.dumps(entries).encode()
+        header = json.dumps(entries).encode().ljust(least_start - 8)
         header += b" " * (-len(header) % 8)
         file.write(len(header).to_bytes(8, "little") + header)
         self.start = file.tell()
 
-    def write(self, name: str, chunks: Iterable[torch.Tensor]) -> str:
-        """Returns the tensor's checksum, which is the hash of the hashes of its blocks."""
+    def write(self, name: str, chunks: Iterable[Any]) -> str:
+        """Returns the tensor's checksum."""
         begin, end = self.ranges[name]
-        # A block is as many whole rows as fit in 1 MiB.
-        row_bytes = (end - begin) // self.specs[name].shape[0]
-        block_bytes = max(2**20 // row_bytes, 1) * row_bytes
-        checksum, unhashed = xxhash.xxh3_128(), bytearray()
         self.file.seek(self.start + begin)
-        for chunk in chunks:
-            data = chunk.contiguous().view(-1).view(torch.uint8).numpy().data
-            self.file.write(data)
-            unhashed += data
-            while len(unhashed) >= block_bytes:
-                checksum.update(xxhash.xxh3_128_digest(unhashed[:block_bytes]))
-                del unhashed[:block_bytes]
-        if unhashed:
-            checksum.update(xxhash.xxh3_128_digest(unhashed))
+        checksum = write_chunks(self.file, chunks, (end - begin) // self.specs[name].shape[0])
         if self.file.tell() != self.start + end:
             raise ExportError(f"the source of {name} does not have the size that it stated")
-        return checksum.hexdigest()
+        return checksum
+
+
+def write_vector(file: BinaryIO, name: str, dtype: Any, chunks: Iterable[Any]) -> tuple[str, int]:
+    """Writes a safetensors file of one vector, whose length is not known until it ends.
+
+    Returns its checksum and its size in bytes.
+    """
+    # The header of the longest vector leaves room for the real one.
+    start = SafetensorsWriter(file, {name: Spec((2**63,), dtype)}).start
+    checksum = write_chunks(file, chunks, dtype.itemsize)
+    size = file.tell() - start
+    file.seek(0)
+    SafetensorsWriter(file, {name: Spec((size // dtype.itemsize,), dtype)}, least_start=start)
+    return checksum, size

@@ -1,0 +1,123 @@
+"""Finds the ids in items that a server would refuse, as it does for a request."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparch._export import stored
+from sparch._export.item_columns import ModelFeatures, SparseFeature, names_of
+from sparch._features import Integers, Keyed, NamedDense
+from sparch._protos import enum_of
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Bags:
+    lengths: Integers
+    ids: Integers
+
+    def only(self, kept: Mask) -> Self:
+        before = np.concatenate([[0], np.cumsum(kept)])
+        return type(self)(np.diff(before[np.cumsum(self.lengths)], prepend=0), self.ids[kept])
+
+    def cut(self, limit: int, keep_last: bool) -> Self:
+        if not limit or self.lengths.max(initial=0) <= limit:
+            return self
+        to_end = np.repeat(np.cumsum(self.lengths), self.lengths) - np.arange(len(self.ids))
+        from_start = np.repeat(self.lengths, self.lengths) - to_end
+        return self.only(to_end <= limit if keep_last else from_start < limit)
+
+
+def keeps_last(lookup: Any) -> bool:
+    return enum_of(lookup, "keep") == "KEEP_LAST"
+
+
+def to_matrix(feature: SparseFeature, bags: Bags) -> Integers:
+    """Cuts or fills each bag to the feature's length."""
+    length = feature.config.length
+    if feature.config.exact_length and len(wrong := bags.lengths[bags.lengths != length]):
+        raise ValueError(f"it has {wrong[0]} ids, but the model takes exactly {length}")
+    bags = bags.cut(length, any(map(keeps_last, feature.lookups)))
+    matrix = np.full((len(bags.lengths), length), feature.config.fill_id, np.int64)
+    matrix[np.arange(length) < bags.lengths[:, None]] = bags.ids
+    return matrix
+
+
+def to_bags(matrix: Integers) -> Bags:
+    return Bags(np.full(len(matrix), matrix.shape[1]), matrix.reshape(-1))
+
+
+class ItemRules:
+    def __init__(
+        self, folder: Path, config: Any, updates: Sequence[Path], pending: Mapping[str, Any]
+    ) -> None:
+        """The folder's id maps are changed by `updates`, and then by the tensors in `pending`."""
+        self.folder, self.updates, self.pending = folder, updates, pending
+        self.tables = {table.name: table for table in config.tables}
+        self.features, self.columns = ModelFeatures(config), names_of(config.catalog)
+        self.tests: dict[str, Callable[[Integers], Mask] | None] = {}
+
+    def make_test(self, table: Any) -> Callable[[Integers], Mask] | None:
+        """Returns a function that marks the ids that a table has, unless it takes every id."""
+        id_map = table.id_map
+        has_fallback = id_map.HasField("unknown_row") or id_map.HasField("buckets")
+        if enum_of(table, "out_of_range") != "REJECT" or has_fallback or id_map.drop_unknown:
+            return None
+        if table.store.keyed_by_id:  # Only its store knows which ids it has.
+            return None
+        if not table.HasField("id_map"):
+            rows = table.store.rows or stored.count_rows(self.folder, table)
+            return lambda ids: (ids >= 0) & (ids < rows)
+        known = np.zeros(0, np.int64)
+        for ids, mapped in stored.id_map_changes(self.folder, table, self.updates, self.pending):
+            known = np.setdiff1d(known, ids) if mapped is None else np.union1d(known, ids)
+        return lambda ids: np.searchsorted(known, ids) < np.searchsorted(known, ids, "right")
+
+    def check_lookup(self, lookup: Any, bags: Bags) -> None:
+        table = self.tables[lookup.table]
+        if table.name not in self.tests:
+            self.tests[table.name] = self.make_test(table)
+        if lookup.HasField("padding_id"):
+            bags = bags.only(bags.ids != lookup.padding_id)
+        bags = bags.cut(lookup.max_length, keeps_last(lookup))
+        if (test := self.tests[table.name]) and len(rejected := bags.ids[~test(bags.ids)]):
+            raise ValueError(f"id {rejected[0]} is not in table {table.name!r}")
+        if lookup.HasField("position_weights") and not table.id_map.drop_unknown:
+            limit = stored.count_rows(self.folder, lookup.position_weights)
+            if (longest := bags.lengths.max(initial=0)) > limit:
+                raise ValueError(f"it has {longest} ids, but there are {limit} position weights")
+
+    def check_derived(self, name: str, matrix: NDArray[Any]) -> None:
+        """Checks the features whose ids are some columns of the feature `name`."""
+        for feature in self.features.sparse.values():
+            if (source := feature.config.ids).feature != name:
+                continue
+            ids = matrix[:, list(source.columns)] if source.columns else matrix
+            if ids.dtype.kind == "f" and len(wrong := ids[~(np.abs(ids) < 2.0**63)]):
+                raise ValueError(f"{wrong[0]} is no id")
+            bags = to_bags(ids.astype(np.int64) + np.array(source.offsets or [0], np.int64))
+            for lookup in feature.lookups:
+                self.check_lookup(lookup, bags)
+
+    def check(self, column: Keyed | NamedDense) -> None:
+        """Raises a ValueError if a server would refuse one of the column's rows."""
+        if isinstance(column, NamedDense):
+            self.check_derived(column.name, column.values)
+            return
+        fed = self.features.fed_by(column.keys[0], self.columns)
+        lookups = [lookup for feature in fed for lookup in feature.lookups]
+        takes_weights = any(x.weighted or x.HasField("position_weights") for x in lookups)
+        if column.weights is not None and not takes_weights and np.any(column.weights != 1):
+            raise ValueError("it has weights other than 1, but no lookup weights it")
+        for feature in fed:
+            bags = Bags(column.lengths[0], column.values)
+            if feature.config.length:
+                bags = to_bags(matrix := to_matrix(feature, bags))
+                self.check_derived(feature.config.name, matrix)
+            for lookup in feature.lookups:
+                self.check_lookup(lookup, bags)

@@ -1,0 +1,80 @@
+"""Makes an update that adds, changes and removes items. None of this needs PyTorch."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparch._export.catalog import read_items
+from sparch._export.item_columns import ModelFeatures, column_error, names_of
+from sparch._export.item_rules import ItemRules
+from sparch._export.update_base import BaseModel
+from sparch._export.update_file import ITEM_KEYS, REMOVED_KEYS, UpdateFile, UpdateReport
+from sparch._features import NamedDense, integers
+from sparch.errors import ExportError
+
+
+def add_removals(update: UpdateFile, keys: Any) -> None:
+    if hasattr(keys, "to_pylist"):
+        keys = keys.to_pylist()
+    try:
+        removed = integers(list(keys) if isinstance(keys, set | frozenset) else keys)
+    except (ValueError, TypeError) as error:
+        raise ExportError(f"remove_items: {error}") from None
+    update.add(REMOVED_KEYS, np.unique(removed.astype(np.int64)))
+
+
+def add_new_items(update: UpdateFile, table: Any) -> None:
+    base, items = update.base, read_items(table)
+    catalog, features = base.config.catalog, ModelFeatures(base.config)
+    items.select(catalog, features)
+    own = names_of(catalog)
+    given = [*items.find([*own, *features.names])]
+    for name in given:
+        features.check_per_candidate(name, given)
+        if features.supplied_by([*own, name]) != features.supplied_by(own):
+            why = f"the catalog has only {own}, and a new column needs a new version"
+            raise column_error(name, why)
+    pending = {name: np.concatenate(chunks) for name, chunks in update.id_map_chunks().items()}
+    for batch in items.batches(catalog, ItemRules(base.folder, base.config, base.updates, pending)):
+        update.add(ITEM_KEYS, batch.keys)
+        for entry, column in zip(catalog.columns, batch.columns, strict=True):
+            update.add(f"catalog/{entry.name}.values", column.values)
+            if not isinstance(column, NamedDense):
+                update.add(f"catalog/{entry.name}.lengths", column.lengths[0].astype(np.int32))
+                if column.weights is not None:
+                    update.add(f"catalog/{entry.name}.weights", column.weights)
+
+
+def add_items(update: UpdateFile, items: Any, remove_items: Any) -> None:
+    """Call this after adding any change to an id map, because the items may use its new ids."""
+    if (items is not None or remove_items is not None) and not update.base.has_catalog:
+        raise ExportError(f"{update.base.folder} has no catalog; export it with catalog=")
+    if remove_items is not None:
+        add_removals(update, remove_items)
+    if items is not None:
+        add_new_items(update, items)
+
+
+def update_items(
+    folder: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    items: Any = None,
+    remove_items: Any = None,
+) -> UpdateReport:
+    """Writes to `path` an update of a model's catalog, for `sparch update` to publish.
+
+    Args:
+        folder: a model folder that has a catalog.
+        items: the items to add or replace, in any form that `Catalog` takes. They need the key and
+            all of the catalog's columns.
+        remove_items: the keys of items to remove, before any is added. An absent key is ignored.
+
+    Raises:
+        ExportError: naming the item and the column at fault. `path` is then as it was.
+    """
+    update = UpdateFile(BaseModel(Path(folder)), Path(path))
+    add_items(update, items, remove_items)
+    return update.write()
