@@ -92,6 +92,8 @@ class BaseClient:
 
     async def _run(self, call: Call[T]) -> T:
         """Sends a call, with retries. In the blocking client, this is never suspended."""
+        if call.check is not None:
+            await self._run(call.check)
         if self._priority == "BATCH" and call.rpc == _calls.PREDICT:
             call.request += _calls.BATCH_PRIORITY
         attempts = self._attempts(call)

@@ -1,7 +1,10 @@
 """Converts the forms in which callers give features to flat arrays of lengths, ids and weights."""
 
+import collections
 import contextlib
+import itertools
 import numbers
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from sparch.errors import InvalidRequest
 
 Integers = NDArray[np.signedinteger[Any]]
+INT64, INTEGER_TYPES = np.dtype("<i8"), (int, np.integer)
 # These are the wire's integer types, each with the unsigned type of its size.
 UNSIGNED: dict[np.dtype[Any], np.dtype[Any]] = {
     np.dtype("<i4"): np.dtype("<u4"),
@@ -36,13 +40,15 @@ class Dense:
     values: ArrayLike
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class NamedDense:
     name: str
     values: NDArray[np.float32]
+    # If true, it was given row by row, and the rows that left it out hold zeros.
+    partial: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Keyed:
     """Features in the wire's layout: `lengths` is [keys, bags]."""
 
@@ -180,6 +186,19 @@ def ids_and_weights(value: Mapping[str, Any]) -> tuple[Any, Any]:
     return value["ids"], value.get("weights")
 
 
+def flat_ids(value: Any) -> Integers | None:
+    """Converts a flat list or array of signed integers cheaply. Anything else gives None."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value if value.ndim == 1 and value.dtype in UNSIGNED else None
+    if kind in (list, tuple, range) and (not value or isinstance(value[0], INTEGER_TYPES)):
+        try:
+            return np.frombuffer(struct.pack(f"<{len(value)}q", *value), INT64)
+        except (struct.error, TypeError):
+            pass
+    return None
+
+
 def flatten(rows: Any) -> tuple[list[int], Any]:
     """Returns the lengths and the items of `rows`. Each row is None, one item or a list."""
     rows = to_numpy(rows)
@@ -218,37 +237,45 @@ def from_feature(name: str, value: Any, single_bag: bool) -> Keyed:
         values = integers(value.values).reshape(-1)
         lengths = lengths_of(value.lengths, value.offsets, len(values))
         return validated(Keyed([name], lengths[None], values, floats(value.weights)))
+    if single_bag and type(value) is dict and value.keys() == {"ids", "weights"}:
+        flat, weights = flat_ids(value["ids"]), np.asarray(to_numpy(value["weights"]))
+        if flat is not None and weights.shape == flat.shape:
+            return Keyed([name], np.array([flat.shape]), flat, floats(weights))
     ids = to_numpy(value.get("ids") if isinstance(value, Mapping) else value)
     already_rows = is_list(ids) and len(ids) > 0 and is_list(ids[0])
     return from_rows(name, [value] if single_bag and not already_rows else value)
 
 
-def join_arrays(features: Mapping[str, Any], single_bag: bool) -> Keyed | None:
-    """Joins the unweighted features that are flat NumPy arrays, far faster than one by one.
+def join_flat(features: Mapping[str, Any], single_bag: bool) -> Keyed | None:
+    """Joins the unweighted features that are flat lists or arrays, far faster than one by one.
 
-    It returns None if there are none, or if one needs converting or is wrong.
+    It returns None if there are none, or if a `Jagged` needs converting or is wrong.
     """
-    keys, all_lengths, all_ids = [], [], []
-    for name, ids in features.items():
-        if type(ids) is Jagged and ids.weights is None and type(ids.lengths) is np.ndarray:
-            own: Any = ids.lengths
-            ids = ids.values
-        elif type(ids) is np.ndarray and ids.ndim == 1:
-            own = [len(ids)] if single_bag else np.ones(len(ids), np.int32)
+    keys, all_ids, has_jagged = [], [], False
+    all_lengths: list[Any] = []
+    for name, value in features.items():
+        if type(value) is Jagged:
+            if value.weights is not None or type(value.lengths) is not np.ndarray:
+                continue
+            ids, own, has_jagged = flat_ids(value.values), value.lengths, True
         else:
-            continue
-        if type(ids) is np.ndarray:
+            ids, own = flat_ids([value] if single_bag and type(value) is int else value), None
+        if ids is not None:
+            if own is None and not single_bag:
+                own = np.frombuffer(b"\1\0\0\0" * len(ids), "<i4")
             keys.append(name)
-            all_lengths.append(own)
+            all_lengths.append((len(ids),) if own is None else own)
             all_ids.append(ids)
-    try:
-        lengths, values = np.array(all_lengths), np.concatenate(all_ids)
-    except (ValueError, TypeError):
+    if not keys:
         return None
-    fits = (
-        (lengths.ndim, values.ndim) == (2, 1)
+    try:
+        lengths = np.array(all_lengths)
+    except ValueError:
+        return None
+    values = all_ids[0] if len(keys) == 1 else np.concatenate(all_ids)
+    fits = not has_jagged or (
+        lengths.ndim == 2
         and lengths.dtype in UNSIGNED
-        and values.dtype in UNSIGNED
         and all_within(lengths, len(values))
         and lengths.sum(axis=1).tolist() == list(map(len, all_ids))
     )
@@ -293,16 +320,31 @@ def converting(name: str, kind: str = "feature") -> Iterator[None]:
         raise InvalidRequest(f"{kind} {name!r}: {error}", feature=name) from None
 
 
+def from_dict(features: Mapping[str, Any], single_bag: bool) -> list[Keyed]:
+    joined = join_flat(features, single_bag)
+    if joined and len(joined.keys) == len(features):
+        return [joined]
+    tensors, done = [], set(joined.keys if joined else ())
+    for name, value in features.items():
+        if name not in done:
+            with converting(name):
+                tensors.append(from_feature(name, value, single_bag))
+        elif joined and name == joined.keys[0]:
+            tensors.append(joined)
+    return tensors
+
+
 def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
     """Takes every form that Client.predict does. With `single_bag`, a flat list is one bag."""
     if features is None:
         return []
-    tensors = []
+    if type(features) is dict:
+        return from_dict(features, single_bag)
     if isinstance(features, list | tuple):
         if not all(isinstance(row, Mapping) for row in features):
             return [keyed for part in features for keyed in read_side(part, single_bag)]
         names = dict.fromkeys(name for row in features for name in row)
-        features, single_bag = {n: [row.get(n) for row in features] for n in names}, False
+        return from_dict({name: [row.get(name) for row in features] for name in names}, False)
     if isinstance(features, Keyed):
         return [features]
     if is_torchrec(features):
@@ -313,21 +355,39 @@ def read_side(features: Any, single_bag: bool = False) -> list[Keyed]:
     if not isinstance(features, Mapping):
         kind = type(features).__name__
         raise InvalidRequest(f"expected a dict or a KeyedJaggedTensor, not {kind}")
-    joined = join_arrays(features, single_bag)
-    if joined and len(joined.keys) == len(features):
-        return [joined]
-    done = set(joined.keys if joined else ())
-    for name, value in features.items():
-        if name not in done:
-            with converting(name):
-                tensors.append(from_feature(name, value, single_bag))
-        elif joined and name == joined.keys[0]:
-            tensors.append(joined)
-    return tensors
+    return from_dict(features, single_bag)
+
+
+def uneven_rows(name: str) -> InvalidRequest:
+    why = "every row needs it, with as many values as the others, unless a catalog has it"
+    return InvalidRequest(f"dense feature {name!r}: {why}", feature=name)
+
+
+def stack_rows(name: str, given: Mapping[int, Any], rows: Sequence[Any]) -> NamedDense:
+    """`given` has the values of a dense feature, by the numbers of the `rows` that have any."""
+    widths = set(map(len, given.values()))
+    if len(widths) > 1 or len(given) != sum(name in row for row in rows):
+        raise uneven_rows(name)
+    values = np.zeros((len(rows), widths.pop()), np.float32)
+    values[list(given)] = list(given.values())
+    return NamedDense(name, values, partial=len(given) < len(rows))
+
+
+def find_omitted(features: Any) -> dict[str, bytes]:
+    """Finds the features that only some rows give. Each has a 1 for every row that omits it."""
+    if not isinstance(features, list | tuple):
+        return {}
+    if not all(isinstance(row, Mapping) for row in features):
+        return {name: marks for part in features for name, marks in find_omitted(part).items()}
+    counts = collections.Counter(itertools.chain.from_iterable(features))
+    partial = (name for name, count in counts.items() if count < len(features))
+    return {name: bytes(name not in row for row in features) for name in partial}
 
 
 def split_dense(features: Any) -> tuple[Any, list[NamedDense]]:
     """Returns `features` without the dense ones, and then the dense ones."""
+    if type(features) is dict and not any(isinstance(v, Dense) for v in features.values()):
+        return features, []
     if isinstance(features, NamedDense):
         return None, [features]
     if isinstance(features, Mapping):
@@ -345,14 +405,11 @@ def split_dense(features: Any) -> tuple[Any, list[NamedDense]]:
     parts = [split_dense(part) for part in features]
     dense = [each for _, own in parts for each in own]
     if all(isinstance(row, Mapping) for row in features):
-        rows: dict[str, list[Any]] = {}
-        for each in dense:
-            rows.setdefault(each.name, []).append(each.values.reshape(-1))
-        for name, values in rows.items():
-            if len(values) != len(features) or len(set(map(len, values))) > 1:
-                why = "every row needs it, with as many values as the others"
-                raise InvalidRequest(f"dense feature {name!r}: {why}", feature=name)
-        dense = [NamedDense(name, np.stack(values)) for name, values in rows.items()]
+        rows: dict[str, dict[int, Any]] = {}
+        for row, (_, own) in enumerate(parts):
+            for each in own:
+                rows.setdefault(each.name, {})[row] = each.values.reshape(-1)
+        dense = [stack_rows(name, given, features) for name, given in rows.items()]
     return [rest for rest, _ in parts], dense
 
 

@@ -1,5 +1,7 @@
 """Writes and reads the bulk of Protobuf messages by hand. The library would copy it twice."""
 
+import functools
+
 from google.protobuf.message import DecodeError
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
@@ -15,6 +17,7 @@ def varint(value: int) -> bytes:
     return bytes((*digits, value))
 
 
+@functools.lru_cache(maxsize=4096)
 def field_start(number: int, size: int) -> bytes:
     """Returns the tag and the size that come before a delimited field's bytes."""
     return varint(number << 3 | DELIMITED) + varint(size)

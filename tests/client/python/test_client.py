@@ -16,7 +16,8 @@ from google.protobuf.message import DecodeError
 from programs import documented_request, serve
 
 import sparch
-from sparch._protos import message
+from sparch._calls import predict
+from sparch._protos import enum_of, message
 from sparch._replies import read_outputs
 
 USER = {"history": [3, 17], "interests": {"ids": [4, 9], "weights": [0.5, 2]}}
@@ -155,11 +156,64 @@ def test_sides_must_agree_with_their_counts(client):
         client.predict("ranker", {"history": [[1], [2]]})
 
 
+def sent(*arguments, **options):
+    return message("PredictRequest").FromString(predict("ranker", *arguments, **options).request)
+
+
+@pytest.mark.parametrize(
+    ("users", "exclude", "lengths", "keys"),
+    [
+        (USER, {2**64 - 1}, [1], [-1]),
+        (None, np.array([4, 5]), [2], [4, 5]),
+        ({"age": sparch.Dense([1, 2])}, [], [0], []),
+        ({"age": sparch.Dense([[1], [2]])}, [4, 5], [1, 1], [4, 5]),
+        ([USER, USER, USER], [{4}, None, [5, 6]], [1, 0, 2], [4, 5, 6]),
+        ({"history": [[], [1]]}, sparch.Jagged([4], lengths=[0, 1]), [0, 1], [4]),
+    ],
+)
+def test_the_whole_catalog_is_ranked_once_for_each_request(users, exclude, lengths, keys):
+    request = sent(users, pickle.loads(pickle.dumps(sparch.ALL)), top_k=3, exclude=exclude)
+    assert (request.candidates, request.top_k.k) == ([-1] * len(lengths), 3)
+    tensor = request.request_features[-1]
+    length_type = "<i8" if "INT64" in enum_of(tensor, "lengths_type") else "<i4"
+    assert tensor.keys == ["top_k.exclude"]
+    assert np.frombuffer(tensor.lengths, length_type).tolist() == lengths
+    assert np.frombuffer(tensor.values, "<i8").tolist() == keys
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ((USER, sparch.ALL), {}, "needs top_k="),
+        ((USER, sparch.ALL), {"top_k": 1, "counts": [1]}, "takes no counts="),
+        ((USER, {"item": [1]}), {"exclude": [1]}, "needs candidates=sparch.ALL"),
+        (([USER, USER], sparch.ALL), {"top_k": 1, "exclude": [[1]]}, "a list of keys for each"),
+        (([{"age": sparch.Dense(1)}, {}], sparch.ALL), {"top_k": 1}, "'age': every row needs it"),
+        ((USER, [{"x": sparch.Dense(1)}, {"x": None}]), {}, "'x': every row needs it"),
+        ((USER, [{"x": sparch.Dense(1)}, {"x": sparch.Dense([1, 2])}]), {}, "as many values"),
+    ],
+)
+def test_calls_that_make_no_sense_are_not_sent(arguments, options, words):
+    with pytest.raises(sparch.InvalidRequest, match=words):
+        sent(*arguments, **options)
+
+
+def test_a_feature_that_only_some_rows_give(client):
+    rows = [{"item": 7, "other": None}, {"item": [9, 11]}, {}]
+    omitted = {each.name: each.candidates for each in sent(USER, rows).omitted}
+    assert omitted == {"item": b"\0\0\1", "other": b"\0\1\1"}
+    # Without a catalog, ids that are left out are an empty bag, and floats are an error.
+    assert client.predict("ranker", USER, rows)["pair"].tolist() == PAIR
+    with pytest.raises(sparch.InvalidRequest, match="'price': every row needs it"):
+        client.predict("ranker", USER, [*rows, {"price": sparch.Dense(1)}])
+
+
 def test_metadata(client):
     assert client.models() == {"ranker": [1]}
     metadata = client.metadata("ranker")
     assert metadata.features["interests"] == sparch.Feature(request_only=True, weighted=True)
     assert metadata.outputs["pair"].keys == (("item_vec", slice(0, 4)), ("interests", slice(4, 36)))
+    assert metadata.catalog is None
     assert metadata.fingerprint == client.predict("ranker", USER).fingerprint
     with pytest.raises(sparch.NotFound, match="no version 2"):
         client.predict("ranker", USER, version=2)

@@ -48,31 +48,34 @@ class ModelFeatures:
         fed = {f.config.name for name in columns for f in self.fed_by(name, columns)}
         return fed | (self.dense.keys() & set(columns))
 
-    def check_per_candidate(self, name: str, columns: Collection[str]) -> None:
-        configs = [feature.config for feature in self.fed_by(name, columns)]
+    def needs_weights(self, name: str) -> bool:
+        return any(feature.weighted for feature in self.fed_by(name, [name]))
+
+    def check_per_candidate(self, name: str) -> None:
+        configs = [feature.config for feature in self.fed_by(name, [name])]
         if any(each.request_only for each in configs) or (
             name in self.dense and self.dense[name].request_only
         ):
             raise column_error(name, "it is a request-only feature, so an item cannot have it")
 
-    def check_key(self, key: str, columns: Collection[str]) -> None:
-        self.check_per_candidate(key, columns)
+    def check_key(self, key: str) -> None:
+        self.check_per_candidate(key)
         if key in self.dense or key in self.sparse.keys() - self.sent.keys():
             kind = "dense" if key in self.dense else "derived"
             raise column_error(key, f"it is a {kind} feature, so it cannot be the key")
-        if any(feature.weighted for feature in self.fed_by(key, columns)):
+        if self.needs_weights(key):
             raise column_error(key, "it is a weighted feature, so it cannot be the key")
 
     def catalog_columns(self, key: str, given: Collection[str]) -> list[Any]:
         """Returns a CatalogColumn for each of `given`, apart from the key, that a feature reads."""
-        self.check_key(key, every := {key, *given})
-        columns = []
+        self.check_key(key)
+        every, columns = {key, *given}, []
         for name in (name for name in given if name != key):
-            self.check_per_candidate(name, every)
+            self.check_per_candidate(name)
             if name in self.dense:
                 columns.append({"name": name, "dim": self.dense[name].dim or 1})
-            elif fed := self.fed_by(name, every):
-                columns.append({"name": name, "weighted": any(f.weighted for f in fed)})
+            elif self.fed_by(name, every):
+                columns.append({"name": name, "weighted": self.needs_weights(name)})
         return [message("CatalogColumn")(**column) for column in columns]
 
 

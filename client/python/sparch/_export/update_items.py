@@ -30,9 +30,8 @@ def add_new_items(update: UpdateFile, table: Any) -> None:
     catalog, features = base.config.catalog, ModelFeatures(base.config)
     items.select(catalog, features)
     own = names_of(catalog)
-    given = [*items.find([*own, *features.names])]
-    for name in given:
-        features.check_per_candidate(name, given)
+    for name in items.find([*own, *features.names]):
+        features.check_per_candidate(name)
         if features.supplied_by([*own, name]) != features.supplied_by(own):
             why = f"the catalog has only {own}, and a new column needs a new version"
             raise column_error(name, why)
