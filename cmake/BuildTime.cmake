@@ -16,7 +16,7 @@ string(JOIN "|" SPARCH_COLD_SOURCES
 # the sources that match the same pattern compile together.
 set(SPARCH_SHARED_UNITS
   "^server/"
-  "^sparse_arch/(executors|head|memory|plan|tables)/"
+  "^sparse_arch/(catalog|executors|head|memory|plan|tables)/"
   "^sparse_arch/(model|pipeline)/"
   "^sparse_arch/(learn|updates)/"
   "^sparse_arch/(golden|loader|placement)/")

@@ -17,6 +17,7 @@ set(released_headers
   base/text.h
   kernels/pool_task.h
   kernels/row_format.h
+  sparse_arch/catalog/item_columns.h
   sparse_arch/executors/executor.h
   sparse_arch/files/checksum.h
   sparse_arch/files/model_folder.h

@@ -71,6 +71,10 @@ struct Metrics::Families {
   Family<Gauge>& table_bytes = Register<Gauge>("sparch_table_bytes", "Size of the model's tables.");
   Family<Counter>& saved = Register<Counter>(
       "sparch_saved_lookups_total", "Rows not read because request-only features are pooled once.");
+  Family<Counter>& unknown_keys = Register<Counter>(
+      "sparch_unknown_keys_total", "Candidates whose key was not in the model's catalog.");
+  Family<Counter>& item_lookups = Register<Counter>(
+      "sparch_item_cache_lookups_total", "Items that requests asked the item cache for.");
   Family<Counter>& loads =
       Register<Counter>("sparch_model_loads_total", "Attempts to load a version.");
   Counter& unread = Register<Counter>("sparch_unread_replies_total",
@@ -93,7 +97,8 @@ class Metrics::Gauges final : public prometheus::Collectable {
     };
     const v1::ServerStatus status = sources_.status();
     set("sparch_ready", "1 if the server should get traffic.", {}, status.ready());
-    set("sparch_model_memory_bytes", "Host memory of all tables, id maps, caches and heads.", {},
+    set("sparch_model_memory_bytes",
+        "Host memory of all tables, id maps, catalogs, caches and heads.", {},
         status.memory_bytes());
     set("sparch_memory_budget_bytes", "The most host memory that models may take.", {},
         status.memory_budget_bytes());
@@ -108,6 +113,13 @@ class Metrics::Gauges final : public prometheus::Collectable {
             version.reason().empty());
       }
       CollectShards(version, registry);
+      if (version.has_catalog()) {
+        const prometheus::Labels labels = {{"model", version.model()},
+                                           {"version", Cat(version.version())}};
+        set("sparch_catalog_items", "Items in the catalog.", labels, version.catalog().items());
+        set("sparch_item_cache_items", "Items in the item cache.", labels,
+            version.catalog().cached_items());
+      }
       if (version.has_updates()) {
         prometheus::Labels labels = {{"model", version.model()},
                                      {"version", Cat(version.version())}};
@@ -194,6 +206,10 @@ class Metrics::Series final : public ModelMetrics {
                                ? &families.wrong_length.Add(labels)
                                : nullptr});
     }
+    if (!schema.catalog) return;
+    catalog_ = {&families.unknown_keys.Add({{"model", model}}),
+                &families.item_lookups.Add({{"model", model}, {"outcome", "hit"}}),
+                &families.item_lookups.Add({{"model", model}, {"outcome", "miss"}})};
   }
 
   void Record(absl::StatusCode code, const Timings& time, const Stats* stats) override {
@@ -228,6 +244,12 @@ class Metrics::Series final : public ModelMetrics {
     Counter* wrong_length;  // null if any length is right
   };
 
+  struct CatalogCounters {
+    Counter* unknown_keys;
+    Counter* hits;
+    Counter* misses;
+  };
+
   void RecordRun(bool ok, const Timings& time, const Stats& stats) {
     queue_.Observe(Seconds(time.queue));
     lookup_.Observe(Seconds(time.lookup));
@@ -236,6 +258,11 @@ class Metrics::Series final : public ModelMetrics {
       Add(saved_, stats.saved_lookups);
     }
     Add(unknown_, stats.unknown_features);
+    if (catalog_) {
+      Add(*catalog_->unknown_keys, stats.unknown_keys);
+      Add(*catalog_->hits, stats.item_hits);
+      Add(*catalog_->misses, stats.item_misses);
+    }
     for (size_t i = 0; i < features_.size(); ++i) {
       Add(*features_[i].ids, stats.features[i].ids);
       Add(*features_[i].empty_bags, stats.features[i].empty_bags);
@@ -255,6 +282,7 @@ class Metrics::Series final : public ModelMetrics {
   Counter& unknown_;
   Counter& saved_;
   std::vector<FeatureCounters> features_;
+  std::optional<CatalogCounters> catalog_;
   mutable Mutex mutex_;
   Usage usage_ ABSL_GUARDED_BY(mutex_);
 };

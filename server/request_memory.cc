@@ -24,7 +24,7 @@ constexpr std::chrono::seconds kIdleTime(2);
 
 // These are in the order of MemoryUse.
 constexpr std::array<const char*, kMemoryUses> kUseNames = {
-    "scratch", "stores", "head", "replies", "updates", "id_maps", "learner"};
+    "scratch", "stores", "head", "replies", "updates", "id_maps", "learner", "items"};
 
 void TrimMalloc() {
 #ifdef __GLIBC__

@@ -1,5 +1,9 @@
 sparch_library(sparse_arch
   SOURCES
+    catalog/catalog.cc
+    catalog/item_cache.cc
+    catalog/item_plan.cc
+    catalog/record.cc
     executors/cpu_executor.cc
     executors/thread_team.cc
     files/checksum.cc
@@ -27,20 +31,26 @@ sparch_library(sparse_arch
     model/build_model.cc
     model/load_head.cc
     model/staged_update.cc
+    pipeline/cached_items.cc
     pipeline/check.cc
     pipeline/derive.cc
     pipeline/engine.cc
+    pipeline/find_items.cc
     pipeline/gather.cc
     pipeline/inputs.cc
     pipeline/output_layout.cc
     pipeline/pipeline.cc
     pipeline/pool.cc
+    pipeline/read_catalog.cc
     pipeline/reply.cc
     pipeline/resolve.cc
     pipeline/run_head.cc
+    pipeline/scan.cc
+    pipeline/whole_catalog.cc
     placement/footprint.cc
     placement/place.cc
     placement/planner.cc
+    plan/compile_catalog.cc
     plan/compile_features.cc
     plan/compile_schema.cc
     plan/describe.cc
@@ -59,6 +69,7 @@ sparch_library(sparse_arch
     stores/ssd_store.cc
     stores/store_import.cc
     tables/id_map.cc
+    updates/check_items.cc
     updates/check_update.cc
     updates/log_files.cc
     updates/publish.cc

@@ -9,6 +9,7 @@
 
 #include <memory>
 #include <span>
+#include <stop_token>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -76,6 +77,22 @@ class Engine {
   // update again. If it failed part way, requests get UNAVAILABLE until it succeeds.
   absl::Status Apply(const Update& update, int64_t sequence);
 
+  // Computes every item of the catalog ahead of the requests, if the item cache has room for all.
+  // Those that it does not get to within half a minute, or before `stop`, are left for the
+  // requests. It must not run at the same time as Apply.
+  void FillItemCache(const std::stop_token& stop = {});
+  // Fails, naming the item and the column, if the model would reject an item of the catalog. Load
+  // checks the base in this way. It must not run at the same time as Apply.
+  absl::Status CheckCatalog() const;
+
+  struct CatalogState {
+    const Table* records = nullptr;  // These are the base's. It is null if there is no catalog.
+    size_t items = 0;
+    size_t cached_items = 0;
+    size_t cache_capacity = 0;
+  };
+  CatalogState catalog() const;
+
  private:
   struct State;
   explicit Engine(std::unique_ptr<State> state);
@@ -84,7 +101,8 @@ class Engine {
 };
 
 // Loads a model folder as the server does: it checks the checksums, replays the golden requests,
-// and applies the updates that have been published. Afterwards only tables on SSD need their files.
+// applies the updates that have been published, and fills the item cache. Afterwards only tables on
+// SSD need their files.
 absl::StatusOr<std::unique_ptr<Engine>> LoadModel(const std::string& folder,
                                                   const EngineOptions& options = {});
 

@@ -28,6 +28,8 @@ inline constexpr uint64_t kMaxUpdateBytes = uint64_t{1} << 30;
 inline constexpr size_t kMaxPlaces = 1'000'000;
 // The most candidates in one ranking request that goes through a head.
 inline constexpr int32_t kMaxHeadCandidates = 1 << 16;
+// The most items in a catalog.
+inline constexpr int64_t kMaxItems = int64_t{1} << 31;
 // The longest name in a model.
 inline constexpr size_t kMaxNameBytes = 1024;
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "sparch/context.h"
@@ -51,6 +52,11 @@ struct EngineOptions {
   std::shared_ptr<OutputAllocator> head_memory;
   // If set, updates, id maps that grow and the buffers of stores are reserved against it.
   std::shared_ptr<MemoryLimit> memory_limit;
+  // The RAM for keeping what has been computed for the items of a catalog. By default the config
+  // or the planner chooses. With `placements`, the default is none.
+  std::optional<size_t> item_cache_bytes;
+  // If set, another engine has already loaded the records of the same catalog. They are shared.
+  const Table* shared_catalog = nullptr;
 };
 
 }  // namespace sparch

@@ -48,6 +48,19 @@ struct TopK {
   int32_t k = 0;
 };
 
+// Says that only some candidates give a feature. The others get it from the catalog, if that has
+// it.
+struct Omitted {
+  std::string_view name;
+  std::span<const std::byte>
+      candidates;  // one for each, which is not 0 if it leaves the feature out
+};
+
+// As every count of candidates, this ranks the model's whole catalog. It needs a top k.
+inline constexpr int32_t kAllItems = -1;
+// This request-only feature may then hold keys to leave out.
+inline constexpr std::string_view kTopKExclude = "top_k.exclude";
+
 // Holds one or more ranking requests, each of which is one user and some candidates.
 struct Request {
   // The number of candidates in each ranking request.
@@ -63,6 +76,9 @@ struct Request {
   DataType output_type = DataType::kFp32;
   std::span<const DenseTensor> dense_features;
   TopK top_k;
+  std::span<const Omitted> omitted;
+  // If set, a catalog supplies nothing, and its key is a feature like any other.
+  bool ignores_catalog = false;
 };
 
 }  // namespace sparch

@@ -49,6 +49,11 @@ struct Stats {
   // The row reads that were saved by pooling request-only features once, not for each candidate.
   uint64_t saved_lookups = 0;
   std::vector<FeatureStats> features;  // in the order of Schema::features
+  // The candidates whose key is not in the catalog.
+  uint64_t unknown_keys = 0;
+  // The candidates that the item cache had, and those that had to be computed for it.
+  uint64_t item_hits = 0;
+  uint64_t item_misses = 0;
 };
 
 // The outputs of a request. It does not depend on the engine or the request, and may outlive both.
@@ -77,7 +82,7 @@ struct Result {
 
   std::vector<Tensor> outputs;
   Stats stats;
-  // If the model has a mutable table, this is the last update that the outputs reflect, or 0.
+  // If the model takes updates, this is the last update that the outputs reflect, or 0.
   std::optional<int64_t> sequence;
   // Holds the data of all outputs. A copy keeps that alive after this Result is gone.
   Lease lease;

@@ -28,6 +28,7 @@ ENGINE_ORDER = [
     "tables",
     "plan",
     "head",
+    "catalog",
     "files",
     "executors",
     "stores",

@@ -9,6 +9,7 @@
 #include "server/log.h"
 #include "server/models/follower.h"
 #include "sparse_arch/executors/executor.h"
+#include "sparse_arch/files/config.h"
 #include "sparse_arch/files/table_config.h"
 #include "sparse_arch/loader/verify_files.h"
 #include "sparse_arch/model/load_head.h"
@@ -35,6 +36,7 @@ void WarmUp(const Engine& engine, OutputAllocator& outputs) {
   const int32_t candidates = 1;
   Request request{{&candidates, 1}, {&bags[0], 1}, {&bags[1], 1}};
   request.dense_features = dense;
+  request.ignores_catalog = true;
   Result result;
   // A model may refuse empty bags, and a busy server may have no buffer.
   engine.Run(request, outputs, result).IgnoreError();
@@ -65,10 +67,10 @@ absl::Status Loader::Open(const Previous& previous) {
   if (!folder.ok()) return folder.status();
   folder_ = *std::move(folder);
   SetReading(folder_, {request_.threads, [this](size_t bytes) { return OnBlock(bytes); }});
-  verified_.resize(folder_.tables.size());
-  for (const TableFile& file : folder_.tables) {
-    file_bytes_ += file.info().bytes();
-    checksums_.push_back(file.checksum());
+  verified_.resize(folder_.tables.size() + (folder_.catalog ? 1 : 0));
+  for (size_t t = 0; t < verified_.size(); ++t) {
+    file_bytes_ += Info(t).bytes();
+    checksums_.push_back(FileOf(t).checksum());
   }
   if (previous.model != nullptr) {
     if (previous.model->follower != nullptr)
@@ -88,14 +90,17 @@ absl::StatusOr<bool> Loader::Matches(const Previous& previous) {
       engine.golden().SerializeAsString() != folder_.golden.SerializeAsString())
     return false;
   absl::Status status;
-  if (folder_.config.has_head()) status = ReadHeadFile(folder_).status();
-  if (folder_.config.has_id_graph())
-    status.Update(ReadGraphFile(folder_, folder_.config.id_graph()).status());
+  for (const v1::HeadConfig* graph : ListGraphs(folder_.config))
+    status.Update(ReadGraphFile(folder_, *graph).status());
   if (!status.ok()) return false;  // LoadHead reports it.
   if (previous.same_contents) return true;
   if (!HasChecksumsBesideTables(folder_)) return false;
   if (status = VerifyVectors(folder_); !status.ok()) return status;
-  for (size_t t = 0; t < checksums_.size(); ++t) {
+  if (const size_t last = checksums_.size() - 1; IsCatalog(last)) {
+    if (status = VerifyTable(last); !status.ok()) return status;
+    if (engine.catalog().records->checksum != checksums_[last]) return false;
+  }
+  for (size_t t = 0; t < folder_.tables.size(); ++t) {
     const TableInfo& loaded = engine.schema().tables[t];
     if (!TableCache::HaveSameShape(loaded, Info(t))) return false;
     if (status = VerifyTable(t); !status.ok()) return status;
@@ -123,7 +128,7 @@ absl::StatusOr<Pass::Step> Loader::Plan(std::span<const ServedModel* const> leav
   }
   shareable_.clear();
   for (size_t t = 0; t < checksums_.size(); ++t) {
-    if (!verified_[t] && folder_.tables[t].has_rows() &&
+    if (!verified_[t] && FileOf(t).has_rows() &&
         owner_.tables().Find(Info(t), checksums_[t]) != nullptr)
       shareable_.push_back(t);
   }
@@ -177,7 +182,7 @@ void Loader::ClaimUnshared() {
   unshared_.clear();
   claim_ = {OwnBytes()};
   for (size_t t = 0; t < checksums_.size(); ++t) {
-    for (size_t s = 0; s < placement_.tables[t].shards.size(); ++s) {
+    for (size_t s = 0; s < PlacementOf(t).shards.size(); ++s) {
       const ShardPlacement& shard = ShardAt({t, s});
       if (shard.home.is_store()) continue;
       if (TableCache::Ref entry = owner_.tables().Find(Info(t), checksums_[t], &shard)) {
@@ -196,6 +201,7 @@ void Loader::ClaimUnshared() {
 absl::StatusOr<bool> Loader::CompetesForGpus(const Claim& others) const {
   if (others.gpu_bytes.empty()) return false;
   for (const auto& [position, table] : unshared_) {
+    if (IsCatalog(position.first)) continue;
     const v1::TableConfig& config = folder_.config.tables(static_cast<int>(position.first));
     const ShardPlacement& shard = ShardAt(position);
     for (const auto& [columns, home] : ConfiguredShards(config, Info(position.first).dim)) {
@@ -254,9 +260,9 @@ absl::Status Loader::VerifyStoresOnce() {
 }
 
 absl::Status Loader::VerifyTable(size_t table) {
-  if (verified_[table] || !folder_.tables[table].has_rows()) return absl::OkStatus();
-  const absl::StatusOr<std::string> checksum = ReadChecksum(folder_.tables[table]);
-  if (!checksum.ok()) return At(checksum.status(), "table ", Quote(Info(table).name));
+  if (verified_[table] || !FileOf(table).has_rows()) return absl::OkStatus();
+  const absl::StatusOr<std::string> checksum = ReadChecksum(FileOf(table));
+  if (!checksum.ok()) return AtTable(checksum.status(), table);
   verified_[table] = true;
   checksums_[table] = *checksum;
   return absl::OkStatus();
@@ -271,8 +277,8 @@ absl::Status Loader::ReadTables() {
     const ShardPlacement& shard = ShardAt(position);
     Executor& executor =
         shard.home.gpu ? *request_.engine.gpus[*shard.home.gpu] : *request_.engine.executor;
-    absl::StatusOr<Table> read = executor.Load(folder_.tables[position.first].Slice(shard.columns));
-    if (!read.ok()) return At(read.status(), "table ", Quote(Info(position.first).name));
+    absl::StatusOr<Table> read = executor.Load(FileOf(position.first).Slice(shard.columns));
+    if (!read.ok()) return AtTable(read.status(), position.first);
     table = *std::move(read);
   }
   return absl::OkStatus();
@@ -299,8 +305,14 @@ absl::Status Loader::Build(Metrics& metrics, OutputAllocator& outputs) {
                       .follow_updates = true,
                       .stop = request_.stop};
   options.engine.placements = std::move(opened_);
-  for (const auto& [position, entry] : cached_)
-    options.engine.placements[position.first][position.second].shared = &entry->table;
+  for (const auto& [position, entry] : cached_) {
+    if (IsCatalog(position.first)) {
+      options.engine.shared_catalog = &entry->table;
+      options.engine.item_cache_bytes = ShardAt(position).cache_bytes;
+    } else {
+      options.engine.placements[position.first][position.second].shared = &entry->table;
+    }
+  }
   absl::StatusOr<LoadedModel> loaded = LoadAndVerify(std::move(folder_), options);
   if (!loaded.ok()) return loaded.status();
   std::shared_ptr<Follower> follower;
@@ -313,6 +325,7 @@ absl::Status Loader::Build(Metrics& metrics, OutputAllocator& outputs) {
                                                " to ", updates.sequence(), ": ", updates.reason()));
     }
   }
+  loaded->engine->FillItemCache(request_.stop);
   WarmUp(*loaded->engine, outputs);
   model_ = {request_.name,
             request_.version,
@@ -320,6 +333,7 @@ absl::Status Loader::Build(Metrics& metrics, OutputAllocator& outputs) {
             metrics.AddModel(request_.name, loaded->engine->schema()),
             std::move(loaded->engine),
             placement_.tables,
+            placement_.catalog,
             std::move(follower)};
   LogLoaded(model_);
   return absl::OkStatus();
@@ -343,11 +357,16 @@ absl::Status Loader::OnBlock(size_t bytes) {
 
 size_t Loader::OwnBytes() const {
   size_t bytes = folder_.head_bytes;
-  for (const TablePlacement& table : placement_.tables) {
+  for (size_t t = 0; t < checksums_.size(); ++t) {
+    const TablePlacement& table = PlacementOf(t);
     bytes += table.id_map_bytes;
     for (const ShardPlacement& shard : table.shards) bytes += shard.cache_bytes + shard.index_bytes;
   }
   return bytes;
+}
+
+absl::Status Loader::AtTable(const absl::Status& status, size_t table) const {
+  return IsCatalog(table) ? At(status, "catalog") : At(status, "table ", Quote(Info(table).name));
 }
 
 std::string Loader::DescribeNeed(size_t bytes, size_t held) const {
@@ -366,6 +385,8 @@ void Loader::LogLoaded(const ServedModel& model) const {
                          " s: ", model.tables.size(), " tables (", shared_count_, " shared), ");
   for (const auto& [home, size] : by_device)
     text += Cat(FormatBytes(size), " on ", home.name(), ", ");
+  if (const Engine::CatalogState catalog = model.engine->catalog(); catalog.records != nullptr)
+    text += Cat(catalog.items, " items (", catalog.cached_items, " cached), ");
   text += Cat(model.engine->golden().requests_size(), " golden requests passed");
   if (model.follower != nullptr)
     text += Cat(", ", model.follower->status().sequence(), " updates applied");

@@ -74,12 +74,21 @@ class Loader {
   ServedModel Finish();
 
  private:
-  using Position = std::pair<size_t, size_t>;  // A table, and one of its shards.
+  // A table, and one of its shards. Here a catalog's records count as a table, after the last.
+  using Position = std::pair<size_t, size_t>;
 
-  const TableInfo& Info(size_t table) const { return folder_.schema.tables[table]; }
-  const ShardPlacement& ShardAt(const Position& position) const {
-    return placement_.tables[position.first].shards[position.second];
+  bool IsCatalog(size_t table) const { return table == folder_.tables.size(); }
+  const TableFile& FileOf(size_t table) const {
+    return IsCatalog(table) ? *folder_.catalog : folder_.tables[table];
   }
+  const TableInfo& Info(size_t table) const { return FileOf(table).info(); }
+  const TablePlacement& PlacementOf(size_t table) const {
+    return IsCatalog(table) ? *placement_.catalog : placement_.tables[table];
+  }
+  const ShardPlacement& ShardAt(const Position& position) const {
+    return PlacementOf(position.first).shards[position.second];
+  }
+  absl::Status AtTable(const absl::Status& status, size_t table) const;
   absl::StatusOr<bool> Matches(const Previous& previous);
   absl::StatusOr<Capacity> FindCapacity(std::span<const ServedModel* const> leaving,
                                         const Claim& others) const;

@@ -20,6 +20,16 @@ void Describe(const ServedModel& model, v1::VersionStatus& out) {
   out.set_fingerprint(engine.schema().fingerprint);
   out.set_table_bytes(engine.table_bytes());
   if (model.follower != nullptr) *out.mutable_updates() = model.follower->status();
+  if (model.catalog) {
+    const Engine::CatalogState state = engine.catalog();
+    v1::CatalogStatus& catalog = *out.mutable_catalog();
+    catalog.set_items(state.items);
+    catalog.set_record_bytes(model.catalog->shards[0].weight_bytes);
+    catalog.set_index_bytes(model.catalog->id_map_bytes);
+    catalog.set_cache_bytes(model.catalog->shards[0].cache_bytes);
+    catalog.set_cached_items(state.cached_items);
+    catalog.set_cache_capacity(state.cache_capacity);
+  }
   for (size_t t = 0; t < model.tables.size(); ++t) {
     for (size_t s = 0; s < model.tables[t].shards.size(); ++s) {
       const ShardPlacement& placement = model.tables[t].shards[s];

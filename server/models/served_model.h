@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,9 +23,10 @@ struct ServedModel {
   size_t own_bytes = 0;  // Host memory for id maps, caches, indexes and the head.
   std::unique_ptr<ModelMetrics> metrics;
   std::unique_ptr<Engine> engine;
-  std::vector<TablePlacement> tables;     // Their shards match the engine's.
-  std::shared_ptr<Follower> follower;     // Null unless the model has a mutable table.
-  std::vector<TableCache::Ref> resident;  // One for each shard that is not in a store.
+  std::vector<TablePlacement> tables;  // Their shards match the engine's.
+  std::optional<TablePlacement> catalog;
+  std::shared_ptr<Follower> follower;     // Null unless the model takes updates.
+  std::vector<TableCache::Ref> resident;  // For each shard that is not in a store, and the catalog.
 };
 
 // Keeps a version in memory while a request uses it.

@@ -19,6 +19,7 @@ absl::Status RequestDecoder::Decode(const WireInput& input, const Limits& limits
   request_.outputs = outputs_;
   request_.groups = groups_;
   request_.dense_features = dense_;
+  request_.omitted = omitted_;
   return absl::OkStatus();
 }
 
@@ -31,6 +32,7 @@ void RequestDecoder::Clear() {
   outputs_.clear();
   groups_.clear();
   dense_.clear();
+  omitted_.clear();
   keys_.clear();
 }
 
@@ -50,7 +52,11 @@ bool RequestDecoder::ReadRequestField(WireReader& in, uint32_t tag) {
     case Delimited(Message::kGroupsFieldNumber):
       return ReadGroup(in);
     case Delimited(Message::kDenseFeaturesFieldNumber):
-      return ReadDense(in);
+      dense_.emplace_back();
+      return ReadNamedBytes(in, dense_.back().name, dense_.back().values);
+    case Delimited(Message::kOmittedFieldNumber):
+      omitted_.emplace_back();
+      return ReadNamedBytes(in, omitted_.back().name, omitted_.back().candidates);
     case Delimited(Message::kTopKFieldNumber):
       return ReadTopK(in);
     case Varint(Message::kOutputTypeFieldNumber):
@@ -100,12 +106,13 @@ bool RequestDecoder::ReadGroup(WireReader& in) {
   return true;
 }
 
-bool RequestDecoder::ReadDense(WireReader& in) {
-  DenseTensor& dense = dense_.emplace_back();
+bool RequestDecoder::ReadNamedBytes(WireReader& in, std::string_view& name,
+                                    std::span<const std::byte>& bytes) {
+  static_assert(int{v1::DenseTensor::kNameFieldNumber} == v1::Omitted::kNameFieldNumber &&
+                int{v1::DenseTensor::kValuesFieldNumber} == v1::Omitted::kCandidatesFieldNumber);
   return in.ReadMessage([&](uint32_t tag) {
-    if (tag == Delimited(v1::DenseTensor::kNameFieldNumber)) return in.ReadName(arena_, dense.name);
-    if (tag == Delimited(v1::DenseTensor::kValuesFieldNumber))
-      return in.ReadBytes(arena_, dense.values);
+    if (tag == Delimited(v1::DenseTensor::kNameFieldNumber)) return in.ReadName(arena_, name);
+    if (tag == Delimited(v1::DenseTensor::kValuesFieldNumber)) return in.ReadBytes(arena_, bytes);
     return in.Skip(tag);
   });
 }

@@ -31,7 +31,8 @@ class RequestDecoder {
   bool ReadTensorField(WireReader& in, uint32_t tag, KeyedJagged& tensor);
   bool ReadTensor(WireReader& in, std::vector<KeyedJagged>& tensors);
   bool ReadGroup(WireReader& in);
-  bool ReadDense(WireReader& in);
+  // Reads a DenseTensor or an Omitted, which have the same fields.
+  bool ReadNamedBytes(WireReader& in, std::string_view& name, std::span<const std::byte>& bytes);
   bool ReadTopK(WireReader& in);
   bool ReadCandidateCount(WireReader& in);
   bool ReadType(WireReader& in, std::string_view field, DataType fallback, DataType& type);
@@ -48,6 +49,7 @@ class RequestDecoder {
   std::vector<std::string_view> outputs_;
   std::vector<GroupSpec> groups_;
   std::vector<DenseTensor> dense_;
+  std::vector<Omitted> omitted_;
   std::vector<std::string_view> keys_;  // the keys of the tensor or group that is being read
 };
 

@@ -1,5 +1,7 @@
 #include "server/oip/describe.h"
 
+#include <set>
+
 #include "base/text.h"
 #include "server/oip/names.h"
 #include "sparch/v1/model_metadata.pb.h"
@@ -65,10 +67,17 @@ inference::ModelConfigResponse DescribeConfig(const ServedModel& model) {
   auto& config = *response.mutable_config();
   config.set_name(model.name);
   config.set_platform(kPlatform);
+  std::set<std::string> optional = {std::string(kCandidatesInput)};
+  if (v1::CatalogMetadata catalog = model.engine->metadata().catalog(); !catalog.key().empty()) {
+    catalog.add_features(catalog.key());
+    for (const std::string& name : catalog.features())
+      optional.insert(
+          {name, Cat(name, kValuesSuffix), Cat(name, kLengthsSuffix), Cat(name, kWeightsSuffix)});
+  }
   for (const TensorInfo& tensor : metadata.inputs()) {
     auto& input = *config.add_input();
     Copy(tensor, input);
-    input.set_optional(tensor.name() == kCandidatesInput);
+    input.set_optional(optional.contains(tensor.name()));
   }
   for (const TensorInfo& tensor : metadata.outputs()) Copy(tensor, *config.add_output());
   return response;

@@ -190,8 +190,14 @@ absl::StatusOr<RequestHeader> ParseInferHeader(const WireInput& input, OutputAll
   std::string version;
   uint64_t priority = 0;
   uint64_t timeout = 0;
+  // The names of the inputs tell a scan of the catalog from a small request that lists its items.
+  const auto input_field = [&](uint32_t tag) {
+    return tag == Delimited(inference::Tensor::kNameFieldNumber) ? in.MixInto(header.shape)
+                                                                 : in.Skip(tag);
+  };
   absl::Status status = in.ReadAll(kMessage, [&](uint32_t tag) {
     if (tag == Delimited(Message::kModelNameFieldNumber)) return in.ReadName(header.model);
+    if (tag == Delimited(Message::kInputsFieldNumber)) return in.ReadMessage(input_field);
     if (tag == Delimited(Message::kModelVersionFieldNumber)) return in.ReadName(version);
     if (tag == Delimited(Message::kOutputsFieldNumber)) return in.MixInto(header.shape);
     if (tag != Delimited(Message::kParametersFieldNumber)) return in.Skip(tag);

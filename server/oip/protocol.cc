@@ -252,13 +252,13 @@ class OipCodec final : public Codec {
     for (const WireTensor& output : message_.outputs) {
       if (!names.insert(ToAbsl(output.name)).second)
         return Invalid("output ", Quote(output.name), " is asked for twice");
-      // The engine gives a sequence's lengths along with it.
+      // The engine gives a sequence's lengths along with it, and adds some outputs unasked.
       std::string_view source = output.name;
       const bool known = schema.group_index.Find(source) || schema.key_index.Find(source) ||
                          schema.head_output_index.Find(source);
-      const bool of_top_k = !known && source.starts_with("top_k.");
+      const bool added = !known && (source.starts_with("top_k.") || source == kUnknownKeys);
       if (!known && source.ends_with(kLengthsSuffix)) source.remove_suffix(kLengthsSuffix.size());
-      if (!of_top_k && sources.insert(ToAbsl(source)).second) outputs_.push_back(source);
+      if (!added && sources.insert(ToAbsl(source)).second) outputs_.push_back(source);
       const absl::StatusOr<Region> region = output.region ? RegionOf(output) : Region();
       if (!region.ok()) return At(region.status(), "output ", Quote(output.name));
       regions_.push_back(*region);

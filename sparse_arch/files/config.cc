@@ -26,6 +26,8 @@ class FirstError final : public google::protobuf::io::ErrorCollector {
 // Protobuf's text format accepts any integer for an enum.
 absl::Status CheckEnums(const v1::ModelConfig& config) {
   if (!v1::DuplicateKeys_IsValid(config.duplicate_keys())) return Invalid("unknown duplicate_keys");
+  if (!v1::UnknownKey_IsValid(config.catalog().unknown_key()))
+    return Invalid("unknown unknown_key");
   for (const v1::TableConfig& table : config.tables()) {
     if (!v1::RowFormat_IsValid(table.format())) {
       return Invalid("table ", Quote(table.name()), ": unknown format");
@@ -50,7 +52,8 @@ absl::Status CheckEnums(const v1::ModelConfig& config) {
 }
 
 bool NeedsVersion2(const v1::ModelConfig& config) {
-  return !config.features().empty() || config.has_id_graph() ||
+  return !config.features().empty() || config.has_id_graph() || config.has_catalog() ||
+         config.has_item_graph() ||
          std::ranges::any_of(config.tables(), [](const v1::TableConfig& table) {
            return table.id_map().has_buckets() || table.id_map().drop_unknown();
          });
@@ -77,9 +80,19 @@ absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
   if (!parsed) return error.status.ok() ? Invalid("not in Protobuf text format") : error.status;
   if (config.format_version() == 0) return Invalid("\"format_version: 1\" is missing");
   if (config.format_version() == 1 && NeedsVersion2(config))
-    return Invalid("features, id_graph, buckets and drop_unknown need \"format_version: 2\"");
+    return Invalid(
+        "features, id_graph, catalog, item_graph, buckets and drop_unknown need \"format_version: "
+        "2\"");
   if (auto status = CheckEnums(config); !status.ok()) return status;
   return config;
+}
+
+std::vector<const v1::HeadConfig*> ListGraphs(const v1::ModelConfig& config) {
+  std::vector<const v1::HeadConfig*> graphs;
+  if (config.has_head()) graphs.push_back(&config.head());
+  if (config.has_item_graph()) graphs.push_back(&config.item_graph());
+  if (config.has_id_graph()) graphs.push_back(&config.id_graph());
+  return graphs;
 }
 
 absl::Status WriteConfig(const std::string& folder, const v1::ModelConfig& config) {

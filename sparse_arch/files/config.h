@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "sparch/v1/model_config.pb.h"
@@ -14,6 +15,9 @@ inline constexpr std::string_view kDefaultTableFile = "tables.safetensors";
 
 // Checks the syntax, the format version and the enums. CompileSchema checks the meaning.
 absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text);
+
+// Returns those of the head, the item graph and the id graph that the model has.
+std::vector<const v1::HeadConfig*> ListGraphs(const v1::ModelConfig& config);
 
 // Creates model.pbtxt in `folder`.
 absl::Status WriteConfig(const std::string& folder, const v1::ModelConfig& config);

@@ -54,8 +54,8 @@ bool FolderWatch::ListFiles(const std::string& folder) {
     return text.ok() ? ParseConfig(*text) : text.status();
   });
   if (!config.ok()) return absl::IsInvalidArgument(config.status());
-  files_ = {std::string(kDefaultTableFile), config->golden(), config->head().file(),
-            config->id_graph().file()};
+  files_ = {std::string(kDefaultTableFile), config->golden(), config->catalog().records().file()};
+  for (const v1::HeadConfig* graph : ListGraphs(*config)) files_.insert(graph->file());
   for (const v1::TableConfig& table : config->tables()) {
     files_.insert({table.file(), table.id_map().ids().file(), table.id_map().rows().file()});
     stores_.insert(table.store().folder());

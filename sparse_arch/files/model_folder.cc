@@ -61,6 +61,14 @@ absl::Status FindTensors(const std::string& path, ModelFolder& folder) {
       folder.position_weights.emplace(TensorId(lookup.position_weights()), *file);
     }
   }
+  if (!folder.config.has_catalog()) return absl::OkStatus();
+  absl::StatusOr<TableFile> records = finder.Find(folder.config.catalog().records(), "I32");
+  if (!records.ok()) return At(records.status(), "catalog: records");
+  // This keeps a wrong count from being planned for. A key takes two words.
+  if (folder.config.catalog().items() > records->info().rows / 2)
+    return Invalid("catalog: its records are too few for ", folder.config.catalog().items(),
+                   " items");
+  folder.catalog = *std::move(records);
   return absl::OkStatus();
 }
 

@@ -42,16 +42,17 @@ struct ModelFolder {
   std::map<std::string, TableFile> position_weights;  // by TensorId
   v1::GoldenRequests golden;                          // empty if the folder has none
   std::shared_ptr<const Head> head;                   // null until LoadHead
-  size_t head_bytes = 0;                              // those of the id graph too
+  size_t head_bytes = 0;                              // those of the other graphs too
   std::string head_provider;
   std::shared_ptr<const IdGraph> id_graph;  // null until LoadHead
+  std::optional<TableFile> catalog;         // its records
 };
 
 // Reads the config, the headers of the tensor files and the golden requests. It runs nothing, so
 // `head` is null and the schema lacks the head's outputs.
 absl::StatusOr<ModelFolder> ParseModelFolder(const std::string& path);
 
-// Reads the ONNX file of the head or the id graph, and checks its checksum if the config has one.
+// Reads the ONNX file of one of the model's graphs, and checks its checksum if the config has one.
 absl::StatusOr<std::string> ReadGraphFile(const ModelFolder& folder, const v1::HeadConfig& config);
 inline absl::StatusOr<std::string> ReadHeadFile(const ModelFolder& folder) {
   return ReadGraphFile(folder, folder.config.head());

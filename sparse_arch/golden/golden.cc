@@ -113,6 +113,7 @@ absl::Status RunGolden(const Engine& engine, v1::GoldenRequest& golden) {
     dense.push_back({feature.name(), std::as_bytes(View(feature.values()))});
   Request request{View(golden.candidates()), request_features, candidate_features};
   request.dense_features = dense;
+  request.ignores_catalog = true;
   std::vector<v1::GoldenRequest::Key*> keys;
   for (const bool from_head : {true, false}) {
     for (v1::GoldenRequest::Key& key : *golden.mutable_keys()) {

@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "sparch/limits.h"
@@ -34,8 +35,56 @@ std::string ShapeText(std::span<const int64_t> shape) {
 // Implements Head::Bind.
 class Binder {
  public:
-  Binder(Head& head, Schema& schema) : head_(head), schema_(schema) {}
+  // It adds the features that the graph needs to `features`.
+  Binder(Head& head, Schema& schema, std::set<uint32_t>& features)
+      : head_(head), schema_(schema), features_(features) {}
 
+  absl::Status BindHead() {
+    const Head* items = head_.item_graph.get();
+    for (size_t i = 0; items != nullptr && i < items->outputs.size(); ++i) {
+      const HeadOutput& output = items->outputs[i];
+      embedding_index_.Add(output.name);
+      head_.embeddings.push_back(
+          {output.name,
+           {},
+           {.columns = static_cast<uint32_t>(output.columns()), .request_only = false}});
+    }
+    absl::Status status = MatchInputs();
+    if (status.ok() && head_.embeddings.empty())
+      return Invalid("it takes none of the model's groups or keys");
+    if (status.ok()) status = LearnOutputs();
+    if (!status.ok()) return status;
+    const std::string declared = head_.graph->Metadata(kIndependentRowsKey);
+    head_.independent_rows = declared == "true";
+    if (!head_.independent_rows && !declared.empty() && declared != "false") {
+      return Invalid("its metadata has ", kIndependentRowsKey, " = ", Quote(declared),
+                     ", not \"true\" or \"false\"");
+    }
+    return ChooseSlices(Cat("its metadata has ", kIndependentRowsKey));
+  }
+
+  absl::Status BindItemGraph() {
+    head_.graph->name = "item graph";
+    head_.independent_rows = true;
+    if (auto status = MatchInputs(); !status.ok()) return status;
+    const auto request_only = [this](uint32_t f) { return schema_.features[f].request_only; };
+    const auto request_only_dense = [this](const IdSource& source) {
+      return source.kind == IdSource::kDense && schema_.dense[source.index].request_only;
+    };
+    if (head_.takes_mapping || std::ranges::any_of(features_, request_only) ||
+        std::ranges::any_of(head_.features, request_only_dense))
+      return Invalid("it may take only per-candidate features");
+    if (auto status = LearnOutputs(); !status.ok()) return status;
+    for (const HeadOutput& output : head_.outputs) {
+      if (output.request_only || output.row_shape.size() != 1)
+        return Invalid("output ", Quote(output.name), " is not [candidates, columns]");
+      if (schema_.dense_index.Find(output.name))
+        return Invalid("output ", Quote(output.name), " has the name of a dense feature");
+    }
+    return ChooseSlices("it must depend on the item alone");
+  }
+
+ private:
   absl::Status MatchInputs() {
     const std::vector<Graph::Port>& ports = head_.graph->inputs();
     head_.takes_mapping = std::ranges::count(ports, kMappingInput, &Graph::Port::name) > 0;
@@ -45,8 +94,6 @@ class Binder {
       if (!status.ok()) return At(status, "input ", Quote(port.name));
       head_.inputs.push_back(*input);
     }
-    if (head_.embeddings.empty()) return Invalid("it takes none of the model's groups or keys");
-    schema_.head_features.assign(features_.begin(), features_.end());
     return absl::OkStatus();
   }
 
@@ -92,19 +139,13 @@ class Binder {
     return absl::OkStatus();
   }
 
-  // A trial cannot prove that rows are independent, but it can show that they are not.
-  absl::Status ChooseSlices() {
-    const std::string declared = head_.graph->Metadata(kIndependentRowsKey);
-    head_.independent_rows = declared == "true";
-    if (!head_.independent_rows && !declared.empty() && declared != "false") {
-      return Invalid("its metadata has ", kIndependentRowsKey, " = ", Quote(declared),
-                     ", not \"true\" or \"false\"");
-    }
+  // A trial cannot prove that rows are independent, but it can show that they are not. `claim` says
+  // why they should be.
+  absl::Status ChooseSlices(std::string_view claim) {
     // The wider tolerance keeps a sensitive graph's rounding from failing the load.
     if (head_.independent_rows &&
         Differ({7}, {{0, 1, 0, 7}}, {{0, 1, 0, 3}, {0, 1, 3, 4, true}}, 1e-3F)) {
-      return Invalid("its metadata has ", kIndependentRowsKey,
-                     ", but a candidate's outputs change with the other candidates");
+      return Invalid(claim, ", but a candidate's outputs change with the other candidates");
     }
     head_.one_request_at_a_time =
         head_.one_request_at_a_time ||
@@ -113,7 +154,6 @@ class Binder {
     return absl::OkStatus();
   }
 
- private:
   uint32_t CandidatesPerSlice() const {
     size_t values = 1;
     bool shares_request_rows = false;
@@ -122,12 +162,15 @@ class Binder {
       shares_request_rows |= each.shape.request_only;
     }
     for (const DenseFeature& dense : schema_.dense) values += dense.used ? dense.dim : 0;
-    const size_t weights = head_.graph->file_bytes() / sizeof(float) + 1;
+    uint32_t stated = 0;
+    const size_t work = absl::SimpleAtoi(head_.graph->Metadata(kMultiplyAddsKey), &stated)
+                            ? stated
+                            : head_.graph->file_bytes() / sizeof(float);
     // What the graph computes once for each request is computed again for each slice.
     const bool costly = shares_request_rows && head_.graph->Metadata(kCheapRequestsKey) != "true";
     const size_t least = costly ? kMaxSliceCandidates / 2 : kMinSliceCandidates;
     return static_cast<uint32_t>(
-        std::clamp(std::min(kSliceMultiplications / weights, kSliceValues / values), least,
+        std::clamp(std::min(kSliceMultiplications / (work + 1), kSliceValues / values), least,
                    kMaxSliceCandidates));
   }
 
@@ -156,10 +199,10 @@ class Binder {
   // Returns every output of a trial in slices, or none if one fails.
   std::vector<std::vector<float>> Results(std::span<const int32_t> candidates,
                                           const std::vector<Slice>& slices, bool uneven) const {
-    std::vector<std::vector<float>> outputs(schema_.head_outputs.size());
+    std::vector<std::vector<float>> outputs(head_.outputs.size());
     for (const Slice& slice : slices) {
       const auto append = [&](size_t i, const Graph::Value& value) {
-        if (slice.continues && schema_.head_outputs[i].request_only) return absl::OkStatus();
+        if (slice.continues && head_.outputs[i].request_only) return absl::OkStatus();
         const auto* first = static_cast<const float*>(value.data);
         outputs[i].insert(outputs[i].end(), first,
                           first + std::reduce(value.shape.begin(), value.shape.end(), int64_t{1},
@@ -197,9 +240,11 @@ class Binder {
     if (name == kMappingInput) return Head::Input{InputKind::kMapping};
     if (const auto dense = schema_.dense_index.Find(name)) {
       schema_.dense[*dense].used = true;
+      head_.features.push_back({IdSource::kDense, *dense});
       return Head::Input{InputKind::kDense, *dense};
     }
-    if (IsGroupOrKey(name)) return Head::Input{InputKind::kEmbedding, AddEmbedding(name)};
+    if (IsGroupOrKey(name) || embedding_index_.Find(name))
+      return Head::Input{InputKind::kEmbedding, AddEmbedding(name)};
     if (name.ends_with(kLengthsSuffix)) {
       const std::string_view stem = name.substr(0, name.size() - kLengthsSuffix.size());
       if (const uint32_t index = IsGroupOrKey(stem) ? AddEmbedding(stem) : UINT32_MAX;
@@ -209,6 +254,7 @@ class Binder {
     }
     if (const std::optional<uint32_t> feature = FindIdsInput(schema_, name)) {
       features_.insert(*feature);
+      head_.features.push_back({IdSource::kFeature, *feature});
       return Head::Input{InputKind::kIds, *feature};
     }
     return Invalid("the model has no such group, key, dense feature, or lengths of a sequence",
@@ -269,13 +315,10 @@ class Binder {
   absl::Status LearnOutput(size_t index, const std::vector<int64_t>& shape, int64_t requests,
                            int64_t candidates) {
     const std::string& name = head_.graph->outputs()[index].name;
-    if (index == schema_.head_outputs.size() && !shape.empty() && shape.size() <= 3) {
-      schema_.head_output_index.Add(name);
-      schema_.head_outputs.push_back(
-          {name, shape[0] == requests, {shape.begin() + 1, shape.end()}});
+    if (index == head_.outputs.size() && !shape.empty() && shape.size() <= 3) {
+      head_.outputs.push_back({name, shape[0] == requests, {shape.begin() + 1, shape.end()}});
     }
-    const HeadOutput* output =
-        index < schema_.head_outputs.size() ? &schema_.head_outputs[index] : nullptr;
+    const HeadOutput* output = index < head_.outputs.size() ? &head_.outputs[index] : nullptr;
     if (output == nullptr || shape != output->Shape(requests, candidates)) {
       return Invalid("output ", Quote(name), " has the shape ", ShapeText(shape), " for ", requests,
                      " requests with ", candidates,
@@ -288,8 +331,8 @@ class Binder {
 
   Head& head_;
   Schema& schema_;
+  std::set<uint32_t>& features_;
   NameIndex embedding_index_;
-  std::set<uint32_t> features_;
   // Every input of a trial points at one of these. 1 is a likely id, length and mask.
   std::vector<float> values_;
   std::vector<int64_t> ones_;
@@ -305,13 +348,23 @@ std::optional<uint32_t> FindIdsInput(const Schema& schema, std::string_view name
 }
 
 absl::StatusOr<std::shared_ptr<const Head>> Head::Bind(std::unique_ptr<Graph> graph,
+                                                       std::unique_ptr<Graph> item_graph,
                                                        Schema& schema) {
-  auto head = std::make_shared<Head>(Head{std::move(graph)});
-  Binder binder(*head, schema);
-  absl::Status status = binder.MatchInputs();
-  if (status.ok()) status = binder.LearnOutputs();
-  if (status.ok()) status = binder.ChooseSlices();
-  if (!status.ok()) return status;
+  std::set<uint32_t> features;
+  auto head = std::make_shared<Head>();
+  head->graph = std::move(graph);
+  if (item_graph != nullptr) {
+    auto items = std::make_unique<Head>();
+    items->graph = std::move(item_graph);
+    if (auto status = Binder(*items, schema, features).BindItemGraph(); !status.ok())
+      return At(status, "its item graph");
+    head->item_graph = std::move(items);
+  }
+  if (auto status = Binder(*head, schema, features).BindHead(); !status.ok()) return status;
+  schema.head_features.assign(features.begin(), features.end());
+  schema.head_outputs = head->outputs;
+  schema.head_output_index = {};
+  for (const HeadOutput& output : head->outputs) schema.head_output_index.Add(output.name);
   return head;
 }
 

@@ -17,6 +17,8 @@ inline constexpr std::string_view kMappingInput = "candidate_to_request";
 inline constexpr const char* kIndependentRowsKey = "sparch.independent_rows";
 // With this key, the graph's work for a request is small enough to repeat for small slices.
 inline constexpr const char* kCheapRequestsKey = "sparch.cheap_requests";
+// This key may give the multiply-adds for each candidate. By default there is one for each weight.
+inline constexpr const char* kMultiplyAddsKey = "sparch.multiply_adds";
 
 // A graph input "x.ids" gets the ids of the feature "x", which must be sent and have a length.
 inline constexpr std::string_view kIdsSuffix = ".ids";
@@ -25,10 +27,13 @@ std::optional<uint32_t> FindIdsInput(const Schema& schema, std::string_view name
 
 enum class InputKind : uint8_t { kEmbedding, kLengths, kDense, kIds, kMapping };
 
-struct Head {
+// This describes an item graph too, which is the part of a head that depends on the item alone.
+struct Head : Plan::GraphInputs {
   // Matches the graph's inputs to the model's groups, keys and dense features. It then runs the
   // graph on random inputs to learn the shapes of its outputs, and adds those to `schema`.
+  // `item_graph` may be null.
   static absl::StatusOr<std::shared_ptr<const Head>> Bind(std::unique_ptr<Graph> graph,
+                                                          std::unique_ptr<Graph> item_graph,
                                                           Schema& schema);
 
   struct Input {
@@ -38,8 +43,10 @@ struct Head {
   };
 
   std::unique_ptr<Graph> graph;
-  std::vector<Plan::HeadInput> embeddings;  // those whose values or lengths the graph takes
-  std::vector<Input> inputs;                // in the graph's order
+  // These two are in the graph's order.
+  std::vector<Input> inputs;
+  std::vector<HeadOutput> outputs;
+  std::unique_ptr<const Head> item_graph;  // null if it has none
   // True if the graph takes kMappingInput. Request-only inputs are then not repeated.
   bool takes_mapping = false;
   // True if ranking requests that ran together would affect each other, or if the graph takes a
@@ -51,9 +58,10 @@ struct Head {
   uint32_t slice_candidates = 0;
 };
 
-// Returns what a plan must pool for `head`, which may be null.
-inline std::span<const Plan::HeadInput> PooledInputsOf(const Head* head) {
-  return head != nullptr ? head->embeddings : std::span<const Plan::HeadInput>();
+// Plans `request` for a model whose head, which may be null, is `head`.
+inline absl::Status CompilePlan(const Schema& schema, const Head* head, const Request& request,
+                                Plan& plan) {
+  return plan.CompileRequest(schema, request, head, head ? head->item_graph.get() : nullptr);
 }
 
 }  // namespace sparch

@@ -33,6 +33,7 @@ absl::StatusOr<std::shared_ptr<const IdGraph>> IdGraph::Bind(std::unique_ptr<Gra
                                                              Schema& schema) {
   graph->name = "id graph";
   auto bound = std::make_shared<IdGraph>(IdGraph{std::move(graph)});
+  bound->independent_rows = bound->graph->Metadata(kIndependentRowsKey) == "true";
   schema.id_graph_inputs.clear();
   for (const Graph::Port& port : bound->graph->inputs()) {
     const absl::StatusOr<Head::Input> input = MatchIdGraphInput(port, schema);

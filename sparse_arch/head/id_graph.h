@@ -19,6 +19,8 @@ struct IdGraph {
   std::vector<Head::Input> inputs;
   // The position among the graph's outputs of each of Schema::id_graph_outputs.
   std::vector<uint32_t> outputs;
+  // True if its metadata says that no output depends on the other candidates.
+  bool independent_rows = false;
 };
 
 }  // namespace sparch

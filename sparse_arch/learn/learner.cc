@@ -38,9 +38,12 @@ void Optimize(Optimizer optimizer, const Learner::Rates& rates, std::span<const 
   }
 }
 
-// The learner has its own id maps, and opens for itself the tables that are only on SSD.
+// The learner has its own id maps and catalog, and opens for itself the tables that are only on
+// SSD.
 size_t BytesToOpen(const ModelFolder& folder) {
   size_t bytes = 0;
+  if (folder.catalog)
+    bytes = folder.catalog->info().bytes() + Catalog::IndexBytes(folder.config.catalog().items());
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     bytes += IdMapBytes(folder, t);
     if (!folder.tables[t].has_rows())

@@ -66,6 +66,7 @@ absl::StatusOr<std::unique_ptr<Engine>> LoadModel(const std::string& folder,
   if (!parsed.ok()) return parsed.status();
   absl::StatusOr<LoadedModel> model = LoadAndVerify(*std::move(parsed), {.engine = options});
   if (!model.ok()) return model.status();
+  model->engine->FillItemCache();
   return std::move(model->engine);
 }
 

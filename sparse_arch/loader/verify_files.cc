@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "sparse_arch/files/config.h"
 #include "sparse_arch/stores/ssd_store.h"
 
 namespace sparch {
@@ -21,6 +22,7 @@ std::vector<const TableFile*> ListVectors(const ModelFolder& folder) {
 
 void SetReading(ModelFolder& folder, const TableFile::Reading& reading) {
   for (TableFile& file : folder.tables) file.set_reading(reading);
+  if (folder.catalog) folder.catalog->set_reading(reading);
   for (auto& map : folder.id_maps) {
     if (!map) continue;
     map->ids.set_reading(reading);
@@ -48,8 +50,9 @@ absl::Status VerifyVectors(const ModelFolder& folder) {
 }
 
 bool HasChecksumsBesideTables(const ModelFolder& folder) {
-  if (folder.config.has_head() && folder.config.head().checksum().empty()) return false;
-  if (folder.config.has_id_graph() && folder.config.id_graph().checksum().empty()) return false;
+  for (const v1::HeadConfig* graph : ListGraphs(folder.config)) {
+    if (graph->checksum().empty()) return false;
+  }
   return std::ranges::none_of(ListVectors(folder),
                               [](const TableFile* file) { return file->checksum().empty(); });
 }

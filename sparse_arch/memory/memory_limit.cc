@@ -9,8 +9,8 @@ namespace {
 
 // These are in the order of MemoryUse.
 constexpr std::array<const char*, kMemoryUses> kPurposes = {
-    "a request's inputs", "rows from SSD or Redis", "the head",       "outputs",
-    "an update",          "a larger id map",        "a gradient step"};
+    "a request's inputs", "rows from SSD or Redis", "the head",        "outputs",
+    "an update",          "a larger id map",        "a gradient step", "new items"};
 
 }  // namespace
 

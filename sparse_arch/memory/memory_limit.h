@@ -21,8 +21,9 @@ enum class MemoryUse : uint8_t {
   kUpdates,  // an update while it is read, checked and applied
   kIdMaps,   // what id maps have grown by since they were loaded
   kLearner,
+  kItems,  // what updates have added to catalogs
 };
-inline constexpr size_t kMemoryUses = static_cast<size_t>(MemoryUse::kLearner) + 1;
+inline constexpr size_t kMemoryUses = static_cast<size_t>(MemoryUse::kItems) + 1;
 
 // Nothing ever waits for memory: what does not fit is refused. Thread-safe.
 class MemoryLimit {

@@ -6,6 +6,7 @@
 #include "sparch/devices.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/head/head.h"
+#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/placement/place.h"
 
 namespace sparch {
@@ -112,6 +113,27 @@ absl::Status LoadLookup(const ModelFolder& folder, const Lookup& lookup, Model& 
   return absl::OkStatus();
 }
 
+// Without a file, the catalog starts empty.
+absl::Status LoadCatalog(const ModelFolder& folder, const Table* shared, Model& model) {
+  absl::StatusOr<Table> records = shared != nullptr ? *shared : Table();
+  // The records are read on the host, whatever the model's executor is.
+  if (shared == nullptr && folder.catalog) records = MakeCpuExecutor()->Load(*folder.catalog);
+  if (!records.ok()) return records.status();
+  auto catalog = CatchOutOfMemory([&] {
+    return Catalog::Build(model.schema, *records,
+                          folder.catalog ? folder.config.catalog().items() : 0,
+                          model.options.memory_limit);
+  });
+  if (!catalog.ok()) return catalog.status();
+  model.catalog = *std::move(catalog);
+  auto cache = ItemCache::Make(
+      model.schema, ItemPlan::Compile(model.schema, model.head.get(), model.id_graph.get()),
+      model.options.item_cache_bytes.value_or(0));
+  if (!cache.ok()) return cache.status();
+  model.item_cache = *std::move(cache);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options, Model& model) {
@@ -119,21 +141,22 @@ absl::Status BuildModel(const ModelFolder& folder, const EngineOptions& options,
   model.is_mutable = model.schema.is_mutable();
   model.has_matrices = std::ranges::any_of(model.schema.features, &Feature::length);
   model.options = options;
-  // They may point at another engine's tables, and are not needed after the load.
-  model.options.placements.clear();
   if (model.options.executor == nullptr) model.options.executor = MakeCpuExecutor();
   model.id_map_growth = Reservation(options.memory_limit, MemoryUse::kIdMaps);
   model.head = folder.head;
   model.id_graph = folder.id_graph;
   model.default_plan = std::make_unique<Plan>();
-  if (auto status = model.default_plan->CompileRequest(model.schema, Request(),
-                                                       PooledInputsOf(model.head.get()));
-      !status.ok())
-    return status;
-  const absl::StatusOr<Placements> placements =
-      options.placements.empty() ? PlaceModel(folder, options) : options.placements;
-  if (!placements.ok()) return placements.status();
-  if (auto status = PlaceTables(*placements, model); !status.ok()) return status;
+  absl::Status placed = CompilePlan(model.schema, model.head.get(), Request(), *model.default_plan);
+  if (placed.ok() && options.placements.empty()) placed = PlaceModel(folder, model.options);
+  // These two may point at another engine's tables, and are not needed after the load.
+  const Placements placements = std::exchange(model.options.placements, {});
+  const Table* shared_catalog = std::exchange(model.options.shared_catalog, nullptr);
+  if (placed.ok()) placed = PlaceTables(placements, model);
+  if (!placed.ok()) return placed;
+  if (model.schema.catalog) {
+    if (auto status = LoadCatalog(folder, shared_catalog, model); !status.ok())
+      return At(status, "catalog");
+  }
   for (size_t t = 0; t < folder.tables.size(); ++t) {
     absl::StatusOr<std::unique_ptr<IdMap>> map = folder.LoadIdMap(t);
     const absl::Status status =

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "sparch/options.h"
+#include "sparse_arch/catalog/catalog.h"
+#include "sparse_arch/catalog/item_cache.h"
 #include "sparse_arch/executors/executor.h"
 #include "sparse_arch/memory/memory_limit.h"
 #include "sparse_arch/model/read_gate.h"
@@ -12,9 +14,6 @@
 #include "sparse_arch/tables/id_map.h"
 
 namespace sparch {
-
-struct Head;
-struct IdGraph;
 
 // A loaded model, as requests see it. It changes only while `gate` keeps requests out.
 struct Model {
@@ -42,7 +41,12 @@ struct Model {
   std::vector<PlacedTable> tables;                   // in the order of schema.tables
   std::vector<LookupData> lookups;                   // in the order of schema.lookups
 
-  // Requests use the gate only if the model has a mutable table.
+  std::unique_ptr<Catalog> catalog;       // null if it has none
+  std::unique_ptr<ItemCache> item_cache;  // null if nothing is cached
+  // An update holds this while it changes those two, so that their sizes can be read at any time.
+  mutable Mutex catalog_mutex;
+
+  // Requests use the gate only if the model takes updates.
   bool is_mutable = false;
   mutable ReadGate gate;
   int64_t sequence = 0;       // the number of the last update that was applied

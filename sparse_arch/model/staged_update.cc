@@ -35,9 +35,29 @@ absl::Status StagedUpdate::StageAll() {
       status = map->MakeRoomFor(change.admit_ids, model_->id_map_growth, between_requests);
     if (!status.ok()) return status;
   }
+  if (!update_->items.keys.empty()) {
+    auto items = model_->catalog->Stage(update_->items, between_requests);
+    if (!items.ok()) return items.status();
+    items_ = *std::move(items);
+  }
   if (head_ == nullptr) return absl::OkStatus();
   default_plan_ = std::make_unique<Plan>();
-  return default_plan_->CompileRequest(model_->schema, Request(), head_->embeddings);
+  absl::Status status = CompilePlan(model_->schema, head_.get(), Request(), *default_plan_);
+  return status.ok() && model_->catalog != nullptr ? StageItemCache() : status;
+}
+
+absl::Status StagedUpdate::StageItemCache() {
+  auto plan = ItemPlan::Compile(model_->schema, head_.get(), model_->id_graph.get());
+  // The results of lookups do not depend on the head.
+  if (const ItemCache* old = model_->item_cache.get();
+      old != nullptr && !old->plan().has_graph_outputs() && !plan->has_graph_outputs() &&
+      old->plan().lookup_columns == plan->lookup_columns)
+    return absl::OkStatus();
+  auto cache = ItemCache::Make(model_->schema, std::move(plan),
+                               model_->options.item_cache_bytes.value_or(0));
+  if (!cache.ok()) return cache.status();
+  item_cache_ = *std::move(cache);
+  return absl::OkStatus();
 }
 
 absl::Status StagedUpdate::StageRows(const TableUpdate& change) {
@@ -70,6 +90,18 @@ absl::Status StagedUpdate::StageRows(const TableUpdate& change) {
   return absl::OkStatus();
 }
 
+void StagedUpdate::ApplyToCatalog() {
+  const MutexLock lock(model_->catalog_mutex);
+  ItemCache* cache = model_->item_cache.get();
+  model_->catalog->Apply(update_->remove_keys, items_, [cache](uint32_t item) {
+    if (cache != nullptr) cache->Erase(item);
+  });
+  for (const TableUpdate& change : update_->tables) {
+    if (cache != nullptr) cache->NoteChange(change.table, change.rows);
+  }
+  if (item_cache_) model_->item_cache.swap(*item_cache_);
+}
+
 absl::Status StagedUpdate::Apply() {
   for (const Executor::Write& write : writes_) {
     if (auto status = write(); !status.ok()) return status;
@@ -89,6 +121,7 @@ absl::Status StagedUpdate::Apply() {
         map->Find(*lookup.default_id)
             .value_or(FallbackRow(*lookup.default_id, model_->schema.tables[lookup.table]));
   }
+  if (model_->catalog != nullptr) ApplyToCatalog();
   if (head_ != nullptr) {
     model_->head.swap(head_);
     model_->default_plan.swap(default_plan_);

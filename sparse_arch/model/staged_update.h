@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "sparse_arch/model/model.h"
@@ -32,6 +33,8 @@ class StagedUpdate {
 
   absl::Status StageAll();
   absl::Status StageRows(const TableUpdate& change);
+  absl::Status StageItemCache();
+  void ApplyToCatalog();
 
   const Update* update_;
   Model* model_;
@@ -40,6 +43,9 @@ class StagedUpdate {
   std::vector<Executor::Write> writes_;
   std::shared_ptr<const Head> head_;
   std::unique_ptr<Plan> default_plan_;  // for the new head
+  Catalog::Records items_;
+  // This is set if the new head makes the cached items useless. The new cache may be null.
+  std::optional<std::unique_ptr<ItemCache>> item_cache_;
 };
 
 }  // namespace sparch

@@ -17,12 +17,11 @@ absl::Status CheckOptions(const Request& request) {
 }
 
 absl::Status ChoosePlan(RequestState& state) {
-  state.plan = state.model.default_plan.get();
-  if (state.plan->IsDefaultFor(state.request)) return absl::OkStatus();
+  state.plan = state.job.plan != nullptr ? state.job.plan : state.model.default_plan.get();
+  if (state.job.plan != nullptr || state.plan->IsDefaultFor(state.request)) return absl::OkStatus();
   Plan& own = state.own_plan ? *state.own_plan : state.own_plan.emplace();
   state.plan = &own;
-  return own.CompileRequest(state.model.schema, state.request,
-                            PooledInputsOf(state.model.head.get()));
+  return CompilePlan(state.model.schema, state.model.head.get(), state.request, own);
 }
 
 absl::Status CheckHeadCandidates(const Request& request) {
@@ -59,22 +58,26 @@ absl::Status CheckRequest(RequestState& state) {
   if (status.ok()) status = ChoosePlan(state);
   if (!status.ok()) return status;
 
-  const Plan& plan = *state.plan;
   Inputs& inputs = state.inputs;
-  if (plan.uses_head()) status = CheckHeadCandidates(request);
-  if (status.ok() && request.top_k.k > 0) status = CheckTopK(plan, request.top_k);
+  if (state.plan->uses_head()) status = CheckHeadCandidates(request);
+  if (status.ok() && request.top_k.k > 0) status = CheckTopK(*state.plan, request.top_k);
   if (status.ok())
     status = inputs.Read(schema, request, state.limits(), state.arena, state.result->stats);
+  if (status.ok() && (state.plan->uses_head() || state.model.has_matrices || schema.catalog))
+    status = inputs.ReadDense(schema, request);
+  if (status.ok() && schema.catalog && !request.ignores_catalog) status = FindItems(state);
+  if (!status.ok()) return status;
+
+  const Plan& plan = *state.plan;
   // Sequences count as empty until their ids are resolved. Most outputs that would pass the limit
   // are still refused here, before any id is copied.
   state.bags.assign(plan.steps().size(), {});
-  if (status.ok()) status = state.layout.Compute(state);
+  status = state.layout.Compute(state);
   for (size_t step = 0; step < state.bags.size() && status.ok(); ++step)
     status = inputs.FindBags(schema, plan, plan.steps()[step], state.bags[step]);
-  if (status.ok() && (plan.uses_head() || state.model.has_matrices))
-    status = inputs.ReadDense(schema, request);
-  for (uint32_t d = 0; d < schema.dense.size() && plan.uses_head() && status.ok(); ++d) {
-    if (schema.dense[d].used) status = inputs.FindDense(schema, d).status();
+  for (const IdSource& input : plan.graph_features()) {
+    if (status.ok() && input.kind == IdSource::kDense)
+      status = inputs.FindDense(schema, input.index).status();
   }
   return status;
 }

@@ -67,7 +67,8 @@ class Deriver {
     for (uint32_t bag = 0; bag < sent.num_bags; ++bag) {
       const uint32_t length = BagLength(sent, bag);
       if (feature.exact_length && length != feature.length)
-        return BadBag(feature.name, bag, "has ", length, " ids, not ", feature.length);
+        return BadBag(feature.name, state_.NameBag(feature, bag), "has ", length, " ids, not ",
+                      feature.length);
       const std::span<int64_t> row = ids.subspan(size_t{bag} * feature.length, feature.length);
       const uint32_t start =
           BagStart(sent, bag) + (feature.keep_last ? length - std::min(length, feature.length) : 0);
@@ -105,7 +106,8 @@ class Deriver {
         const From value = from[source.columns[i]];
         if constexpr (std::is_integral_v<To>) {
           if (std::is_floating_point_v<From> && !(std::abs(static_cast<float>(value)) < 0x1p63F))
-            return BadBag(feature.name, bag, "has ", value, ", which is no id");
+            return BadBag(feature.name, state_.NameBag(feature, bag), "has ", value,
+                          ", which is no id");
           __builtin_add_overflow(static_cast<To>(value), source.offsets[i], &*next++);
         } else {
           *next++ = static_cast<To>(value);
@@ -187,9 +189,10 @@ absl::Status DeriveIds(RequestState& state) {
   const auto runs_head = [&](const Plan::Output& output) {
     return output.head_output && (output.request_only || state.inputs.candidates() > 0);
   };
-  if (std::ranges::none_of(state.plan->outputs(), runs_head)) return absl::OkStatus();
-  for (const Head::Input& input : state.model.head->inputs) {
-    if (input.kind != InputKind::kIds) continue;
+  if (state.plan->uses_head() && std::ranges::none_of(state.plan->outputs(), runs_head))
+    return absl::OkStatus();
+  for (const IdSource& input : state.plan->graph_features()) {
+    if (input.kind != IdSource::kFeature) continue;
     if (auto status = deriver.Make(input.index); !status.ok()) return status;
   }
   return absl::OkStatus();

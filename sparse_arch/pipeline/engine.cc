@@ -1,51 +1,14 @@
 #include "sparch/engine.h"
 
 #include "base/status.h"
-#include "sparse_arch/memory/out_of_memory.h"
 #include "sparse_arch/model/build_model.h"
 #include "sparse_arch/model/staged_update.h"
+#include "sparse_arch/pipeline/blocking_call.h"
 #include "sparse_arch/pipeline/pipeline.h"
+#include "sparse_arch/pipeline/whole_catalog.h"
 #include "sparse_arch/plan/describe.h"
 
 namespace sparch {
-namespace {
-
-// Lets a caller that blocks for a request also run the request's remaining stages, so that they do
-// not hold up the thread of a store or a GPU.
-class BlockingCall {
- public:
-  void Post(std::function<void()> task) {
-    const MutexLock lock(mutex_);
-    task_ = std::move(task);
-    changed_.notify_one();
-  }
-
-  void Complete(absl::Status status) {
-    const MutexLock lock(mutex_);
-    status_ = std::move(status);
-    changed_.notify_one();
-  }
-
-  absl::Status RunUntilComplete() {
-    MutexLock lock(mutex_);
-    while (!status_) {
-      if (task_) {
-        lock.Without(std::exchange(task_, nullptr));
-      } else {
-        lock.Wait(changed_);
-      }
-    }
-    return *status_;
-  }
-
- private:
-  Mutex mutex_;
-  std::condition_variable changed_;
-  std::function<void()> task_ ABSL_GUARDED_BY(mutex_);
-  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);
-};
-
-}  // namespace
 
 struct Engine::State {
   v1::GoldenRequests golden;
@@ -64,6 +27,13 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const ModelFolder& folder,
                                                      const EngineOptions& options) {
   auto state = std::make_unique<State>();
   if (auto status = BuildModel(folder, options, state->model); !status.ok()) return status;
+  // What can stop the reading of the records can stop their check too.
+  const auto keep_going = [&] {
+    const bool watched = folder.catalog && folder.catalog->reading().on_block;
+    return watched ? folder.catalog->reading().on_block(0) : absl::OkStatus();
+  };
+  if (auto status = CheckEveryItem(state->model, state->pipelines, keep_going); !status.ok())
+    return status;
   state->golden = folder.golden;
   return std::unique_ptr<Engine>(new Engine(std::move(state)));
 }
@@ -74,23 +44,15 @@ Engine::~Engine() = default;
 
 void Engine::Run(const Request& request, const Context& context, OutputAllocator& allocator,
                  Result& result, Done done) const {
-  const auto pipeline = CatchOutOfMemory([&]() -> absl::StatusOr<Pipeline*> {
-    result.Reset(schema().features.size());
-    return state_->pipelines.Take(state_->model, state_->pipelines);
-  });
-  if (!pipeline.ok()) return done(pipeline.status());
-  (*pipeline)->Start(request, context, allocator, result, std::move(done));
+  Pipeline::Run(state_->model, state_->pipelines, Job(), request, context, allocator, result,
+                std::move(done));
 }
 
 absl::Status Engine::Run(const Request& request, OutputAllocator& allocator, Result& result,
                          const Context& context) const {
-  BlockingCall call;
-  Context own = context;
-  if (!own.resume && !state_->model.options.defer)
-    own.resume = [&call](std::function<void()> task) { call.Post(std::move(task)); };
-  Run(request, own, allocator, result,
-      [&call](absl::Status status) { call.Complete(std::move(status)); });
-  return call.RunUntilComplete();
+  return BlockingCall::Run(state_->model, context, [&](const Context& own, Done done) {
+    Run(request, own, allocator, result, std::move(done));
+  });
 }
 
 v1::ModelMetadata Engine::metadata() const { return Describe(schema()); }
@@ -117,6 +79,25 @@ absl::Status Engine::Apply(const Update& update, int64_t sequence) {
   if (!state_->model.is_mutable) return Invalid("the model has no mutable table");
   absl::StatusOr<StagedUpdate> staged = StagedUpdate::Stage(update, state_->model);
   return staged.ok() ? staged->ApplyBetweenRequests(sequence) : staged.status();
+}
+
+void Engine::FillItemCache(const std::stop_token& stop) {
+  ComputeEveryItem(state_->model, state_->pipelines, [&] {
+    return stop.stop_requested() ? absl::CancelledError() : absl::OkStatus();
+  });
+}
+
+absl::Status Engine::CheckCatalog() const {
+  return CheckEveryItem(state_->model, state_->pipelines, [] { return absl::OkStatus(); });
+}
+
+Engine::CatalogState Engine::catalog() const {
+  const Model& model = state_->model;
+  if (model.catalog == nullptr) return {};
+  const MutexLock lock(model.catalog_mutex);
+  const ItemCache* cache = model.item_cache.get();
+  return {&model.catalog->base(), model.catalog->size(), cache != nullptr ? cache->size() : 0,
+          cache != nullptr ? cache->capacity() : 0};
 }
 
 }  // namespace sparch

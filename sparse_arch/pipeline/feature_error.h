@@ -22,17 +22,26 @@ absl::Status BadFeature(std::string_view name, const Parts&... why) {
   return AboutFeature(name, Invalid("feature ", Quote(name), ": ", why...));
 }
 
+// Says which bag an error is about.
+struct BagName {
+  std::string Text() const { return key ? Cat("item ", *key) : Cat("bag ", *position); }
+
+  std::optional<int64_t> position;  // among the caller's, if the caller listed it
+  std::optional<int64_t> key;       // set if the candidate is from the catalog
+  bool is_alone = false;            // the feature has no other bag
+};
+
 template <typename... Parts>
-absl::Status BadBag(std::string_view name, uint32_t bag, const Parts&... why) {
-  return AboutFeature(name, Invalid("feature ", Quote(name), ": bag ", bag, " ", why...), bag);
+absl::Status BadBag(std::string_view name, const BagName& bag, const Parts&... why) {
+  return AboutFeature(name, Invalid("feature ", Quote(name), ": ", bag.Text(), " ", why...),
+                      bag.position);
 }
 
 // Returns an error if the lookup's table rejects out-of-range ids, such as `id`.
 inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup, int64_t id,
-                                      uint32_t bag, uint32_t num_bags) {
+                                      const BagName& bag) {
   const TableInfo& table = schema.tables[lookup.table];
-  if (table.out_of_range != OutOfRange::kReject || table.takes_unknown_ids())
-    return absl::OkStatus();
+  if (!table.rejects_unknown_ids()) return absl::OkStatus();
   const std::string& feature = schema.features[lookup.feature].name;
   const std::string why =
       table.has_id_map
@@ -40,8 +49,8 @@ inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup
           : Cat(" is outside table ", Quote(table.name), ", which has ", table.rows, " rows");
   return AboutFeature(feature,
                       Invalid("feature ", Quote(feature), ": id ", id,
-                              num_bags > 1 ? Cat(" in bag ", bag) : "", why),
-                      bag);
+                              bag.is_alone ? "" : Cat(" in ", bag.Text()), why),
+                      bag.position);
 }
 
 }  // namespace sparch

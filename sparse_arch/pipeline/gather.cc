@@ -131,14 +131,14 @@ absl::Status Gather::ReplaceMissing(RequestState& state) {
   }
   fallback_rows_ = fallback_rows.keys();
   for (const Use& use : uses_) {
-    if (auto status = Replace(use, replacements, state.result->stats); !status.ok()) return status;
+    if (auto status = Replace(use, replacements, state); !status.ok()) return status;
     if (!state.KeepGoing(use.positions.size())) return state.context.Check();
   }
   return absl::OkStatus();
 }
 
 absl::Status Gather::Replace(const Use& use, std::span<const int32_t> replacements,
-                             Stats& stats) const {
+                             const RequestState& state) const {
   absl::Status status;
   uint64_t out_of_range = 0;
   bool lacks_default = false;
@@ -148,12 +148,13 @@ absl::Status Gather::Replace(const Use& use, std::span<const int32_t> replacemen
       if (found_[key]) continue;
       if (out_of_range++ == 0)
         status =
-            CheckOutOfRangeId(model_->schema, *use.lookup, keys_[key], bag, use.bags->num_bags);
+            CheckOutOfRangeId(model_->schema, *use.lookup, keys_[key],
+                              state.NameBag(model_->schema.features[use.lookup->feature], bag));
       lacks_default |= keys_[key] == use.lookup->default_id;
       use.positions[i] = replacements[key];
     }
   }
-  uint64_t& counted = stats.features[use.lookup->feature].out_of_range;
+  uint64_t& counted = state.result->stats.features[use.lookup->feature].out_of_range;
   counted = std::max(counted, out_of_range - (lacks_default ? use.default_ids : 0));
   return status;
 }

@@ -50,7 +50,8 @@ class Gather {
   const std::vector<Shard>& shards() const { return model_->tables[table_].shards; }
   void FetchInto(RequestState& state, std::span<const int64_t> keys, size_t first_row,
                  bool* found) const;
-  absl::Status Replace(const Use& use, std::span<const int32_t> replacements, Stats& stats) const;
+  absl::Status Replace(const Use& use, std::span<const int32_t> replacements,
+                       const RequestState& state) const;
 
   const Model* model_ = nullptr;
   uint32_t table_ = 0;

@@ -1,6 +1,7 @@
 #include "sparse_arch/pipeline/inputs.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "sparse_arch/pipeline/feature_error.h"
 
@@ -55,6 +56,13 @@ absl::Status CheckLayout(const KeyedJagged& tensor, size_t bags, bool request_on
                       tensor.keys.size() * bags, OthersNote(tensor));
   }
   return absl::OkStatus();
+}
+
+// Returns a note for the error about a missing feature, if the catalog has it.
+std::string CatalogNote(const Schema& schema, const IdSource& feature) {
+  if (!schema.catalog || schema.catalog->ColumnOf(feature) >= schema.catalog->columns.size())
+    return "";
+  return Cat("; send it, or the catalog's key ", Quote(schema.features[schema.catalog->key].name));
 }
 
 struct Totals {
@@ -132,9 +140,9 @@ class TensorReader {
   absl::Status ExplainLengths(size_t key, const Bags& lengths, const Totals& totals) const {
     for (uint32_t bag = 0; bag < bags_; ++bag) {
       const int64_t length = IdAt(lengths, bag);
-      if (length < 0) return BadBag(tensor_.keys[key], bag, "has negative length ", length);
+      if (length < 0) return BadBag(tensor_.keys[key], {bag}, "has negative length ", length);
       if (length > int64_t{UINT32_MAX}) {
-        return BadBag(tensor_.keys[key], bag, "has length ", length, ", but there are ",
+        return BadBag(tensor_.keys[key], {bag}, "has length ", length, ", but there are ",
                       ValuesNote());
       }
     }
@@ -192,7 +200,12 @@ absl::Status Inputs::ReadCounts(const Request& request, const Limits& limits, Ar
   first_candidates_[0] = 0;
   int64_t total = 0;
   for (size_t r = 0; r < counts.size(); ++r) {
-    if (counts[r] < 0) return Invalid("request ", r, " has ", counts[r], " candidates");
+    if (counts[r] < 0) {
+      return Invalid("request ", r, " has ", counts[r], " candidates",
+                     counts[r] == kAllItems ? "; to rank all items, the model needs a catalog, and "
+                                              "every request must ask for all"
+                                            : "");
+    }
     total += counts[r];
     first_candidates_[r + 1] = static_cast<uint32_t>(total);
   }
@@ -236,6 +249,7 @@ void Inputs::ApplyAliases(const Schema& schema, Stats& stats) {
   for (size_t alias = 0; alias < aliases_.size(); ++alias) {
     for (const uint32_t feature : schema.aliases[alias].features) {
       Sent sent = aliases_[alias];
+      sent.by_alias = true;
       // The weights may be for another feature that is sent under this name.
       if (schema.aliases[alias].weighted && !schema.features[feature].weighted)
         sent.bags.weights = nullptr;
@@ -245,7 +259,8 @@ void Inputs::ApplyAliases(const Schema& schema, Stats& stats) {
 }
 
 void Inputs::Record(const Schema& schema, uint32_t feature, const Sent& sent, Stats& stats) {
-  features_[feature] = {sent.bags, features_[feature].copies + sent.copies, sent.request_only};
+  const uint32_t earlier = std::exchange(features_[feature], sent).copies;
+  features_[feature].copies += earlier;
   FeatureStats& counts = stats.features[feature];
   counts.ids += sent.bags.num_ids;
   counts.empty_bags += sent.empty_bags;
@@ -283,7 +298,39 @@ absl::Status Inputs::ReadDense(const Schema& schema, const Request& request) {
 absl::StatusOr<const float*> Inputs::FindDense(const Schema& schema, uint32_t index) const {
   if (dense_[index] != nullptr) return dense_[index];
   const std::string& name = schema.dense[index].name;
-  return AboutFeature(name, Invalid("dense feature ", Quote(name), " is missing"));
+  return AboutFeature(name, Invalid("dense feature ", Quote(name), " is missing",
+                                    CatalogNote(schema, {IdSource::kDense, index})));
+}
+
+absl::Status Inputs::ReadOmitted(const Schema& schema, const Request& request) {
+  omitted_dense_.assign(dense_.size(), nullptr);
+  for (const auto& [name, marks] : request.omitted) {
+    if (marks.size() != candidates())
+      return BadFeature(name, "\"omitted\" has ", marks.size(), " bytes for ", candidates(),
+                        " candidates");
+    const auto mark = [&](uint32_t feature, bool by_alias) {
+      if (features_[feature].by_alias == by_alias) features_[feature].omitted = marks.data();
+    };
+    if (const auto dense = schema.dense_index.Find(name)) omitted_dense_[*dense] = marks.data();
+    if (const auto feature = schema.feature_index.Find(name)) mark(*feature, false);
+    if (const auto alias = schema.alias_index.Find(name)) {
+      for (const uint32_t feature : schema.aliases[*alias].features) mark(feature, true);
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool Inputs::OverridesCatalog(const Schema& schema, const IdSource& feature) const {
+  if (feature.kind == IdSource::kDense) return dense_[feature.index] != nullptr && candidates() > 0;
+  const uint32_t key = schema.catalog->key;
+  const Sent& sent = features_[feature.index];
+  return sent.copies > 0 && feature.index != key &&
+         !(sent.by_alias && schema.features[feature.index].alias == schema.features[key].name);
+}
+
+const std::byte* Inputs::omitted(const IdSource& feature) const {
+  return feature.kind == IdSource::kDense ? omitted_dense_[feature.index]
+                                          : features_[feature.index].omitted;
 }
 
 absl::Status Inputs::FindSent(const Schema& schema, uint32_t index, Bags& bags) const {
@@ -294,7 +341,10 @@ absl::Status Inputs::FindSent(const Schema& schema, uint32_t index, Bags& bags) 
     return AboutFeature(feature.name,
                         Invalid(kind, "feature ", Quote(feature.name), alias, why...));
   };
-  if (sent.copies == 0) return refuse(Cat(KindName(feature.request_only), " "), " is missing");
+  if (sent.copies == 0) {
+    return refuse(Cat(KindName(feature.request_only), " "), " is missing",
+                  CatalogNote(schema, {IdSource::kFeature, index}));
+  }
   if (sent.copies > 1) return refuse("", " is sent twice");
   if (sent.request_only != feature.request_only) {
     return BadFeature(feature.name, "it is ", KindName(feature.request_only),

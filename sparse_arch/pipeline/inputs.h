@@ -40,6 +40,22 @@ class Inputs {
   // Returns their values, in the order of Schema::dense. Those that are missing are null.
   std::span<const float* const> dense() const { return dense_; }
 
+  // The next five are for a model with a catalog.
+
+  // Notes which candidates leave out which features. Call it after ReadDense.
+  absl::Status ReadOmitted(const Schema& schema, const Request& request);
+  // Returns true if the feature was sent in any way but as the catalog's key.
+  bool OverridesCatalog(const Schema& schema, const IdSource& feature) const;
+  // Returns a byte for each candidate, which is not 0 if it leaves the feature out, or else null.
+  const std::byte* omitted(const IdSource& feature) const;
+  // Sets a per-candidate feature, as if it had been sent so.
+  void Supply(uint32_t feature, const Bags& bags) { features_[feature] = {bags, 1}; }
+  void SupplyDense(uint32_t feature, const float* values) {
+    dense_[feature] = values;
+    omitted_dense_[feature] = nullptr;
+  }
+
+  bool was_sent(uint32_t feature) const { return features_[feature].copies > 0; }
   uint32_t requests() const { return static_cast<uint32_t>(first_candidates_.size() - 1); }
   uint32_t candidates() const { return first_candidates_.back(); }
   // Request r has candidates [first_candidates()[r], first_candidates()[r + 1]).
@@ -51,6 +67,8 @@ class Inputs {
     uint32_t copies = 0;
     bool request_only = false;
     uint32_t empty_bags = 0;
+    bool by_alias = false;
+    const std::byte* omitted = nullptr;
   };
 
   absl::Status ReadCounts(const Request& request, const Limits& limits, Arena& arena);
@@ -64,6 +82,7 @@ class Inputs {
   std::vector<Sent> features_;
   std::vector<Sent> aliases_;
   std::vector<const float*> dense_;
+  std::vector<const std::byte*> omitted_dense_;
 };
 
 }  // namespace sparch

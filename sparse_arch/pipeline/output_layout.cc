@@ -49,7 +49,12 @@ absl::Status OutputLayout::Compute(const RequestState& state) {
   outputs_.assign(state.plan->outputs().size(), {});
   working_.clear();
   absl::Status status = state.plan->has_sequences() ? MatchSequences(state) : absl::OkStatus();
-  for (size_t i = 0; i < outputs_.size() && status.ok(); ++i) status = AddWorkingRegions(state, i);
+  const size_t in_reply = state.plan->reply_outputs().size();
+  for (size_t i = 0; i < in_reply && status.ok(); ++i) status = AddWorkingRegions(state, i);
+  AddItemRegions(state);
+  reply_sources_ = working_.size();
+  for (size_t i = in_reply; i < outputs_.size() && status.ok(); ++i)
+    status = AddWorkingRegions(state, i);
   if (status.ok()) status = CheckSize(working_, /*from_head=*/false, state.limits());
   if (!status.ok()) return status;
   pooled_bytes_ = Pack(working_, kKernels, 0);
@@ -125,7 +130,8 @@ absl::Status OutputLayout::AddWorkingRegions(const RequestState& state, size_t i
                    " rows, over the limit of ", INT32_MAX);
   }
   outputs_[index].region = working_.size();
-  working_.push_back({shape, output.head_output ? kHead : kKernels});
+  const Writer writer = output.pooled ? kKernels : kPipeline;
+  working_.push_back({shape, output.head_output ? kHead : writer});
   if (sequence != nullptr) {
     working_.push_back(
         {.shape = Int32Vector(output.name, bags, shape.per_candidate), .lengths_of = sequence});
@@ -133,22 +139,32 @@ absl::Status OutputLayout::AddWorkingRegions(const RequestState& state, size_t i
   return absl::OkStatus();
 }
 
+void OutputLayout::AddItemRegions(const RequestState& state) {
+  if (!state.items.by_key || state.job.kind != Job::kRequest) return;
+  if (state.model.schema.catalog->takes_unknown_keys && !state.items.all) {
+    working_.push_back({.shape = Int32Vector(kUnknownKeys, state.inputs.candidates(), true),
+                        .copy_of = state.items.unknown.data()});
+  }
+  if (state.request.top_k.k == 0) return;
+  Tensor ids = Int32Vector(kTopKIds, state.inputs.candidates(), true);
+  ids.type = DataType::kInt64;
+  working_.push_back({.shape = ids, .copy_of = state.items.keys.data()});
+}
+
 void OutputLayout::AddReplyRegions(const RequestState& state) {
   const int32_t k = state.request.top_k.k;
   int64_t kept = 0;
   for (const int32_t count : state.request.candidates) kept += k > 0 ? std::min(count, k) : count;
 
-  const size_t outputs = state.plan->reply_outputs().size();
-  const size_t regions = outputs < outputs_.size() ? outputs_[outputs].region : working_.size();
   reply_.clear();
-  for (const Region& source : std::span(working_).first(regions)) {
+  for (const Region& source : std::span(working_).first(reply_sources_)) {
     Tensor shape = source.shape;
     if (k > 0 && shape.per_candidate) shape.rows = kept;
     if (shape.type == DataType::kFp32) shape.type = state.request.output_type;
     reply_.push_back({.shape = shape, .lengths_of = source.lengths_of});
   }
   if (k == 0) return;
-  reply_.push_back({Int32Vector(kTopKIndices, kept)});
+  if (!state.items.all) reply_.push_back({Int32Vector(kTopKIndices, kept)});
   reply_.push_back({Int32Vector(kTopKLengths, state.inputs.requests())});
 }
 

@@ -14,13 +14,9 @@ namespace sparch {
 
 struct RequestState;
 
-// A request with a top k gets these two outputs after its others.
-inline constexpr std::string_view kTopKIndices = "top_k.indices";
-inline constexpr std::string_view kTopKLengths = "top_k.lengths";
-
 // Says where each tensor of a request lies.
 //
-// The working buffer starts with all that kernels write, and ends with the lengths of sequences.
+// The working buffer starts with all that kernels write, and ends with what the pipeline does.
 // For plain lookups that buffer is the reply. With a head or a top k it is in fp32, and the reply
 // is a second, usually much smaller, buffer. The head's outputs have a scratch buffer of their own.
 class OutputLayout {
@@ -41,6 +37,7 @@ class OutputLayout {
     Tensor shape;  // without data
     Writer writer = kPipeline;
     const Bags* lengths_of = nullptr;  // set if it holds the lengths of a sequence
+    const void* copy_of = nullptr;     // set if its values are known before any lookup
     size_t offset = 0;
   };
 
@@ -57,8 +54,9 @@ class OutputLayout {
   const Region& values(size_t output) const { return working_[outputs_[output].region]; }
   const Region& lengths(size_t output) const { return working_[outputs_[output].region + 1]; }
 
-  // The reply's regions match the first working regions one for one, and then come those of the top
-  // k.
+  // The reply's regions match the first working regions one for one. Then come the top k's indices,
+  // unless the whole catalog is ranked, and its lengths.
+  size_t reply_sources() const { return reply_sources_; }
   std::span<const Region> working() const { return working_; }
   std::span<const Region> reply() const { return copies_reply_ ? reply_ : working_; }
 
@@ -73,6 +71,7 @@ class OutputLayout {
 
   absl::Status MatchSequences(const RequestState& state);
   absl::Status AddWorkingRegions(const RequestState& state, size_t index);
+  void AddItemRegions(const RequestState& state);
   void AddReplyRegions(const RequestState& state);
 
   std::vector<Output> outputs_;  // one for each of the plan's
@@ -81,6 +80,7 @@ class OutputLayout {
   // This is a union-find forest of steps. Those in one tree are known to have the same lengths.
   std::vector<size_t> parents_;
   bool copies_reply_ = false;
+  size_t reply_sources_ = 0;
   size_t pooled_bytes_ = 0;
   size_t working_bytes_ = 0;
   size_t head_bytes_ = 0;

@@ -1,5 +1,6 @@
 #include "sparse_arch/pipeline/pipeline.h"
 
+#include <algorithm>
 #include <array>
 
 #include "sparch/errors.h"
@@ -14,10 +15,37 @@ absl::Status WaitForUpdate(RequestState& state) {
   return absl::OkStatus();
 }
 
+template <Job::Kind... kKinds>
+bool IsOneOf(const RequestState& state) {
+  return ((state.job.kind == kKinds) || ...);
+}
+
+bool RanksAllItems(const RequestState& state) {
+  const std::span<const int32_t> counts = state.request.candidates;
+  return state.model.schema.catalog && !state.request.ignores_catalog && !counts.empty() &&
+         std::ranges::all_of(counts, [](int32_t count) { return count == kAllItems; });
+}
+
 bool Always(const RequestState& /*state*/) { return true; }
-bool IsMutable(const RequestState& state) { return state.model.is_mutable; }
+// Another job runs inside its parent's time in the gate, or while no update can be applied.
+bool UsesGate(const RequestState& state) {
+  return state.model.is_mutable && state.job.kind == Job::kRequest;
+}
+bool IsScanning(const RequestState& state) { return state.scan.running; }
+bool HasSupplied(const RequestState& state) {
+  return state.items.by_key && !state.supplied.empty();
+}
 bool HasMatrices(const RequestState& state) { return state.model.has_matrices; }
-bool HasStores(const RequestState& state) { return state.model.has_stores; }
+bool Pools(const RequestState& state) {
+  return !IsOneOf<Job::kConfirmItems, Job::kCheckItems>(state);
+}
+bool Gathers(const RequestState& state) { return state.model.has_stores && Pools(state); }
+bool UsesItemGraph(const RequestState& state) {
+  return state.plan->uses_item_graph() && Pools(state);
+}
+bool UsesItemCache(const RequestState& state) { return state.items.cached_plan != nullptr; }
+bool HasItemsInDoubt(const RequestState& state) { return !state.cached_rows.in_doubt.empty(); }
+bool HasMissingItems(const RequestState& state) { return !state.cached_rows.missing.empty(); }
 bool UsesHead(const RequestState& state) { return state.plan->uses_head(); }
 bool HasTopK(const RequestState& state) { return state.request.top_k.k > 0; }
 bool CopiesReply(const RequestState& state) { return state.layout.copies_reply(); }
@@ -34,27 +62,62 @@ size_t CountNames(const Request& request) {
 struct Stage {
   absl::Status (*run)(RequestState&);
   bool (*is_needed)(const RequestState&);
+  bool repeats = false;  // It runs again for as long as it is needed.
 };
 
 constexpr std::array kStages = {
-    Stage{WaitForUpdate, IsMutable}, Stage{CheckRequest, Always},
-    Stage{DeriveIds, HasMatrices},   Stage{ResolveIds, Always},
-    Stage{FetchRows, HasStores},     Stage{FetchFallbackRows, HasStores},
-    Stage{PoolBags, Always},         Stage{RunHead, UsesHead},
-    Stage{SelectTopK, HasTopK},      Stage{CopyToReply, CopiesReply},
+    Stage{WaitForUpdate, UsesGate},
+    Stage{StartScan, RanksAllItems},
+    Stage{ContinueScan, IsScanning, true},
+    Stage{CheckRequest, Always},
+    Stage{ReadCatalog, HasSupplied},
+    Stage{DeriveIds, HasMatrices},
+    Stage{ResolveIds, Always},
+    Stage{TakeFingerprints, IsOneOf<Job::kComputeItems, Job::kConfirmItems>},
+    Stage{UseConfirmedRows, IsOneOf<Job::kConfirmItems>},
+    Stage{FetchRows, Gathers},
+    Stage{FetchFallbackRows, Gathers},
+    Stage{PoolBags, Pools},
+    Stage{RunItemGraph, UsesItemGraph},
+    Stage{UseComputedRows, IsOneOf<Job::kComputeItems>},
+    Stage{ReadItemCache, UsesItemCache},
+    Stage{ConfirmNextItems, HasItemsInDoubt, true},
+    Stage{ComputeNextItems, HasMissingItems, true},
+    Stage{RunHead, UsesHead},
+    Stage{SelectTopK, HasTopK},
+    Stage{CopyToReply, CopiesReply},
 };
 
 }  // namespace
 
-void Pipeline::Start(const Request& request, const Context& context, OutputAllocator& allocator,
-                     Result& result, Done done) {
-  state_.request = request;
-  state_.context = context;
-  state_.allocator = &allocator;
-  state_.result = &result;
-  done_ = std::move(done);
-  next_stage_ = 0;
-  RunStages(absl::OkStatus());
+void RequestState::StartJob(const Job& child, const Request& user) {
+  // A block's size bounds its work, whatever the limits on a caller's request are.
+  Context own = context;
+  own.limits = {.max_gathered_bytes = limits().max_gathered_bytes};
+  Pipeline::Run(model, *pipelines, child, user, own, *allocator, child_result, pending.Add());
+}
+
+void Pipeline::Run(const Model& model, ObjectPool<Pipeline>& pool, const Job& job,
+                   const Request& request, const Context& context, OutputAllocator& allocator,
+                   Result& result, Done done) {
+  const auto taken = CatchOutOfMemory([&]() -> absl::StatusOr<Pipeline*> {
+    result.Reset(model.schema.features.size());
+    return pool.Take(model);
+  });
+  if (!taken.ok()) return done(taken.status());
+  Pipeline& pipeline = **taken;
+  RequestState& state = pipeline.state_;
+  pipeline.job_items_ = static_cast<int32_t>(job.items.size());
+  state.pipelines = &pool;
+  state.job = job;
+  state.request = job.plan != nullptr ? Request{{&pipeline.job_items_, 1}} : request;
+  state.context = context;
+  state.allocator = &allocator;
+  state.result = &result;
+  state.items = {.by_key = job.kind != Job::kRequest, .numbers = job.items, .keys = job.keys};
+  pipeline.done_ = std::move(done);
+  pipeline.next_stage_ = 0;
+  pipeline.RunStages(absl::OkStatus());
 }
 
 bool Pipeline::FindNextStage() {
@@ -64,9 +127,10 @@ bool Pipeline::FindNextStage() {
 
 void Pipeline::RunStages(absl::Status status) {
   while (status.ok() && FindNextStage()) {
+    const Stage& stage = kStages[next_stage_];
+    if (!stage.repeats) ++next_stage_;
     state_.pending.BeginStage();
-    const auto stage = [this] { return kStages[next_stage_++].run(state_); };
-    if (!state_.pending.EndStage(CatchOutOfMemory(stage))) return;
+    if (!state_.pending.EndStage(CatchOutOfMemory([&] { return stage.run(state_); }))) return;
     status = state_.pending.TakeStatus();
   }
   Finish(std::move(status));
@@ -84,7 +148,7 @@ void Pipeline::ResumeAfterWait() {
 
 void Pipeline::Finish(absl::Status status) {
   Result& result = *state_.result;
-  if (status.ok()) {
+  if (status.ok() && state_.job.plan == nullptr) {
     if (!state_.layout.copies_reply()) result.lease = std::move(state_.working_buffer);
     status = CatchOutOfMemory([&] {
       state_.layout.ListReply(result);
@@ -93,19 +157,23 @@ void Pipeline::Finish(absl::Status status) {
   }
   if (absl::IsUnavailable(status) || absl::IsResourceExhausted(status))
     status = WithErrorDetails(std::move(status), {.retryable = true});
-  if (state_.model.is_mutable) {
+  if (UsesGate(state_)) {
     result.sequence = state_.model.sequence;
     state_.model.gate.Leave();
   }
   state_.working_buffer = {};
   state_.gathered_rows = {};
+  state_.child_result.lease = {};
+  state_.scan = {};
+  state_.cached_rows = {};
   state_.arena.Reset();
   if (CountNames(state_.request) > kMaxKeptNames) {
     state_.own_plan.reset();
+    state_.uncached_plan.reset();
     state_.layout = {};
   }
   const Done done = std::exchange(done_, nullptr);
-  pool_.Return(this);
+  state_.pipelines->Return(this);
   done(std::move(status));
 }
 

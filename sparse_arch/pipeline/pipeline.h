@@ -11,12 +11,13 @@ namespace sparch {
 // until one has to wait for an update, a store or a GPU. The rest then go to Context::resume.
 class Pipeline {
  public:
-  Pipeline(const Model& model, ObjectPool<Pipeline>& pool)
-      : state_(model, [this] { ResumeAfterWait(); }), pool_(pool) {}
+  explicit Pipeline(const Model& model) : state_(model, [this] { ResumeAfterWait(); }) {}
 
-  // Implements Engine::Run. The pipeline returns itself to its pool just before it calls `done`.
-  void Start(const Request& request, const Context& context, OutputAllocator& allocator,
-             Result& result, Done done);
+  // Implements Engine::Run, with a pipeline from `pool`. That returns to the pool just before it
+  // calls `done`. A job that has a plan ignores `request`.
+  static void Run(const Model& model, ObjectPool<Pipeline>& pool, const Job& job,
+                  const Request& request, const Context& context, OutputAllocator& allocator,
+                  Result& result, Done done);
 
  private:
   // Moves `next_stage_` past the stages that this request does not need. Returns false at the end.
@@ -27,7 +28,7 @@ class Pipeline {
   void Finish(absl::Status status);
 
   RequestState state_;
-  ObjectPool<Pipeline>& pool_;
+  int32_t job_items_ = 0;  // The request of a job with a plan points at this.
   size_t next_stage_ = 0;
   Done done_;
 };

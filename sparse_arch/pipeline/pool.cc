@@ -6,8 +6,10 @@
 namespace sparch {
 namespace {
 
-void WriteSequenceLengths(const RequestState& state) {
+void WriteKnownRegions(const RequestState& state) {
   for (const OutputLayout::Region& region : state.layout.working()) {
+    if (const auto* values = static_cast<const std::byte*>(region.copy_of))
+      std::copy_n(values, region.bytes(), state.Locate<std::byte>(region));
     if (region.lengths_of == nullptr) continue;
     auto* lengths = state.Locate<int32_t>(region);
     for (uint32_t bag = 0; bag < region.lengths_of->num_bags; ++bag)
@@ -58,12 +60,11 @@ void AddTasks(RequestState& state, const Plan::Step& step, const Bags& bags) {
 absl::Status PoolBags(RequestState& state) {
   if (auto status = state.context.Checkpoint(); !status.ok()) return status;
   const size_t bytes = state.layout.working_bytes();
-  absl::StatusOr<Lease> lease = state.layout.copies_reply()
-                                    ? state.allocator->Allocate(bytes)
-                                    : state.allocator->AllocateResult(bytes);
+  absl::StatusOr<Lease> lease =
+      state.layout.copies_reply() ? state.allocator->Allocate(bytes) : state.AllocateResult(bytes);
   if (!lease.ok()) return lease.status();
   state.working_buffer = *std::move(lease);
-  WriteSequenceLengths(state);
+  WriteKnownRegions(state);
   const std::span<std::byte> outputs =
       state.working_buffer.bytes().first(state.layout.pooled_bytes());
   if (outputs.empty()) return absl::OkStatus();

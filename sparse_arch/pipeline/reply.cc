@@ -1,11 +1,10 @@
 // The last two stages, which only a request with a head or a top k needs.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
-#include <tuple>
+#include <utility>
 
 #include "base/copy_items.h"
-#include "kernels/half.h"
+#include "kernels/cpu/narrow.h"
 #include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
@@ -13,33 +12,30 @@ namespace {
 
 constexpr size_t kCopyBytes = size_t{1} << 20;
 
-// Copies elements of four bytes to `to`, narrowing them if `type` is smaller. Returns their end.
-std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
-  if (SizeOf(type) == 4) return CopyItems(from, to);
-  const std::span floats(reinterpret_cast<const float*>(from.data()), from.size() / sizeof(float));
-  const auto narrow = type == DataType::kFp16 ? FloatToFp16 : FloatToBf16;
-  return reinterpret_cast<std::byte*>(
-      std::ranges::transform(floats, reinterpret_cast<uint16_t*>(to), narrow).out);
-}
-
+// `indices` may be null.
 void WriteTopKPositions(const RequestState& state, int32_t* indices, int32_t* lengths) {
   auto row = state.top_rows.begin();
   for (uint32_t r = 0; r < state.inputs.requests(); ++r) {
     const auto first = static_cast<int32_t>(state.inputs.first_candidates()[r]);
     lengths[r] = std::min(state.request.candidates[r], state.request.top_k.k);
-    for (int32_t i = 0; i < lengths[r]; ++i) *indices++ = *row++ - first;
+    for (int32_t i = 0; indices != nullptr && i < lengths[r]; ++i) *indices++ = *row++ - first;
   }
 }
 
 }  // namespace
 
+std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
+  if (SizeOf(type) >= sizeof(float)) return CopyItems(from, to);
+  const std::span floats(reinterpret_cast<const float*>(from.data()), from.size() / sizeof(float));
+  cpu::Narrow(floats, type, reinterpret_cast<uint16_t*>(to));
+  return to + from.size() / 2;
+}
+
 absl::Status SelectTopK(RequestState& state) {
   const TopK& top_k = state.request.top_k;
   const auto* scores = state.Locate<float>(state.layout.values(state.plan->FindRanking(top_k)));
-  // Ties keep their order, and NaN comes last.
-  const auto rank = [scores](int32_t row) {
-    return std::tuple(std::isnan(scores[row]), std::isnan(scores[row]) ? 0 : -scores[row], row);
-  };
+  // Ties keep their order.
+  const auto rank = [scores](int32_t row) { return std::pair(Rank(scores[row]), row); };
   // Each request sorts its rows right after those that the earlier requests kept.
   const std::span<int32_t> rows = state.arena.Allocate<int32_t>(state.inputs.candidates());
   size_t kept = 0;
@@ -56,14 +52,14 @@ absl::Status SelectTopK(RequestState& state) {
 }
 
 absl::Status CopyToReply(RequestState& state) {
-  absl::StatusOr<Lease> lease = state.allocator->AllocateResult(state.layout.reply_bytes());
+  absl::StatusOr<Lease> lease = state.AllocateResult(state.layout.reply_bytes());
   if (!lease.ok()) return lease.status();
   state.result->lease = *std::move(lease);
   const std::span<std::byte> reply = state.result->lease.bytes();
 
   const bool has_top_k = state.request.top_k.k > 0;
   const std::span<const OutputLayout::Region> regions = state.layout.reply();
-  const size_t copied = regions.size() - (has_top_k ? 2 : 0);
+  const size_t copied = state.layout.reply_sources();
   for (size_t i = 0; i < copied; ++i) {
     const OutputLayout::Region& source = state.layout.working()[i];
     const std::span from(state.Locate<const std::byte>(source), source.bytes());
@@ -78,9 +74,10 @@ absl::Status CopyToReply(RequestState& state) {
       if (!state.KeepGoing(size / 16)) return state.context.Check();
     }
   }
-  if (has_top_k)
-    WriteTopKPositions(state, regions[copied].In<int32_t>(reply),
+  if (has_top_k) {
+    WriteTopKPositions(state, state.items.all ? nullptr : regions[copied].In<int32_t>(reply),
                        regions.back().In<int32_t>(reply));
+  }
   return absl::OkStatus();
 }
 

@@ -29,11 +29,12 @@ uint64_t SavedLookups(const Bags& bags, const uint32_t* first_candidates) {
 // Resolves the ids of one lookup.
 class Resolver {
  public:
-  Resolver(const Model& model, uint32_t index)
-      : schema_(model.schema),
+  Resolver(RequestState& state, const Model& model, uint32_t index)
+      : state_(state),
+        schema_(model.schema),
         lookup_(model.schema.lookups[index]),
         table_(model.schema.tables[lookup_.table]),
-        feature_(model.schema.features[lookup_.feature].name),
+        feature_(model.schema.features[lookup_.feature]),
         id_map_(model.tables[lookup_.table].id_map.get()),
         position_weights_(model.lookups[index].position_weights),
         default_row_(model.lookups[index].default_row) {}
@@ -47,8 +48,8 @@ class Resolver {
   }
 
   // If the request expires meanwhile, the result is empty and status() says why.
-  Bags Rewrite(const Bags& bags, RequestState& state) {
-    Arena& arena = state.arena;
+  Bags Rewrite(const Bags& bags) {
+    Arena& arena = state_.arena;
     const size_t room = size_t{bags.num_ids} + (lookup_.default_id ? bags.num_bags : 0);
     const std::span<int64_t> rows = arena.Allocate<int64_t>(room);
     const std::span<uint32_t> offsets = arena.Allocate<uint32_t>(bags.num_bags + 1);
@@ -58,8 +59,8 @@ class Resolver {
     for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
       const auto [begin, end] = Kept(bags, bag);
       for (uint32_t i = begin; i < end; ++i) {
-        if (i % kIdsPerCheck == 0 && !state.KeepGoing(kIdsPerCheck)) {
-          status_ = state.context.Check();
+        if (i % kIdsPerCheck == 0 && !state_.KeepGoing(kIdsPerCheck)) {
+          status_ = state_.context.Check();
           return {};
         }
         if (id_map_ != nullptr && i + kMapLookahead < bags.num_ids)
@@ -67,7 +68,7 @@ class Resolver {
         const int64_t id = IdAt(bags, i);
         if (id == lookup_.padding_id) continue;
         if (weights != nullptr) weights[count] = bags.weights[i];
-        rows[count] = RowOf(id, bag, bags.num_bags);
+        rows[count] = RowOf(id, bag);
         if (!table_.drops_unknown || rows[count] != kSkippedId) ++count;
       }
       if (lookup_.default_id && count == offsets[bag]) {
@@ -85,15 +86,15 @@ class Resolver {
   uint64_t out_of_range() const { return out_of_range_; }
   const absl::Status& status() const { return status_; }
 
-  absl::Status WeighPositions(Bags& bags, Arena& arena) const {
+  absl::Status WeighPositions(Bags& bags) const {
     if (position_weights_.empty()) return absl::OkStatus();
-    float* weights = arena.Allocate<float>(bags.num_ids).data();
+    float* weights = state_.arena.Allocate<float>(bags.num_ids).data();
     bags.weights = weights;
     for (uint32_t bag = 0; bag < bags.num_bags; ++bag) {
       const uint32_t length = BagLength(bags, bag);
       if (length > position_weights_.size()) {
-        return BadBag(feature_, bag, "has ", length, " ids, but there are ",
-                      position_weights_.size(),
+        return BadBag(feature_.name, state_.NameBag(feature_, bag), "has ", length,
+                      " ids, but there are ", position_weights_.size(),
                       " position weights, and no max_length cuts it to that");
       }
       weights = std::copy_n(position_weights_.begin(), length, weights);
@@ -118,16 +119,18 @@ class Resolver {
     return lookup_.keep_last ? std::pair(end - span, end) : std::pair(begin, begin + span);
   }
 
-  int64_t RowOf(int64_t id, uint32_t bag, uint32_t num_bags) {
+  int64_t RowOf(int64_t id, uint32_t bag) {
     if (const std::optional<int64_t> row = FindRow(id, table_, id_map_)) return *row;
-    if (out_of_range_++ == 0) status_ = CheckOutOfRangeId(schema_, lookup_, id, bag, num_bags);
+    if (out_of_range_++ == 0)
+      status_ = CheckOutOfRangeId(schema_, lookup_, id, state_.NameBag(feature_, bag));
     return FallbackRow(id, table_);
   }
 
+  RequestState& state_;
   const Schema& schema_;
   const Lookup& lookup_;
   const TableInfo& table_;
-  const std::string& feature_;
+  const Feature& feature_;
   const IdMap* id_map_;
   std::span<const float> position_weights_;
   int64_t default_row_;
@@ -151,12 +154,12 @@ absl::Status ResolveIds(RequestState& state) {
     if (!state.KeepGoing((size_t{bags.num_ids} + bags.num_bags) / 16)) return state.context.Check();
     const uint32_t index = state.plan->steps()[step].lookup;
     const Lookup& lookup = model.schema.lookups[index];
-    Resolver resolver(model, index);
-    if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags, state);
+    Resolver resolver(state, model, index);
+    if (resolver.ChangesIds(bags)) bags = resolver.Rewrite(bags);
     uint64_t& out_of_range = stats.features[lookup.feature].out_of_range;
     out_of_range = std::max(out_of_range, resolver.out_of_range());
     if (!resolver.status().ok()) return resolver.status();
-    if (auto status = resolver.WeighPositions(bags, state.arena); !status.ok()) return status;
+    if (auto status = resolver.WeighPositions(bags); !status.ok()) return status;
 
     if (model.tables[lookup.table].has_store)
       state.gathers[lookup.table].Add(lookup, bags, resolver.default_ids());

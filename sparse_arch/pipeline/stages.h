@@ -7,14 +7,19 @@
 #include <utility>
 #include <vector>
 
+#include "base/object_pool.h"
 #include "sparse_arch/memory/arena.h"
 #include "sparse_arch/model/model.h"
+#include "sparse_arch/pipeline/feature_error.h"
 #include "sparse_arch/pipeline/gather.h"
 #include "sparse_arch/pipeline/inputs.h"
+#include "sparse_arch/pipeline/item_state.h"
 #include "sparse_arch/pipeline/output_layout.h"
 #include "sparse_arch/pipeline/pending_work.h"
 
 namespace sparch {
+
+class Pipeline;
 
 // It is reused for one request after another, so that its vectors and its arena stay allocated.
 struct RequestState {
@@ -42,26 +47,55 @@ struct RequestState {
                                                              : working_buffer.bytes());
   }
 
+  // Only a caller's result may go where the caller wants it, such as into shared memory.
+  absl::StatusOr<Lease> AllocateResult(size_t bytes) const {
+    return job.kind == Job::kRequest ? allocator->AllocateResult(bytes)
+                                     : allocator->Allocate(bytes);
+  }
+
+  // Names one of a feature's bags as the caller knows it.
+  BagName NameBag(const Feature& feature, uint32_t bag) const {
+    if (feature.request_only) return {job.request + bag, {}, inputs.requests() == 1 && !job.parent};
+    if (!items.by_key) return {bag, {}, inputs.candidates() == 1};
+    if (!job.candidates.empty()) return job.parent->NameBag(feature, job.candidates[bag]);
+    const bool listed = job.kind == Job::kRequest && !items.all;
+    return {listed ? std::optional<int64_t>(bag) : std::nullopt, items.keys[bag]};
+  }
+
+  // Runs `child` on another pipeline, as pending work of this one. A job that scores items takes
+  // `user`, and leaves its outputs in `child_result`.
+  void StartJob(const Job& child, const Request& user = {});
+
   const Model& model;
   PendingWork pending;
   Arena arena;
   size_t unchecked_steps = 0;
 
   // The caller sets these.
+  ObjectPool<Pipeline>* pipelines = nullptr;
+  Job job;
   Request request;
   Context context;
   OutputAllocator* allocator = nullptr;
   Result* result = nullptr;
 
   // CheckRequest sets these, and ResolveIds completes the last three.
-  const Plan* plan = nullptr;  // the model's default plan, or `own_plan`
+  const Plan* plan = nullptr;  // the model's default plan, the job's, or one of the next two
   std::optional<Plan> own_plan;
+  std::optional<Plan> uncached_plan;
   Inputs inputs;
+  Items items;
+  Needs needs;
+  std::vector<IdSource> supplied;  // the features that come from the catalog, wholly or in part
   OutputLayout layout;
   std::vector<Bags> bags;       // one for each step of the plan
   std::vector<Gather> gathers;  // one for each table, if the model has stores
 
-  // The later stages set these.
+  // The other stages set these.
+  Scan scan;
+  CachedRows cached_rows;
+  std::span<uint64_t> fingerprints;  // one for each item of a job
+  Result child_result;
   std::vector<Bags> matrices;  // the int64 ids of each feature with a length, if it is needed
   Lease gathered_rows;
   std::vector<std::vector<PoolTask>> tasks;  // one list for each executor
@@ -71,8 +105,21 @@ struct RequestState {
   std::span<const int32_t> top_rows;  // the candidates that a top k keeps, numbered across requests
 };
 
+// Validates a request for the whole catalog, and prepares its scan.
+absl::Status StartScan(RequestState& state);
+
+// Starts scoring the next block of items. After the last, it makes the best ones the candidates.
+absl::Status ContinueScan(RequestState& state);
+
 // Chooses the plan, and validates everything that does not depend on the values of ids.
 absl::Status CheckRequest(RequestState& state);
+
+// Is the part of CheckRequest for a model with a catalog. It finds the candidates' items, decides
+// which features they supply, and leaves out of the plan what the item cache is to do.
+absl::Status FindItems(RequestState& state);
+
+// Copies the features that the catalog supplies out of the items' records.
+absl::Status ReadCatalog(RequestState& state);
 
 // Cuts or fills the bags of features that have a length, and makes those of derived features.
 absl::Status DeriveIds(RequestState& state);
@@ -92,6 +139,21 @@ absl::Status FetchFallbackRows(RequestState& state);
 // Leases the working buffer, and starts each executor on the lookups of its tables.
 absl::Status PoolBags(RequestState& state);
 
+// Runs the item graph for every candidate.
+absl::Status RunItemGraph(RequestState& state);
+
+// Copies the rows that the item cache has to the working buffer, and lists the other candidates.
+absl::Status ReadItemCache(RequestState& state);
+
+// Each of these starts a job for the next block of those candidates.
+absl::Status ConfirmNextItems(RequestState& state);
+absl::Status ComputeNextItems(RequestState& state);
+
+// These three are stages of those jobs. The first comes right after ResolveIds.
+absl::Status TakeFingerprints(RequestState& state);
+absl::Status UseConfirmedRows(RequestState& state);
+absl::Status UseComputedRows(RequestState& state);
+
 // Runs the head on its inputs, which the kernels have written to the working buffer.
 absl::Status RunHead(RequestState& state);
 
@@ -100,6 +162,10 @@ absl::Status SelectTopK(RequestState& state);
 
 // Copies the requested outputs to the reply's buffer, in the requested type.
 absl::Status CopyToReply(RequestState& state);
+
+// Copies values to `to`, and returns their end. If `type` has two bytes, they are narrowed from
+// fp32.
+std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to);
 
 // A kernel sees a sequence as one bag for each id. If `padded_length` is not 0, skipped ids fill
 // each sequence up to that length.

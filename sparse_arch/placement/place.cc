@@ -44,8 +44,7 @@ absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(const ModelFol
   return tables;
 }
 
-absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(const ModelFolder& folder,
-                                                               const EngineOptions& options) {
+absl::Status PlaceModel(const ModelFolder& folder, EngineOptions& options) {
   Capacity capacity{.ram = UsableMemory()};
   capacity.caches = DefaultCacheBytes(capacity.ram);
   for (const std::shared_ptr<Executor>& gpu : options.gpus) {
@@ -56,7 +55,12 @@ absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(const ModelFolder
   const absl::StatusOr<ModelPlacement> chosen = ChoosePlacement(folder, capacity);
   if (!chosen.ok()) return chosen.status();
   if (!chosen->fits()) return absl::ResourceExhaustedError(chosen->Explain());
-  return OpenPlacement(folder, *chosen, options);
+  auto opened = OpenPlacement(folder, *chosen, options);
+  if (!opened.ok()) return opened.status();
+  options.placements = *std::move(opened);
+  if (chosen->catalog && !options.item_cache_bytes)
+    options.item_cache_bytes = chosen->catalog->shards[0].cache_bytes;
+  return absl::OkStatus();
 }
 
 }  // namespace sparch

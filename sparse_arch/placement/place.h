@@ -13,8 +13,8 @@ absl::StatusOr<std::vector<std::vector<Placement>>> OpenPlacement(const ModelFol
                                                                   const ModelPlacement& chosen,
                                                                   const EngineOptions& options);
 
-// Chooses a placement and opens it, assuming that the model may use all of the GPUs and of the RAM.
-absl::StatusOr<std::vector<std::vector<Placement>>> PlaceModel(const ModelFolder& folder,
-                                                               const EngineOptions& options);
+// Chooses a placement, assuming that the model may use all of the GPUs and of the RAM, and opens
+// it. It sets the `placements` of `options`, and `item_cache_bytes` if that is not set.
+absl::Status PlaceModel(const ModelFolder& folder, EngineOptions& options);
 
 }  // namespace sparch

@@ -5,6 +5,8 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "sparse_arch/catalog/catalog.h"
+#include "sparse_arch/catalog/item_cache.h"
 #include "sparse_arch/files/table_config.h"
 #include "sparse_arch/placement/footprint.h"
 #include "sparse_arch/stores/row_cache.h"
@@ -28,6 +30,7 @@ class Planner {
       for (const ConfiguredShard& shard : ConfiguredShards(Config(t), tables_[t].dim))
         pending_.push_back({t, shard.columns, shard.home});
     }
+    if (folder.catalog) PlaceCatalog();
   }
 
   absl::StatusOr<ModelPlacement> Run() && {
@@ -45,6 +48,7 @@ class Planner {
     for (TablePlacement& table : result_.tables)
       std::ranges::sort(table.shards, {}, &ShardPlacement::columns);
     SizeCaches();
+    SizeItemCache();
     FindShortfalls();
     return std::move(result_);
   }
@@ -94,6 +98,15 @@ class Planner {
     if (shard.home.is_store()) shard.cache_bytes = ConfiguredCacheBytes(table, shard.columns);
     Used(shard.home) += Cost(table, shard);
     shards.push_back(shard);
+  }
+
+  void PlaceCatalog() {
+    const v1::CatalogConfig& config = folder_.config.catalog();
+    const ShardPlacement records{
+        {0, 1}, {Home::kRam}, folder_.catalog->info().bytes(), config.cache_bytes()};
+    result_.catalog = {{records}, Catalog::IndexBytes(static_cast<size_t>(config.items()))};
+    result_.ram_bytes +=
+        Cost(tables_.size(), records) + records.cache_bytes + result_.catalog->id_map_bytes;
   }
 
   std::vector<Home> Gpus() const {
@@ -154,6 +167,19 @@ class Planner {
     return true;
   }
 
+  // This leaves room for a second version of this size, if one would fit.
+  size_t RoomForCaches() {
+    const size_t room = FreeBytes({Home::kRam});
+    return (room >= result_.ram_bytes ? room - result_.ram_bytes : room) / 2;
+  }
+
+  void SizeItemCache() {
+    if (!result_.catalog || folder_.config.catalog().has_cache_bytes()) return;
+    result_.catalog->shards[0].cache_bytes =
+        std::min(WholeItemCacheBytes(folder_), RoomForCaches());
+    result_.ram_bytes += result_.catalog->shards[0].cache_bytes;
+  }
+
   void SizeCaches() {
     struct Cache {
       ShardPlacement* shard;
@@ -172,11 +198,8 @@ class Planner {
             {&shard, row_bytes, RowCache::BytesFor(std::max(rows / 10, minimum), row_bytes)});
       }
     }
-    // Leave room for a second version of this size, if one would fit. The smallest caches are sized
-    // first, so that what they do not need goes to the larger ones.
-    const size_t room = FreeBytes({Home::kRam});
-    size_t left = std::min(capacity_.caches,
-                           (room >= result_.ram_bytes ? room - result_.ram_bytes : room) / 2);
+    // The smallest caches are sized first, so that what they do not need goes to the larger ones.
+    size_t left = std::min(capacity_.caches, RoomForCaches());
     std::ranges::sort(unsized, {}, &Cache::wanted);
     for (size_t i = 0; i < unsized.size(); ++i) {
       const auto& [shard, row_bytes, wanted] = unsized[i];
@@ -199,7 +222,7 @@ class Planner {
 
   void ListRemedies(const Home& home) {
     size_t int8_saving = 0;
-    size_t caches = 0;
+    size_t caches = folder_.config.catalog().cache_bytes();
     std::pair<size_t, size_t> largest;  // (bytes, table)
     for (size_t t = 0; t < tables_.size(); ++t) {
       for (const ShardPlacement& shard : result_.tables[t].shards) {
@@ -246,6 +269,12 @@ std::string ModelPlacement::Explain() const {
   };
   return Cat(absl::StrJoin(shortfalls, ", and ", short_of),
              ". To make it fit: ", absl::StrJoin(remedies, "; "));
+}
+
+size_t WholeItemCacheBytes(const ModelFolder& folder) {
+  const auto items = static_cast<size_t>(folder.config.catalog().items());
+  const auto plan = ItemPlan::Compile(folder.schema, folder.head.get(), folder.id_graph.get());
+  return ItemCache::BytesFor(folder.schema, *plan, items + items / 16 + 1024);
 }
 
 absl::StatusOr<ModelPlacement> ChoosePlacement(const ModelFolder& folder,

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,7 +38,8 @@ struct Capacity {
   size_t ram = SIZE_MAX;
   // The limit on the total size of the caches that have no cache_bytes in the config.
   size_t caches = 0;
-  // Returns true if the shard is already loaded there, and so takes no more memory.
+  // Returns true if the shard is already loaded there, and so takes no more memory. The catalog's
+  // records count as one more table, after the last.
   std::function<bool(size_t table, const ShardPlacement&)> is_loaded;
 };
 
@@ -52,12 +54,18 @@ struct ModelPlacement {
   };
 
   std::vector<TablePlacement> tables;
+  // Its one shard has the records, which are in RAM, and the item cache. Its id map is the index.
+  std::optional<TablePlacement> catalog;
   // The memory that loading the model adds. RAM includes its id maps, caches, indexes and head.
   size_t ram_bytes = 0;
   std::vector<size_t> gpu_bytes;
   std::vector<Shortfall> shortfalls;
   std::vector<std::string> remedies;
 };
+
+// Returns the RAM for an item cache that holds the whole catalog, with room for it to grow a
+// little.
+size_t WholeItemCacheBytes(const ModelFolder& folder);
 
 constexpr size_t DefaultCacheBytes(size_t ram) { return ram / 4; }
 

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "sparch/limits.h"
+#include "sparse_arch/plan/compile_catalog.h"
 #include "sparse_arch/plan/compile_features.h"
 #include "sparse_arch/plan/plan.h"
 #include "sparse_arch/tables/config_types.h"
@@ -71,6 +72,12 @@ class SchemaBuilder {
         return At(status, "dense feature ", Quote(dense.name()));
     }
     if (auto status = CompileFeatures(config_, schema_); !status.ok()) return status;
+    if (config_.has_item_graph() && !config_.has_head())
+      return Invalid("an item_graph is part of a head, and the model has none");
+    if (config_.has_catalog()) {
+      if (auto status = CompileCatalog(config_.catalog(), schema_); !status.ok())
+        return At(status, "catalog");
+    }
     ChooseDefaultOutputs();
     if (auto status = CheckOutputs(); !status.ok()) return status;
     return std::move(schema_);

@@ -2,40 +2,34 @@
 
 #include <set>
 
-#include "sparse_arch/plan/plan.h"
+#include "sparse_arch/plan/needs.h"
 #include "sparse_arch/tables/config_types.h"
 
 namespace sparch {
 namespace {
 
-// Collects the features that a caller must send for an output.
-class Needs {
- public:
-  explicit Needs(const Schema& schema) : schema_(schema) {}
-
-  void Add(const IdSource& source) {
-    if (source.kind == IdSource::kDense) {
-      dense_.insert(source.index);
-    } else if (source.kind == IdSource::kGraphOutput) {
-      for (const IdSource& input : schema_.id_graph_inputs) Add(input);
-    } else if (const Feature& feature = schema_.features[source.index]; feature.ids) {
-      Add(*feature.ids);
-      if (feature.weights) Add(*feature.weights);
-    } else {
-      features_.insert(source.index);
-    }
+// Lists the features that a caller must send for an output, in the schema's order.
+void ListNeeds(const Schema& schema, const Needs& needs, v1::OutputMetadata& out) {
+  std::set<std::pair<IdSource::Kind, uint32_t>> sorted;
+  for (const IdSource& source : needs.sources()) sorted.emplace(source.kind, source.index);
+  for (const auto& [kind, index] : sorted) {
+    out.add_features(kind == IdSource::kDense ? schema.dense[index].name
+                                              : schema.features[index].name);
   }
+}
 
-  void ListIn(v1::OutputMetadata& out) const {
-    for (const uint32_t feature : features_) out.add_features(schema_.features[feature].name);
-    for (const uint32_t dense : dense_) out.add_features(schema_.dense[dense].name);
+void DescribeCatalog(const Schema& schema, v1::CatalogMetadata& out) {
+  const CatalogSchema& catalog = *schema.catalog;
+  out.set_key(schema.features[catalog.key].name);
+  out.set_unknown_key(catalog.takes_unknown_keys ? v1::EMPTY_FEATURES : v1::REJECT_KEY);
+  for (size_t f = 0; f < schema.features.size(); ++f) {
+    if (catalog.feature_columns[f] != CatalogSchema::kNowhere && f != catalog.key)
+      out.add_features(schema.features[f].name);
   }
-
- private:
-  const Schema& schema_;
-  std::set<uint32_t> features_;
-  std::set<uint32_t> dense_;
-};
+  for (size_t d = 0; d < schema.dense.size(); ++d) {
+    if (catalog.dense_columns[d] != CatalogSchema::kNowhere) out.add_features(schema.dense[d].name);
+  }
+}
 
 void DescribeOutput(const Schema& schema, std::string_view name, std::span<const uint32_t> keys,
                     v1::OutputMetadata& out) {
@@ -48,9 +42,8 @@ void DescribeOutput(const Schema& schema, std::string_view name, std::span<const
   out.set_columns(output.columns);
   out.set_padded_length(output.padded_length);
   Needs needs(schema);
-  for (const Plan::Step& step : plan.steps())
-    needs.Add({IdSource::kFeature, schema.lookups[step.lookup].feature});
-  needs.ListIn(out);
+  needs.AddPlan(plan);
+  ListNeeds(schema, needs, out);
   int64_t column = 0;
   for (const uint32_t key : keys) {
     v1::ColumnRange& range = *out.add_keys();
@@ -77,7 +70,7 @@ void DescribeHead(const Schema& schema, v1::ModelMetadata& metadata) {
     out.mutable_default_value()->Add(dense.defaults.begin(), dense.defaults.end());
     if (dense.used) needs.Add({IdSource::kDense, d});
   }
-  needs.ListIn(common);
+  ListNeeds(schema, needs, common);
   for (const HeadOutput& output : schema.head_outputs) {
     v1::OutputMetadata& out = *metadata.add_outputs() = common;
     out.set_name(output.name);
@@ -105,7 +98,7 @@ v1::ModelMetadata Describe(const Schema& schema) {
   std::vector<v1::FeatureMetadata*> described(schema.features.size());
   for (size_t f = 0; f < described.size(); ++f) {
     const Feature& feature = schema.features[f];
-    if (feature.ids) continue;
+    if (feature.ids || (schema.catalog && f == schema.catalog->exclude)) continue;
     v1::FeatureMetadata& out = *(described[f] = metadata.add_features());
     out.set_name(feature.name);
     out.set_request_only(feature.request_only);
@@ -119,6 +112,7 @@ v1::ModelMetadata Describe(const Schema& schema) {
       described[lookup.feature]->add_tables(schema.tables[lookup.table].name);
   }
 
+  if (schema.catalog) DescribeCatalog(schema, *metadata.mutable_catalog());
   DescribeHead(schema, metadata);
   const bool headless = schema.head_outputs.empty();
   for (const Group& group : schema.groups) {

@@ -9,22 +9,65 @@
 namespace sparch {
 
 absl::Status Plan::CompileRequest(const Schema& schema, const Request& request,
-                                  std::span<const HeadInput> head_inputs) {
+                                  const GraphInputs* head, const GraphInputs* item_graph) {
+  Clear();
+  absl::Status status = AddReplyOutputs(schema, request, head != nullptr);
+  if (status.ok()) status = CheckNamesDiffer();
+  if (!status.ok()) return status;
+  const auto from_head = [](const Output& each) { return each.head_output.has_value(); };
+  if (std::ranges::none_of(outputs_, from_head)) return AddGraphs(schema, nullptr, nullptr);
+  return AddGraphs(schema, head, item_graph);
+}
+
+absl::Status Plan::CompileItemRow(const Schema& schema, std::span<const uint32_t> lookups,
+                                  uint32_t more_columns, const GraphInputs* item_graph) {
+  Clear();
+  Output& row = outputs_.emplace_back(Output{.name = "item", .request_only = false});
+  for (const uint32_t lookup : lookups) {
+    places_.push_back({lookup, 0, row.columns});
+    row.columns += schema.tables[schema.lookups[lookup].table].dim;
+  }
+  row.columns += more_columns;
+  return AddGraphs(schema, nullptr, item_graph);
+}
+
+void Plan::Narrow(const Plan& whole, absl::FunctionRef<bool(uint32_t lookup)> cached,
+                  bool without_item_graph) {
+  Clear();
+  outputs_ = whole.outputs_;
+  graph_features_ = whole.graph_features_;
+  num_reply_outputs_ = whole.num_reply_outputs_;
+  first_item_input_ = whole.first_item_input_;
+  num_head_features_ = whole.num_head_features_;
+  uses_head_ = whole.uses_head_;
+  uses_item_graph_ = whole.uses_item_graph_ && !without_item_graph;
+  if (without_item_graph) {
+    outputs_.resize(first_item_input_);
+    graph_features_.resize(num_head_features_);
+  }
+  for (const auto& [lookup, places] : whole.steps_) {
+    const auto end = std::ranges::lower_bound(places, outputs_.size(), {}, &Place::output);
+    if (end != places.begin() && !cached(lookup)) steps_.push_back({lookup, {places.begin(), end}});
+  }
+  DescribeOutputs();
+}
+
+void Plan::Clear() {
   outputs_.clear();
+  graph_features_.clear();
   places_.clear();
   steps_.clear();
-  absl::Status status = AddReplyOutputs(schema, request, !head_inputs.empty());
-  if (status.ok()) status = CheckNamesDiffer();
+}
+
+absl::Status Plan::AddGraphs(const Schema& schema, const GraphInputs* head,
+                             const GraphInputs* item_graph) {
+  uses_head_ = head != nullptr;
+  uses_item_graph_ = item_graph != nullptr;
   num_reply_outputs_ = outputs_.size();
-  if (std::ranges::any_of(outputs_,
-                          [](const Output& each) { return each.head_output.has_value(); })) {
-    for (const HeadInput& input : head_inputs) {
-      if (status.ok())
-        status = AddOutput(schema, input.name, input.keys, !input.shape.request_only);
-    }
-  }
-  if (!status.ok()) return status;
-  has_sequences_ = std::ranges::any_of(outputs_, &Output::sequence);
+  if (auto status = AddGraph(schema, head); !status.ok()) return status;
+  first_item_input_ = outputs_.size();
+  num_head_features_ = graph_features_.size();
+  if (auto status = AddGraph(schema, item_graph); !status.ok()) return status;
 
   std::ranges::sort(places_, {}, [](const Place& place) {
     return std::tuple(place.lookup, place.output, place.column);
@@ -35,7 +78,29 @@ absl::Status Plan::CompileRequest(const Schema& schema, const Request& request,
     steps_.push_back({first->lookup, {first, last}});
     first = last;
   }
+  DescribeOutputs();
   return absl::OkStatus();
+}
+
+absl::Status Plan::AddGraph(const Schema& schema, const GraphInputs* graph) {
+  if (graph == nullptr) return absl::OkStatus();
+  graph_features_.insert(graph_features_.end(), graph->features.begin(), graph->features.end());
+  for (const auto& [name, keys, shape] : graph->embeddings) {
+    if (keys.empty()) {
+      outputs_.emplace_back(shape).name = name;
+    } else if (auto status = AddOutput(schema, name, keys, !shape.request_only); !status.ok()) {
+      return status;
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Plan::DescribeOutputs() {
+  has_sequences_ = std::ranges::any_of(outputs_, &Output::sequence);
+  for (Output& output : outputs_) output.pooled = false;
+  for (const Step& step : steps_) {
+    for (const Place& place : step.places) outputs_[place.output].pooled = true;
+  }
 }
 
 bool Plan::IsDefaultFor(const Request& request) const {

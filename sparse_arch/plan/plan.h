@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "sparch/request.h"
 #include "sparse_arch/plan/schema.h"
@@ -17,6 +18,12 @@ namespace sparch {
 
 // A sequence output "x" comes with "x.lengths".
 inline constexpr std::string_view kLengthsSuffix = ".lengths";
+
+// These outputs may follow those that a request asks for, in this order. docs/api.md says when.
+inline constexpr std::string_view kUnknownKeys = "catalog.unknown";
+inline constexpr std::string_view kTopKIds = "top_k.ids";
+inline constexpr std::string_view kTopKIndices = "top_k.indices";
+inline constexpr std::string_view kTopKLengths = "top_k.lengths";
 
 class Plan {
  public:
@@ -27,13 +34,22 @@ class Plan {
     bool sequence = false;
     uint32_t padded_length = 0;
     std::optional<uint32_t> head_output;  // its position among the head's, if the head writes it
+    bool pooled = false;                  // a step writes to it
   };
 
-  // A group or a key that the head takes.
+  // A group or a key that a graph takes. Without keys, it is an output of the item graph.
   struct HeadInput {
     std::string name;
     std::vector<uint32_t> keys;
     Output shape;  // its `name` is empty; `request_only` is false if the rows are repeated
+  };
+
+  // What a head or an item graph takes.
+  struct GraphInputs {
+    // Those whose values or lengths it takes. A head's start with the outputs of its item graph.
+    std::vector<HeadInput> embeddings;
+    // The dense features, and the features whose ids it takes as they are.
+    std::vector<IdSource> features;
   };
 
   struct Place {
@@ -52,29 +68,49 @@ class Plan {
   Plan(const Plan&) = delete;
   Plan& operator=(const Plan&) = delete;
 
-  // Plans the outputs that `request` asks for, reusing this plan's memory. `head_inputs` is empty
-  // if the model has no head. The plan points at names in all three arguments.
-  absl::Status CompileRequest(const Schema& schema, const Request& request,
-                              std::span<const HeadInput> head_inputs);
+  // Plans the outputs that `request` asks for, reusing this plan's memory. The last two arguments
+  // are null if the model lacks that graph. The plan points at names in all four.
+  absl::Status CompileRequest(const Schema& schema, const Request& request, const GraphInputs* head,
+                              const GraphInputs* item_graph);
   // Plans groups and keys, as if the model had no head.
   absl::Status Compile(const Schema& schema, std::span<const std::string_view> names,
                        std::span<const GroupSpec> groups) {
-    return CompileRequest(schema, {.outputs = names, .groups = groups}, {});
+    return CompileRequest(schema, {.outputs = names, .groups = groups}, nullptr, nullptr);
   }
+  // Plans one output with a row for each item: the results of `lookups`, and then `more_columns`
+  // for those of `item_graph`, which may be null.
+  absl::Status CompileItemRow(const Schema& schema, std::span<const uint32_t> lookups,
+                              uint32_t more_columns, const GraphInputs* item_graph);
+  // Makes this what is left of `whole`, which it points into, without the lookups that are
+  // `cached`. The item graph is left out too if `without_item_graph`.
+  void Narrow(const Plan& whole, absl::FunctionRef<bool(uint32_t lookup)> cached,
+              bool without_item_graph);
 
   // Given that this plan has the default outputs, returns true if `request` asks for just those.
   bool IsDefaultFor(const Request& request) const;
   // Returns the position of the output that `top_k` ranks by, or past the reply's if there is none.
   size_t FindRanking(const TopK& top_k) const;
 
-  // The outputs of the reply come first. If the head is used, its inputs follow.
+  // The outputs of the reply come first. Then come the embeddings of the head, and those of the
+  // item graph, if they run.
   std::span<const Output> outputs() const { return outputs_; }
   std::span<const Output> reply_outputs() const { return outputs().first(num_reply_outputs_); }
   std::span<const Step> steps() const { return steps_; }
-  bool uses_head() const { return num_reply_outputs_ < outputs_.size(); }
+  // Returns GraphInputs::features for the graphs that run.
+  std::span<const IdSource> graph_features() const { return graph_features_; }
+  bool uses_head() const { return uses_head_; }
+  bool uses_item_graph() const { return uses_item_graph_; }
+  // Returns the position among the outputs where the item graph's embeddings start.
+  size_t first_item_input() const { return first_item_input_; }
   bool has_sequences() const { return has_sequences_; }
 
  private:
+  void Clear();
+  // Ends the plan with the inputs of the graphs that run, and makes the steps.
+  absl::Status AddGraphs(const Schema& schema, const GraphInputs* head,
+                         const GraphInputs* item_graph);
+  absl::Status AddGraph(const Schema& schema, const GraphInputs* graph);
+  void DescribeOutputs();
   absl::Status AddReplyOutputs(const Schema& schema, const Request& request, bool has_head);
   absl::Status AddNamed(const Schema& schema, std::string_view name, bool has_head);
   absl::Status AddGroup(const Schema& schema, const GroupSpec& group);
@@ -84,6 +120,11 @@ class Plan {
 
   std::vector<Output> outputs_;
   size_t num_reply_outputs_ = 0;
+  size_t first_item_input_ = 0;
+  std::vector<IdSource> graph_features_;
+  size_t num_head_features_ = 0;  // The rest of graph_features_ are the item graph's.
+  bool uses_head_ = false;
+  bool uses_item_graph_ = false;
   bool has_sequences_ = false;
   std::vector<Place> places_;
   std::vector<Step> steps_;

@@ -111,9 +111,34 @@ struct HeadOutput {
   std::vector<int64_t> row_shape;
 };
 
+struct CatalogColumn {
+  std::string name;
+  bool weighted = false;
+  uint32_t dim = 0;  // This is 0 for ids.
+};
+
+// Says which features a catalog supplies.
+struct CatalogSchema {
+  // A feature comes from one of the columns, or from one of these.
+  static constexpr uint32_t kNowhere = UINT32_MAX;
+  static constexpr uint32_t kKey = UINT32_MAX - 1;
+
+  uint32_t ColumnOf(const IdSource& source) const {
+    return (source.kind == IdSource::kDense ? dense_columns : feature_columns)[source.index];
+  }
+
+  uint32_t key = 0;      // the feature that holds the keys of candidates
+  uint32_t exclude = 0;  // the feature that holds the keys to leave out of the whole catalog
+  bool takes_unknown_keys = false;
+  std::vector<CatalogColumn> columns;
+  std::vector<uint32_t> feature_columns;  // one for each feature
+  std::vector<uint32_t> dense_columns;    // one for each dense feature
+};
+
 // Numbers in the structs above are positions in these lists.
 struct Schema {
-  bool is_mutable() const { return std::ranges::any_of(tables, &TableInfo::is_mutable); }
+  // Returns true if the model takes updates.
+  bool is_mutable() const { return catalog || std::ranges::any_of(tables, &TableInfo::is_mutable); }
 
   std::vector<TableInfo> tables;
   std::vector<Feature> features;
@@ -140,6 +165,7 @@ struct Schema {
   std::vector<IdSource> id_graph_inputs;  // These have no columns.
   std::vector<IdGraphOutput> id_graph_outputs;
   NameIndex alias_index;
+  std::optional<CatalogSchema> catalog;
 };
 
 }  // namespace sparch

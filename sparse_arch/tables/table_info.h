@@ -78,6 +78,10 @@ struct TableInfo {
 
   // Returns true if its id map has a rule of its own for unknown ids.
   bool takes_unknown_ids() const { return unknown_row || buckets || drops_unknown; }
+  // Returns true if an id that is outside the table or its id map fails the request.
+  bool rejects_unknown_ids() const {
+    return out_of_range == OutOfRange::kReject && !takes_unknown_ids();
+  }
 
   std::string name;
   RowFormat format = RowFormat::kFp32;

@@ -5,11 +5,11 @@
 #include <numeric>
 
 #include "absl/strings/str_join.h"
-#include "base/copy_items.h"
 #include "base/status.h"
 #include "kernels/quantize.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/head/head.h"
+#include "sparse_arch/updates/check_items.h"
 
 namespace sparch {
 namespace {
@@ -19,17 +19,6 @@ constexpr std::array<std::string_view, 6> kParts = {"ids",       "rows",      "s
 
 // One table's tensors, by the suffix of their names.
 using Parts = std::map<std::string_view, const UpdateTensor*>;
-
-std::string Describe(const UpdateTensor& tensor) {
-  return Cat(Escape(tensor.dtype), " [", absl::StrJoin(tensor.shape, ", "), "]");
-}
-
-template <typename T>
-std::vector<T> Values(const UpdateTensor& tensor) {
-  std::vector<T> values(tensor.bytes.size() / sizeof(T));
-  CopyItems(tensor.bytes, reinterpret_cast<std::byte*>(values.data()));
-  return values;
-}
 
 class TableChecker {
  public:
@@ -47,16 +36,7 @@ class TableChecker {
  private:
   absl::Status ReadIntegers(std::string_view part, std::vector<int64_t>& out) const {
     if (!parts_.contains(part)) return absl::OkStatus();
-    const UpdateTensor& tensor = *parts_.at(part);
-    if (tensor.shape.size() != 1 || (tensor.dtype != "I64" && tensor.dtype != "I32"))
-      return Invalid("its ", part, " are ", Describe(tensor), ", not one dimension of I64 or I32");
-    if (tensor.dtype == "I64") {
-      out = Values<int64_t>(tensor);
-    } else {
-      const std::vector<int32_t> narrow = Values<int32_t>(tensor);
-      out.assign(narrow.begin(), narrow.end());
-    }
-    return absl::OkStatus();
+    return parts_.at(part)->ReadIntegers(Cat("its ", part), out);
   }
 
   absl::Status ReadRows() {
@@ -98,7 +78,7 @@ class TableChecker {
                         (has_width(*rows_, row_bytes_) ||
                          (info_.state_offset == 0 && has_width(*rows_, info_.stride)));
     if (!packed && !(IsFloat(given_format_) && has_width(*rows_, info_.dim))) {
-      return Invalid("its rows are ", Describe(*rows_), ", but ", count, " ids of dim ", info_.dim,
+      return Invalid("its rows are ", rows_->Describe(), ", but ", count, " ids of dim ", info_.dim,
                      " need F32, F16 or BF16 [", count, ", ", info_.dim, "]",
                      IsFloat(info_.format) ? "" : Cat(" or U8 [", count, ", ", row_bytes_, "]"));
     }
@@ -108,7 +88,7 @@ class TableChecker {
     const size_t values = info_.state_values().value_or(0);
     if (values == 0) return Invalid("it has state, but the table's optimizer is SGD or unknown");
     if (state_->dtype == "F32" && has_width(*state_, values)) return absl::OkStatus();
-    return Invalid("its state is ", Describe(*state_), ", not F32 [", count, ", ", values, "]");
+    return Invalid("its state is ", state_->Describe(), ", not F32 [", count, ", ", values, "]");
   }
 
   static std::span<const std::byte> RowOf(const UpdateTensor& tensor, size_t index) {
@@ -189,18 +169,28 @@ class TableChecker {
   std::vector<float> values_ = std::vector<float>(info_.dim);
 };
 
-// Clients rely on the model's metadata, so a new head must have the same inputs and outputs.
-absl::Status CheckHead(const UpdateTensor& tensor, const ModelFolder& folder, Update& update) {
-  if (folder.head == nullptr) return Invalid("the model has no head to replace");
+// Loads the graph of this name, and keeps its bytes. Returns null if the update has none.
+absl::StatusOr<std::unique_ptr<Graph>> ReadGraph(const UpdateTensors& tensors, const char* name,
+                                                 const ModelFolder& folder, std::string& bytes) {
+  if (!tensors.contains(name)) return nullptr;
+  const UpdateTensor& tensor = tensors.at(name);
   if (tensor.dtype != "U8" || tensor.shape.size() != 1)
-    return Invalid("it is ", Describe(tensor), ", not the U8 bytes of an ONNX file");
-  auto graph = Graph::Load(tensor.bytes, folder.path, folder.head_provider);
+    return Invalid("it is ", tensor.Describe(), ", not the U8 bytes of an ONNX file");
+  bytes.assign(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
+  return Graph::Load(tensor.bytes, folder.path, folder.head_provider);
+}
+
+// Clients rely on the model's metadata, so a new head must have the same inputs and outputs.
+absl::Status CheckHead(const UpdateTensors& tensors, const ModelFolder& folder, Update& update) {
+  if (folder.head == nullptr) return Invalid("the model has no head to replace");
+  auto graph = ReadGraph(tensors, "head", folder, update.head_bytes);
   if (!graph.ok()) return graph.status();
+  if (*graph == nullptr) return Invalid("it is missing, and an item_graph needs one");
+  auto item_graph = ReadGraph(tensors, "item_graph", folder, update.item_graph_bytes);
+  if (!item_graph.ok()) return At(item_graph.status(), "its item graph");
   const Schema& old = folder.schema;
   Schema schema = old;
-  schema.head_outputs.clear();
-  schema.head_output_index = {};
-  const absl::StatusOr<std::shared_ptr<const Head>> head = Head::Bind(*std::move(graph), schema);
+  const auto head = Head::Bind(*std::move(graph), *std::move(item_graph), schema);
   if (!head.ok()) return head.status();
   if (schema.head_outputs != old.head_outputs)
     return Invalid("its outputs differ from the model's in name, order or shape");
@@ -209,19 +199,39 @@ absl::Status CheckHead(const UpdateTensor& tensor, const ModelFolder& folder, Up
     return Invalid("it needs a feature that the model's head does not");
   }
   update.head = *head;
-  update.head_bytes.assign(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
   return absl::OkStatus();
 }
 
+bool IsGraphTensor(std::string_view name) { return name == "head" || name == "item_graph"; }
+
 }  // namespace
+
+std::string UpdateTensor::Describe() const {
+  return Cat(Escape(dtype), " [", absl::StrJoin(shape, ", "), "]");
+}
+
+absl::Status UpdateTensor::ReadIntegers(std::string_view what, std::vector<int64_t>& out) const {
+  if (shape.size() != 1 || (dtype != "I64" && dtype != "I32"))
+    return Invalid(what, " are ", Describe(), ", not one dimension of I64 or I32");
+  if (dtype == "I64") {
+    out = Values<int64_t>();
+  } else {
+    const std::vector<int32_t> narrow = Values<int32_t>();
+    out.assign(narrow.begin(), narrow.end());
+  }
+  return absl::OkStatus();
+}
 
 size_t BytesToCheck(const TensorIndex& index, const Schema& schema) {
   size_t bytes = 0;
   for (const auto& [name, tensor] : index) {
     const size_t integers = tensor.bytes / (tensor.dtype == "I32" ? 4 : 8);
-    if (name == "head") {
+    if (IsGraphTensor(name)) {
       // The update keeps the bytes, and ONNX Runtime parses them and then builds its own tensors.
       bytes += 3 * tensor.bytes;
+    } else if (IsItemTensor(name)) {
+      // Integers are widened, and keys and lengths are copied once more.
+      bytes += tensor.bytes * (tensor.dtype == "I32" ? 4 : 2);
     } else if (name.ends_with(".ids")) {
       // The ids as they are given, their order, and the sorted ids.
       bytes += integers * (8 + 4 + 8);
@@ -249,12 +259,13 @@ absl::StatusOr<Update> CheckUpdate(const UpdateTensors& tensors, const ModelFold
   for (const TableInfo& table : schema.tables) index.Add(table.name);
   std::map<size_t, Parts> by_table;
   for (const auto& [name, tensor] : tensors) {
-    if (name == "head") continue;
+    if (IsGraphTensor(name) || IsItemTensor(name)) continue;
     const size_t dot = name.rfind('.');
     const std::string_view part = std::string_view(name).substr(dot + 1);
     if (dot == std::string::npos || std::ranges::count(kParts, part) == 0) {
       return Invalid("tensor ", Quote(name),
-                     " is not \"head\", or a table's name and then .ids, .rows, .state, "
+                     " is not \"head\", \"item_graph\", one of the catalog's, or a table's name "
+                     "and then .ids, .rows, .state, "
                      ".evict_ids, .admit_ids or .admit_rows");
     }
     const std::optional<uint32_t> table = index.Find(std::string_view(name).substr(0, dot));
@@ -267,9 +278,10 @@ absl::StatusOr<Update> CheckUpdate(const UpdateTensors& tensors, const ModelFold
     if (!checked.ok()) return At(checked.status(), "table ", Quote(schema.tables[table].name));
     update.tables.push_back(*std::move(checked));
   }
-  if (tensors.contains("head")) {
-    if (auto status = CheckHead(tensors.at("head"), folder, update); !status.ok())
-      return At(status, "head");
+  if (auto status = CheckItemTensors(tensors, schema, update); !status.ok())
+    return At(status, "catalog");
+  if (std::ranges::any_of(tensors, IsGraphTensor, &UpdateTensors::value_type::first)) {
+    if (auto status = CheckHead(tensors, folder, update); !status.ok()) return At(status, "head");
   }
   return update;
 }

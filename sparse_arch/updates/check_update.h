@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/copy_items.h"
 #include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/files/safetensors.h"
 #include "sparse_arch/updates/update.h"
@@ -12,6 +13,19 @@
 namespace sparch {
 
 struct UpdateTensor {
+  // Returns the type and the shape, for an error message.
+  std::string Describe() const;
+
+  template <typename T>
+  std::vector<T> Values() const {
+    std::vector<T> values(bytes.size() / sizeof(T));
+    CopyItems(bytes, reinterpret_cast<std::byte*>(values.data()));
+    return values;
+  }
+
+  // Fails unless it is a vector of integers. `what` is its name in the error, as a plural.
+  absl::Status ReadIntegers(std::string_view what, std::vector<int64_t>& out) const;
+
   std::string dtype;
   std::vector<uint64_t> shape;
   std::span<const std::byte> bytes;  // Its size matches the shape. It may be unaligned.

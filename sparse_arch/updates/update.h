@@ -1,4 +1,4 @@
-// A change to a model's mutable tables, in memory. docs/updates.md describes the file format.
+// A change to a model's tables, head or catalog, in memory. docs/updates.md describes its file.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "sparse_arch/catalog/item_columns.h"
 
 namespace sparch {
 
@@ -37,6 +39,11 @@ struct Update {
   // These two are both set if the update replaces the head.
   std::string head_bytes;
   std::shared_ptr<const Head> head;
+  std::string item_graph_bytes;  // This is empty unless the new head has an item graph.
+  // The items to remove from the catalog, and then those to add or replace. Their keys are
+  // distinct.
+  std::vector<int64_t> remove_keys;
+  ItemColumns items;
 };
 
 }  // namespace sparch

@@ -10,6 +10,7 @@
 #include "sparse_arch/files/safetensors.h"
 #include "sparse_arch/memory/memory_limit.h"
 #include "sparse_arch/memory/out_of_memory.h"
+#include "sparse_arch/updates/check_items.h"
 #include "sparse_arch/updates/check_update.h"
 
 namespace sparch {
@@ -68,6 +69,20 @@ UpdateTensors TensorsOf(const Schema& schema, const Update& update) {
     add(info.name + ".admit_rows", "I64", table.admit_rows);
   }
   add("head", "U8", update.head_bytes);
+  add("item_graph", "U8", update.item_graph_bytes);
+  add(std::string(kRemoveKeysTensor), "I64", update.remove_keys);
+  add(std::string(kKeysTensor), "I64", update.items.keys);
+  for (size_t c = 0; c < update.items.columns.size(); ++c) {
+    const CatalogColumn& column = schema.catalog->columns[c];
+    const auto& [lengths, ids, floats] = update.items.columns[c];
+    if (column.dim > 0) {
+      add(ColumnTensor(column, "values"), "F32", floats, {update.items.keys.size(), column.dim});
+      continue;
+    }
+    add(ColumnTensor(column, "lengths"), "I32", lengths);
+    add(ColumnTensor(column, "values"), "I64", ids);
+    add(ColumnTensor(column, "weights"), "F32", floats);
+  }
   return tensors;
 }
 

@@ -1,0 +1,103 @@
+#include "sparse_arch/updates/check_items.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/status.h"
+#include "sparch/limits.h"
+
+namespace sparch {
+namespace {
+
+// An empty tensor may be left out.
+absl::Status ReadFloats(const UpdateTensors& tensors, const std::string& name,
+                        const std::vector<uint64_t>& shape, std::vector<float>& out) {
+  const auto entry = tensors.find(name);
+  if (entry == tensors.end())
+    return shape[0] == 0 ? absl::OkStatus() : Invalid("tensor ", Quote(name), " is missing");
+  const UpdateTensor wanted{"F32", shape};
+  if (entry->second.dtype != wanted.dtype || entry->second.shape != shape)
+    return Invalid("tensor ", Quote(name), " is ", entry->second.Describe(), ", not ",
+                   wanted.Describe());
+  out = entry->second.Values<float>();
+  return absl::OkStatus();
+}
+
+// This leaves `out` empty if there is no such tensor.
+absl::Status ReadIfPresent(const UpdateTensors& tensors, const std::string& name,
+                           std::vector<int64_t>& out) {
+  const auto entry = tensors.find(name);
+  if (entry == tensors.end()) return absl::OkStatus();
+  return entry->second.ReadIntegers(Cat("the values of ", Quote(name)), out);
+}
+
+absl::Status ReadColumn(const UpdateTensors& tensors, const CatalogColumn& column,
+                        std::span<const int64_t> keys, ItemColumns::Column& out) {
+  const std::string first = ColumnTensor(column, column.dim > 0 ? "values" : "lengths");
+  if (!keys.empty() && !tensors.contains(first))
+    return Invalid("item ", keys[0], " lacks it, as tensor ", Quote(first), " is missing");
+  if (column.dim > 0) return ReadFloats(tensors, first, {keys.size(), column.dim}, out.floats);
+
+  std::vector<int64_t> lengths;
+  absl::Status status = ReadIfPresent(tensors, first, lengths);
+  status.Update(ReadIfPresent(tensors, ColumnTensor(column, "values"), out.ids));
+  if (!status.ok()) return status;
+  if (lengths.size() != keys.size())
+    return Invalid("it has ", lengths.size(), " lengths for ", keys.size(), " keys");
+  uint64_t total = 0;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (lengths[i] < 0 || std::cmp_greater(lengths[i], kMaxIds))
+      return Invalid("item ", keys[i], " has length ", lengths[i]);
+    total += lengths[i];
+  }
+  if (total != out.ids.size())
+    return Invalid("its lengths add up to ", total, ", but it has ", out.ids.size(), " values");
+  out.lengths.assign(lengths.begin(), lengths.end());
+  if (!column.weighted) return status;
+  return ReadFloats(tensors, ColumnTensor(column, "weights"), {total}, out.floats);
+}
+
+absl::Status CheckTensorNames(const UpdateTensors& tensors, const CatalogSchema& catalog) {
+  std::set<std::string> known = {std::string(kKeysTensor), std::string(kRemoveKeysTensor)};
+  for (const CatalogColumn& column : catalog.columns) {
+    known.insert(ColumnTensor(column, "values"));
+    if (column.dim == 0) known.insert(ColumnTensor(column, "lengths"));
+    if (column.weighted) known.insert(ColumnTensor(column, "weights"));
+  }
+  for (const auto& [name, tensor] : tensors) {
+    if (IsItemTensor(name) && !known.contains(name))
+      return Invalid("none of its columns has a tensor ", Quote(name));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+bool IsItemTensor(std::string_view name) {
+  return name == kKeysTensor || name == kRemoveKeysTensor ||
+         (name.starts_with("catalog/") &&
+          (name.ends_with(".lengths") || name.ends_with(".values") || name.ends_with(".weights")));
+}
+
+absl::Status CheckItemTensors(const UpdateTensors& tensors, const Schema& schema, Update& update) {
+  if (std::ranges::none_of(tensors, IsItemTensor, &UpdateTensors::value_type::first))
+    return absl::OkStatus();
+  if (!schema.catalog) return Invalid("the model has none");
+  absl::Status status = CheckTensorNames(tensors, *schema.catalog);
+  status.Update(ReadIfPresent(tensors, std::string(kRemoveKeysTensor), update.remove_keys));
+  status.Update(ReadIfPresent(tensors, std::string(kKeysTensor), update.items.keys));
+  if (!status.ok()) return status;
+  std::vector<int64_t> sorted = update.items.keys;
+  std::ranges::sort(sorted);
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
+    return Invalid("column ", Quote(schema.features[schema.catalog->key].name), ": item ", *twice,
+                   " is listed twice");
+  }
+  for (const CatalogColumn& column : schema.catalog->columns) {
+    status = ReadColumn(tensors, column, update.items.keys, update.items.columns.emplace_back());
+    if (!status.ok()) return At(status, "column ", Quote(column.name));
+  }
+  return status;
+}
+
+}  // namespace sparch
