@@ -1,6 +1,7 @@
 """Answers requests from a new folder's config, tensors and graphs, as a server will."""
 
 import copy
+import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from sparch._export.config import uses_by_key
 from sparch._export.folder import TABLES_FILE, FolderExport
 from sparch._export.head import graph, portable
 from sparch._export.head.graph import MAPPING
-from sparch._export.head.head import HEAD_FILE, ID_GRAPH_FILE, HeadExport
+from sparch._export.head.head import HEAD_FILE, ID_GRAPH_FILE, ITEM_GRAPH_FILE, HeadExport
 from sparch._export.sources import Safetensors
 from sparch._export.tables import TableExport
 
@@ -62,6 +63,8 @@ class Served:
                 self.sessions[file] = graph.load(model)
             except Exception as error:
                 raise self.refusal("ONNX Runtime cannot load the model's graph", error) from error
+        # These run after the lookups, in this order.
+        self.dense_graphs = [file for file in (ITEM_GRAPH_FILE, HEAD_FILE) if file in head.graphs]
         # The user's options for bags differ from the model on purpose, so a check omits them.
         own = {x.key: x for c in head.found.collections for x in c.lookups}
         self.plain_lookups = [copy.deepcopy(use.lookup) for use in self.uses]
@@ -126,36 +129,48 @@ class Served:
             if lookup.feature in request.bags
         }
 
-        names = graph.input_names(self.head.graphs[HEAD_FILE].graph)
-        repeats = MAPPING not in names
+        repeats = MAPPING not in graph.input_names(self.head.graphs[HEAD_FILE].graph)
         users = [d.name for d in self.config.dense_features if d.request_only]
         for name in (*users, *(f"{feature.name}.ids" for feature in fixed if feature.request_only)):
             inputs[name] = inputs[name][mapping] if repeats else inputs[name]
+        outputs: Tensors = {}
+        for file in self.dense_graphs:
+            inputs |= outputs
+            for name in set(graph.input_names(self.head.graphs[file].graph)) - inputs.keys():
+                inputs[name] = self.embedding_input(name, answers, mapping, repeats)
+            outputs = self.run_graph(file, inputs)
+        return answers, outputs
+
+    def embedding_input(
+        self,
+        name: str,
+        answers: Mapping[int, golden.Expected],
+        mapping: torch.Tensor,
+        repeats: bool,
+    ) -> torch.Tensor:
+        """Returns a group, a key or a sequence's lengths. `repeats` is for request-only ones."""
         groups = {group.name: group.keys for group in self.config.groups}
-        for name in set(names) - inputs.keys():
-            keys = groups.get(name, [name if name in self.keys else name.removesuffix(".lengths")])
-            indices = [index for key in keys for index in self.keys[key]]
-            use, first = self.uses[indices[0]], answers[indices[0]]
-            if name not in groups and name not in self.keys:
-                inputs[name] = torch.tensor(first.lengths)
-            elif use.padded_length:
-                offsets = portable.offsets_of(torch.tensor(first.lengths))
-                inputs[name] = portable.pad(first.values, offsets, use.padded_length)
-            else:
-                sides = [self.uses[index].request_only and not use.sequence for index in indices]
-                repeated = [side and (repeats or not all(sides)) for side in sides]
-                parts = zip((answers[index].values for index in indices), repeated, strict=True)
-                inputs[name] = torch.cat([v[mapping] if again else v for v, again in parts], 1)
-        return answers, self.run_graph(HEAD_FILE, inputs)
+        keys = groups.get(name, [name if name in self.keys else name.removesuffix(".lengths")])
+        indices = [index for key in keys for index in self.keys[key]]
+        use, first = self.uses[indices[0]], answers[indices[0]]
+        if name not in groups and name not in self.keys:
+            return torch.tensor(first.lengths)
+        if use.padded_length:
+            offsets = portable.offsets_of(torch.tensor(first.lengths))
+            return portable.pad(first.values, offsets, use.padded_length)
+        sides = [self.uses[index].request_only and not use.sequence for index in indices]
+        repeated = [side and (repeats or not all(sides)) for side in sides]
+        parts = zip((answers[index].values for index in indices), repeated, strict=True)
+        return torch.cat([values[mapping] if again else values for values, again in parts], 1)
 
     def run_trial(self) -> None:
-        """A server tries the head on floats from 0 to 1, and on integers that are all 1."""
-        for counts in [3, 4], [2, 1, 2]:
+        """A server tries each graph on floats from 0 to 1, and on integers that are all 1."""
+        for file, counts in itertools.product(self.dense_graphs, ([3, 4], [2, 1, 2])):
             mapping = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
             inputs = {MAPPING: mapping}
-            for port in self.sessions[HEAD_FILE].get_inputs():
+            for port in self.sessions[file].get_inputs():
                 rows = len(counts) if port.name in self.head.per_request else len(mapping)
                 shape = rows, *port.shape[1:]
                 ones = torch.ones(shape, dtype=torch.int64)
                 inputs.setdefault(port.name, ones if "int" in port.type else ones / 2)
-            self.run_graph(HEAD_FILE, inputs)
+            self.run_graph(file, inputs)

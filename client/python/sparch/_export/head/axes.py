@@ -86,7 +86,9 @@ def gemm(node: Node, rank: int) -> list[Axes]:
     return [left, right, *elementwise(node, rank)[2:]]
 
 
-def einsum(node: Node, rank: int) -> list[Axes]:
+def einsum_labels(node: Node, rank: int) -> list[list[str | int]]:
+    """Returns a label for each axis of each input, and last those of the output."""
+
     def labels(term: str, count: int) -> list[str | int]:
         before, _, after = term.partition("...")
         return [*before, *range(len(before) + len(after) - count, 0), *after]
@@ -94,8 +96,14 @@ def einsum(node: Node, rank: int) -> list[Axes]:
     terms, arrow, result = node.attributes["equation"].decode().replace(" ", "").partition("->")
     if not arrow:
         result = "..." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
-    places = {label: axis for axis, label in enumerate(labels(result, rank))}
-    return [[*map(places.get, labels(t, node.rank(i)))] for i, t in enumerate(terms.split(","))]
+    inputs = [labels(term, node.rank(index)) for index, term in enumerate(terms.split(","))]
+    return [*inputs, labels(result, rank)]
+
+
+def einsum(node: Node, rank: int) -> list[Axes]:
+    *inputs, result = einsum_labels(node, rank)
+    places = {label: axis for axis, label in enumerate(result)}
+    return [[*map(places.get, labels)] for labels in inputs]
 
 
 def gather(node: Node, rank: int) -> list[Axes]:

@@ -64,19 +64,21 @@ class Editor:
         return self.add("Concat", *parts, axis=0)
 
     def new_name(self) -> str:
-        return f"/added/{next(self.numbers)}"
+        names = (f"/added/{number}" for number in self.numbers)
+        return next(name for name in names if name not in self.known)
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = self.new_name()
-        self.producers[name] = helper.make_node(op, inputs, [name], **attributes)
-        return name
+        return self.add_node(helper.make_node(op, inputs, [self.new_name()], **attributes))[0]
 
     def add_copy(self, node: Any, inputs: Sequence[str]) -> list[str]:
         """Adds a node's operator with other inputs, and returns its outputs."""
         copy = helper.make_node(node.op_type, inputs, [n and self.new_name() for n in node.output])
         copy.attribute.extend(node.attribute)
-        self.producers |= dict.fromkeys(filter(None, copy.output), copy)
-        return [*copy.output]
+        return self.add_node(copy)
+
+    def add_node(self, node: Any) -> list[str]:
+        self.producers |= dict.fromkeys(filter(None, node.output), node)
+        return [*node.output]
 
     def constant(self, values: Any, name: str = "") -> str:
         name = name or self.new_name()
@@ -145,9 +147,13 @@ class Editor:
         return found
 
     def extract(self, outputs: Mapping[str, str], type_: int = TensorProto.UNDEFINED) -> Any:
-        """Returns a model that computes some values, under new names."""
+        """Returns a model that computes some values, under new names or their own."""
         nodes, leaves = self.behind(outputs.values())
-        ends = [helper.make_node("Identity", [old], [new]) for new, old in outputs.items()]
+        ends = [
+            helper.make_node("Identity", [old], [new])
+            for new, old in outputs.items()
+            if self.resolve(old) != new
+        ]
         ports = {name: self.ports[name] for name in self.ports if name in leaves}
         part = helper.make_graph(
             [*nodes, *ends],

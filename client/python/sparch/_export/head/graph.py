@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 from sparch._export.head.layout import CANDIDATES, REQUESTS
 
 MAPPING = "candidate_to_request"
+MAX_GRAPH_BYTES = 2**31 - 1
 # While a graph is being cut, these inputs have the number of rows. Then no part of it depends on
 # another input for its shape alone.
 COUNTS = {CANDIDATES: "/count/candidates", REQUESTS: "/count/requests"}
@@ -70,6 +71,18 @@ def drop_unused_inputs(graph: Any, keep: Collection[str]) -> None:
     for value in list(graph.input):
         if value.name not in used and value.name not in keep:
             graph.input.remove(value)
+
+
+def drop_final_copies(graph: Any) -> None:
+    """Makes nodes write outputs directly. ONNX Runtime would copy one that the graph also uses."""
+    outputs = {value.name for value in graph.output}
+    inner, names = {name for node in graph.node for name in node.output} - outputs, {}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Identity" and node.output[0] in outputs and node.input[0] in inner:
+            inner.remove(node.input[0])
+            names[node.input[0]] = node.output[0]
+            del graph.node[index]
+    rename(graph, names)
 
 
 def input_names(graph: Any) -> list[str]:

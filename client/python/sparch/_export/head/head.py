@@ -1,7 +1,6 @@
-"""Exports a whole model: its head, its id graph, and what those need in the config."""
+"""Exports a whole model: its graphs, and what those need in the config."""
 
 import copy
-import json
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -15,22 +14,22 @@ from torch import nn
 from sparch._export import config as configs
 from sparch._export import modules
 from sparch._export.head import accuracy, graph, independence, layout
-from sparch._export.head import factor as factoring
 from sparch._export.head.arguments import Arguments
 from sparch._export.head.copies import Weights
 from sparch._export.head.cut import Cut
 from sparch._export.head.eager import Subject, first_look
 from sparch._export.head.example import Example
+from sparch._export.head.factoring import cost
+from sparch._export.head.factoring.factor import factored
 from sparch._export.head.features import Sent, module_lookup, name_features, unique
-from sparch._export.head.graph import MAPPING
-from sparch._export.head.inputs import HeadInputs
+from sparch._export.head.graph import MAPPING, MAX_GRAPH_BYTES
+from sparch._export.head.inputs import HeadInputs, item_features
 from sparch._export.head.model import HeadModel, Lengths, LookupInput
 from sparch._export.head.trace import Tracer
 from sparch._export.sources import Source
 from sparch.errors import ExportError
 
 HEAD_FILE, ID_GRAPH_FILE, ITEM_GRAPH_FILE = "head.onnx", "ids.onnx", "items.onnx"
-MAX_GRAPH_BYTES = 2**31 - 1
 NO_LOOKUPS = (
     "the model's outputs depend on no embedding table. Look ids up with an embedding module or "
     "F.embedding, not with table[ids], and leave at least one table out of exclude="
@@ -195,19 +194,25 @@ class HeadExport:
         }
         ids = {name: f"{name}.ids" for name in self.example.fields if name not in self.dense}
         self.check_names(config)
+        self.add_features(config, defaults, exact_lengths)
 
-        self.graphs[HEAD_FILE] = self.make_head(config, lookups, names | ids, factor)
-        self.multiply_adds_by_id = self.multiply_adds[1]
         if id_graph := self.cut.id_graph(self.features.graph_outputs):
             graph.rename(id_graph.graph, ids)
             self.graphs[ID_GRAPH_FILE] = id_graph
-        for file, entry in (HEAD_FILE, config.head), (ID_GRAPH_FILE, config.id_graph):
+        items = item_features(config, item_inputs, id_graph)
+        inputs = self.head_inputs(config, lookups, names | ids, items)
+        self.make_head(config, inputs, names | ids, factor)
+        entries = {
+            HEAD_FILE: config.head,
+            ID_GRAPH_FILE: config.id_graph,
+            ITEM_GRAPH_FILE: config.item_graph,
+        }
+        for file, entry in entries.items():
             if file in self.graphs:
                 if self.graphs[file].ByteSize() > MAX_GRAPH_BYTES:
                     raise ExportError(f"{file} would be over the limit of 2 GiB")
                 entry.file = file
                 entry.checksum = xxhash.xxh3_128_hexdigest(self.graphs[file].SerializeToString())
-        self.add_features(config, defaults, exact_lengths)
         if stale := [t.name for t in config.tables if t.mutable and t.source in self.copied]:
             why = f"the head has its own copy of the tables {stale}, which updates will not change"
             warnings.warn(why, stacklevel=3)
@@ -237,72 +242,70 @@ class HeadExport:
         for name, entry in entries.items():
             config.features.add(name=name, request_only=name in self.features.request_only, **entry)
 
-    def make_head(
+    def head_inputs(
         self,
         config: Any,
         lookups: Mapping[str, LookupInput],
         names: Mapping[str, str],
-        factor: bool,
-    ) -> Any:
-        """`lookups` and `names` are by the names of inputs in the traced graph."""
-        editor = self.cut.editor
-        public = {f"/head/{name}": name for name in self.trace.outputs}
-        model = editor.extract(
-            dict(zip(public, self.trace.outputs.values(), strict=True)), TensorProto.FLOAT
-        )
-        if lookups.keys().isdisjoint(graph.input_names(model.graph)):
-            raise ExportError(NO_LOOKUPS)
-        graph.rename(model.graph, {**names, **public})
-        rows = {names.get(name, name): kind for name, kind in editor.rows.items()}
-        rows |= {
-            names[n]: layout.ids_of(names[n]) for n in lookups if editor.rows[n] not in graph.COUNTS
-        }
-        users = {names[name] for name, x in lookups.items() if x.request_only}
-        users |= {
-            names.get(name, name) for name in self.example.request_only & self.example.fields.keys()
-        }
+        supplied: Collection[str],
+    ) -> HeadInputs:
+        """`lookups` and `names` are by the names of inputs in the traced graph.
 
+        The `supplied` features depend on the item alone.
+        """
+        traced = self.cut.editor.rows
+        rows = {names.get(name, name): kind for name, kind in traced.items()}
+        rows |= {
+            names[n]: layout.ids_of(names[n]) for n in lookups if traced[n] not in graph.COUNTS
+        }
+        fields = {name: names.get(name, name) for name in self.example.fields}
+        users = {names[name] for name, x in lookups.items() if x.request_only}
+        users |= {port for name, port in fields.items() if name in self.example.request_only}
+        keys = {u.key for u in configs.uses_of(config) if u.lookup.feature in supplied}
+        items = {*keys, *(f"{key}.lengths" for key in keys)} & {names[name] for name in lookups}
+        items |= {port for name, port in fields.items() if name in supplied}
         pooled = {names[name] for name, x in lookups.items() if not x.sequence}
         sequences = {names[name] for name, x in lookups.items() if x.sequence}
-        inputs = HeadInputs(rows, users, pooled, sequences)
-        unconnected = copy.deepcopy(model) if factor and users else None
-        connected_rows = inputs.connect(model.graph)
-        self.record_independence(model, connected_rows)
+        return HeadInputs(rows, users, items - users, pooled, sequences)
+
+    def make_head(
+        self, config: Any, inputs: HeadInputs, names: Mapping[str, str], factor: bool
+    ) -> None:
+        """`names` has the public name of each input in the traced graph."""
+        public = {f"/head/{name}": name for name in self.trace.outputs}
+        model = self.cut.editor.extract(
+            dict(zip(public, self.trace.outputs.values(), strict=True)), TensorProto.FLOAT
+        )
+        graph.rename(model.graph, {**names, **public})
+        if (inputs.pooled | inputs.sequences).isdisjoint(graph.input_names(model.graph)):
+            raise ExportError(NO_LOOKUPS)
+        unconnected = copy.deepcopy(model) if factor and (inputs.users or inputs.items) else None
+        inputs.join_groups(model.graph)
+        known = independence.analyse(model, inputs.connect(model.graph))
+        self.record_independence(model, known)
+        graphs = {HEAD_FILE: model}
         if self.independent_rows:
-            self.multiply_adds = (factoring.multiply_adds(model, connected_rows),) * 2
-            if unconnected and (factored := factoring.factored(unconnected, rows, users)):
-                model, inputs = self.if_it_pays(factored, model, inputs)
+            plain = cost.of_graph(model.graph.node, graph.input_names(model.graph), known)
+            before = after = self.multiply_adds_by_id = plain.multiply_adds
+            taken = [*(u.key for u in configs.uses_of(config)), *(g.name for g in config.groups)]
+            taken += [*self.dense, *self.trace.outputs]
+            if unconnected and (found := factored(unconnected, inputs, plain, taken)):
+                graphs, inputs = {HEAD_FILE: found.head}, found.inputs
+                graphs |= {ITEM_GRAPH_FILE: found.item_graph} if found.item_graph else {}
+                after, self.multiply_adds_by_id = found.multiply_adds, found.multiply_adds_by_id
+            self.multiply_adds = before, after
         # The plain head's groups stay, so that an update may bring such a head.
         for keys, name in inputs.groups.items():
             config.groups.add(name=name, keys=keys)
-        self.per_request = inputs.users if MAPPING in graph.input_names(model.graph) else set()
-        accuracy.rewrite_sigmoids(model.graph)
-        return model
+        if MAPPING in graph.input_names(graphs[HEAD_FILE].graph):
+            self.per_request = inputs.users
+        for each in graphs.values():
+            accuracy.rewrite_sigmoids(each.graph)
+        self.graphs |= graphs
 
-    def if_it_pays(self, factored: Any, plain: Any, old: HeadInputs) -> tuple[Any, HeadInputs]:
-        """Returns the factored head and its inputs, or else the plain ones."""
-        inputs = copy.deepcopy(old)
-        rows = inputs.connect(factored.graph)
-        before, after = self.multiply_adds[0], factoring.multiply_adds(factored, rows)
-        pays = after < (1 - factoring.LEAST_SAVING) * before
-        if (
-            not pays
-            or factored.ByteSize() > MAX_GRAPH_BYTES
-            or independence.obstacles(factored, rows)
-        ):
-            return plain, old
-        self.multiply_adds = before, after
-        added = {name: keys for keys, name in inputs.groups.items() if keys not in old.groups}
-        factored.metadata_props.extend(plain.metadata_props)
-        factored.metadata_props.add(key=configs.FACTORED_GROUPS, value=json.dumps(added))
-        # Otherwise a server's slices are four times as large, which must not make them slower.
-        if before <= 4 * after and MAPPING not in graph.input_names(plain.graph):
-            factored.metadata_props.add(key="sparch.cheap_requests", value="true")
-        return factored, inputs
-
-    def record_independence(self, model: Any, rows: Mapping[str, str]) -> None:
+    def record_independence(self, model: Any, known: independence.Known) -> None:
         """Notes in the ONNX model that its rows are independent, or warns that it is unproved."""
-        if obstacles := independence.obstacles(model, rows):
+        if obstacles := independence.obstacles_in(model, known):
             warnings.warn(
                 "a server will not run the head in slices, because its rows may affect each other:"
                 + "".join(f"\n  {output}: {why}" for output, why in obstacles.items()),

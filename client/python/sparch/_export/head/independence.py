@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from sparch._export.head import axes, sizes
-from sparch._export.head.graph import MAPPING
+from sparch._export.head.graph import COUNTS, MAPPING
 from sparch._export.head.layout import (
     CANDIDATES,
     REQUESTS,
@@ -36,6 +36,7 @@ SOME_ROWS = 1009
 # These only move the elements of their first input, so request numbers stay what they are.
 MOVES = ("Expand", "Reshape", "Squeeze", "Unsqueeze")
 FLOAT_ZERO = Value(TensorProto.FLOAT, (1,))
+Known = Mapping[str, Value | Node]
 
 
 def constant(tensor: Any) -> Value:
@@ -146,43 +147,62 @@ def evaluate(proto: Any, node: Node, opset: int) -> Sequence[Value]:
     return [Value(type_, tuple(shape), items, numbers) for type_, shape in outputs]
 
 
+def attributes_of(proto: Any) -> dict[str, Any]:
+    return {each.name: attribute(each) for each in proto.attribute}
+
+
+def node_of(proto: Any, known: Known) -> Node:
+    op = f"{proto.domain}.{proto.op_type}" if proto.domain else proto.op_type
+    return Node(op, [known[name] if name else None for name in proto.input], attributes_of(proto))
+
+
+def outputs_of(proto: Any, known: Known, opset: int) -> dict[str, Value | Node]:
+    """Returns what is known of a node's outputs."""
+    node = node_of(proto, known)
+    outputs: Sequence[Value] = []
+    why = "has a further output"
+    try:
+        if opset not in OPSETS:
+            raise UnprovedError(f"is of the unknown operator set {opset}")
+        if not any(isinstance(value, Node) for value in node.inputs):
+            outputs = evaluate(proto, node, opset)
+        elif padded := padded_sequence(node):
+            outputs = [padded]
+    except UnprovedError as error:
+        why = str(error)
+    except Exception:  # A node that ONNX's inference refuses must not stop the export.
+        why = "has inputs that fit only some numbers of rows, or none"
+    earlier = (value.obstacle for value in node.inputs if isinstance(value, Node))
+    node.obstacle = next(earlier, f"{node.op} ({proto.name or proto.output[0]}) {why}")
+    return {**dict.fromkeys(proto.output, node), **dict(zip(proto.output, outputs, strict=False))}
+
+
 def analyse(model: Any, rows: Mapping[str, str]) -> dict[str, Value | Node]:
     """Returns what is known of each value. `rows` says what each input has a row for."""
     opset = next((each.version for each in model.opset_import if not each.domain), 0)
     known: dict[str, Value | Node] = {t.name: constant(t) for t in model.graph.initializer}
+    known |= {name: Value(TensorProto.INT64, (1,), (Rows(of),)) for of, name in COUNTS.items()}
     for port in model.graph.input:
+        if port.name in COUNTS.values():
+            continue
         name, shape = port.name, (Rows(rows[port.name]), *fixed_shape(port.type)[1:])
         counted = ids_of(name.removesuffix(".lengths")) if name.endswith(".lengths") else None
         known[name] = Value(port.type.tensor_type.elem_type, shape, None, name == MAPPING, counted)
         if -1 in shape:
             known[name] = Node("", [], {}, f"the input {name!r} has a second axis of unknown size")
-
     for proto in model.graph.node:
-        op = f"{proto.domain}.{proto.op_type}" if proto.domain else proto.op_type
-        attributes = {each.name: attribute(each) for each in proto.attribute}
-        node = Node(op, [known[name] if name else None for name in proto.input], attributes)
-        outputs: Sequence[Value] = []
-        why = "has a further output"
-        try:
-            if opset not in OPSETS:
-                raise UnprovedError(f"is of the unknown operator set {opset}")
-            if not any(isinstance(value, Node) for value in node.inputs):
-                outputs = evaluate(proto, node, opset)
-            elif padded := padded_sequence(node):
-                outputs = [padded]
-        except UnprovedError as error:
-            why = str(error)
-        except Exception:  # A node that ONNX's inference refuses must not stop the export.
-            why = "has inputs that fit only some numbers of rows, or none"
-        earlier = (value.obstacle for value in node.inputs if isinstance(value, Node))
-        node.obstacle = next(earlier, f"{op} ({proto.name or proto.output[0]}) {why}")
-        known |= dict.fromkeys(proto.output, node) | dict(zip(proto.output, outputs, strict=False))
+        known |= outputs_of(proto, known, opset)
     return known
 
 
 def obstacles(model: Any, rows: Mapping[str, str]) -> dict[str, str]:
     """Returns the outputs whose rows are not proved independent, each with the reason."""
-    known, found = analyse(model, rows), {}
+    return obstacles_in(model, analyse(model, rows))
+
+
+def obstacles_in(model: Any, known: Known) -> dict[str, str]:
+    """Does what `obstacles` does, for a model that has been analysed."""
+    found = {}
     for port in model.graph.output:
         match known[port.name]:
             case Node(obstacle=obstacle):
