@@ -39,6 +39,7 @@ endfunction()
 
 # The whole contract. A program that links it defines Backends().
 add_library(sparch_conformance OBJECT
+  sparse_arch/conformance/catalog_test.cc
   sparse_arch/conformance/contract_test.cc
   sparse_arch/conformance/placement_test.cc
   sparse_arch/conformance/random_test.cc
@@ -77,6 +78,7 @@ sparch_test(allocation_test
   LIBRARIES sparch_test_support sparch_simulated_gpu)
 sparch_test(sparse_arch_test THREADS
   SOURCES
+    sparse_arch/catalog_test.cc
     sparse_arch/golden_test.cc
     sparse_arch/id_map_test.cc
     sparse_arch/learner_test.cc

@@ -16,6 +16,10 @@ bool IsRequestOnly(const Schema& schema, const IdSource& source) {
                                          : schema.features[source.index].request_only;
 }
 
+bool IsColumn(const Schema& schema, const IdSource& source) {
+  return schema.catalog->ColumnOf(source) < schema.catalog->columns.size();
+}
+
 bool IsLeftToCatalog(const RequestState& state, const IdSource& source) {
   const Schema& schema = state.model.schema;
   return schema.catalog->ColumnOf(source) != CatalogSchema::kNowhere &&
@@ -27,20 +31,32 @@ bool IsLeftToCatalog(const RequestState& state, const IdSource& source) {
 bool AsksByKey(const RequestState& state) {
   const Schema& schema = state.model.schema;
   if (!state.inputs.was_sent(schema.catalog->key)) return false;
-  const auto is_column = [&](const IdSource& source) {
-    return schema.catalog->ColumnOf(source) < schema.catalog->columns.size();
-  };
   for (const IdSource& source : state.needs.sources()) {
-    if (is_column(source) && IsLeftToCatalog(state, source)) return true;
+    if (IsColumn(schema, source) && IsLeftToCatalog(state, source)) return true;
   }
   const auto sends_any = [&](IdSource::Kind kind, size_t count) {
     for (IdSource source{kind}; source.index < count; ++source.index) {
-      if (is_column(source) && state.inputs.OverridesCatalog(schema, source)) return true;
+      if (IsColumn(schema, source) && state.inputs.OverridesCatalog(schema, source)) return true;
     }
     return false;
   };
   return !sends_any(IdSource::kFeature, schema.features.size()) &&
          !sends_any(IdSource::kDense, schema.dense.size());
+}
+
+// Returns false for a candidate that gives every needed column itself, as a new item may.
+bool NeedsItsRecord(const RequestState& state, uint32_t candidate) {
+  const Schema& schema = state.model.schema;
+  bool gives_any = false;
+  for (const IdSource& source : state.needs.sources()) {
+    if (!IsColumn(schema, source)) continue;
+    const std::byte* omitted = state.inputs.omitted(source);
+    if (!state.inputs.OverridesCatalog(schema, source) ||
+        (omitted != nullptr && omitted[candidate] != std::byte{0}))
+      return true;
+    gives_any = true;
+  }
+  return !gives_any;
 }
 
 absl::Status LookUpKeys(RequestState& state) {
@@ -64,8 +80,9 @@ absl::Status LookUpKeys(RequestState& state) {
     if (c + kLookahead < keys.size()) catalog.Prefetch(IdAt(sent, c + kLookahead));
     keys[c] = IdAt(sent, c);
     numbers[c] = catalog.Find(keys[c]);
-    if (marks) unknown[c] = numbers[c] == kNoItem ? 1 : 0;
-    if (numbers[c] != kNoItem) continue;
+    const bool is_unknown = numbers[c] == kNoItem && NeedsItsRecord(state, c);
+    if (marks) unknown[c] = is_unknown ? 1 : 0;
+    if (!is_unknown) continue;
     ++state.result->stats.unknown_keys;
     if (marks) continue;
     return AboutFeature(

@@ -166,6 +166,12 @@ TestModel RandomModel(Random& random) {
   return {std::move(config), std::move(tables), {{"positions", positions}}};
 }
 
+TestFeature RandomBags(const TestModel& model, const std::string& feature, int bags,
+                       Random& random) {
+  return RandomFeature(feature, FeatureUses(model.config()).at(feature), bags, DataType::kInt64,
+                       random);
+}
+
 TestRequest RandomRequest(const TestModel& model, Random& random) {
   TestRequest request;
   request.output_type = random.Pick(kOutputTypes);

@@ -12,4 +12,8 @@ TestModel RandomModel(Random& random);
 // `model` must come from RandomModel.
 TestRequest RandomRequest(const TestModel& model, Random& random);
 
+// Returns `bags` valid bags of one of that model's features.
+TestFeature RandomBags(const TestModel& model, const std::string& feature, int bags,
+                       Random& random);
+
 }  // namespace sparch::test

@@ -59,6 +59,15 @@ TestTable ConstantRows(RowFormat format, uint32_t dim, size_t rows,
   return table;
 }
 
+TableUpdate RowsOf(size_t table, const TestTable& from, const std::vector<int64_t>& rows) {
+  TableUpdate change{table, rows};
+  for (const int64_t row : rows) {
+    std::copy_n(&from.bytes[row * from.stride], RowBytes(from.format, from.dim),
+                std::back_inserter(change.weights));
+  }
+  return change;
+}
+
 TestTable CountingTable() {
   return ConstantRows(RowFormat::kFp32, 4, 10,
                       [](size_t row) { return static_cast<float>(row + 1); });

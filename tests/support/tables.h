@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/pool_task.h"
+#include "sparse_arch/updates/update.h"
 #include "tests/support/random.h"
 
 namespace sparch::test {
@@ -36,6 +37,9 @@ TestTable RandomTable(RowFormat format, uint32_t dim, size_t rows, Random& rando
 // Row i holds value(i) in every column. The format must hold it exactly, and cannot be FP8.
 TestTable ConstantRows(RowFormat format, uint32_t dim, size_t rows,
                        const std::function<float(size_t)>& value);
+
+// Returns an update that copies `rows` from the table `from`.
+TableUpdate RowsOf(size_t table, const TestTable& from, const std::vector<int64_t>& rows);
 
 // Ten FP32 rows of dim 4, where row i holds i + 1.
 TestTable CountingTable();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "sparse_arch/catalog/record.h"
 #include "sparse_arch/files/config.h"
 #include "sparse_arch/files/safetensors.h"
 
@@ -32,14 +33,39 @@ TensorToWrite Whole(const std::string& name, std::string_view dtype, std::vector
   return WholeTensor(name, std::string(dtype), std::move(shape), std::as_bytes(std::span(values)));
 }
 
+std::vector<uint32_t> RecordsOf(const v1::CatalogConfig& config, const TestItems& items) {
+  CatalogSchema catalog;
+  for (const v1::CatalogColumn& column : config.columns())
+    catalog.columns.push_back({column.name(), column.weighted()});
+  std::vector<uint32_t> words;
+  MakeRecords(catalog, items.Columns(), [&](std::span<const uint32_t> record) {
+    words.insert(words.end(), record.begin(), record.end());
+  });
+  return words;
+}
+
 }  // namespace
 
-TestModel::TestModel(v1::ModelConfig config, TestTables tables, TestVectors vectors)
+ItemColumns TestItems::Columns() const {
+  ItemColumns items{keys};
+  for (const TestFeature& feature : columns) {
+    ItemColumns::Column& column = items.columns.emplace_back();
+    column.floats = feature.weights;
+    for (const std::vector<int64_t>& bag : feature.bags) {
+      column.lengths.push_back(static_cast<int32_t>(bag.size()));
+      column.ids.insert(column.ids.end(), bag.begin(), bag.end());
+    }
+  }
+  return items;
+}
+
+TestModel::TestModel(v1::ModelConfig config, TestTables tables, TestVectors vectors,
+                     const TestItems& items)
     : path_(dir_.path() + "/model"),
       config_(std::move(config)),
       tables_(std::move(tables)),
       vectors_(std::move(vectors)) {
-  config_.set_format_version(1);
+  config_.set_format_version(config_.has_catalog() || config_.features_size() > 0 ? 2 : 1);
   std::vector<TensorToWrite> tensors;
   std::map<size_t, v1::TableConfig*> entries;
   for (const auto& [name, table] : tables_) {
@@ -57,6 +83,13 @@ TestModel::TestModel(v1::ModelConfig config, TestTables tables, TestVectors vect
   }
   for (const auto& [name, values] : vectors_)
     tensors.push_back(Whole(name, "F32", {values.size()}, values));
+  const std::vector<uint32_t> records = RecordsOf(config_.catalog(), items);
+  if (config_.has_catalog()) {
+    if (config_.catalog().items() == 0)
+      config_.mutable_catalog()->set_items(std::ssize(items.keys));
+    config_.mutable_catalog()->mutable_records()->set_tensor("records");
+    tensors.push_back(Whole("records", "I32", {records.size()}, records));
+  }
   std::filesystem::create_directory(path_);
   const std::vector<std::string> checksums =
       WriteSafetensors(path_ + "/tables.safetensors", tensors).value();
@@ -64,8 +97,9 @@ TestModel::TestModel(v1::ModelConfig config, TestTables tables, TestVectors vect
   if (!WriteConfig(path_, config_).ok()) throw std::runtime_error("cannot write the config");
 }
 
-TestModel::TestModel(const std::string& config, TestTables tables, TestVectors vectors)
-    : TestModel(Parse(config), std::move(tables), std::move(vectors)) {}
+TestModel::TestModel(const std::string& config, TestTables tables, TestVectors vectors,
+                     const TestItems& items)
+    : TestModel(Parse(config), std::move(tables), std::move(vectors), items) {}
 
 std::unique_ptr<Engine> TestModel::Load(const EngineOptions& options) const {
   absl::StatusOr<std::unique_ptr<Engine>> engine = Engine::Load(path_, options);

@@ -6,8 +6,10 @@
 
 #include "sparch/engine.h"
 #include "sparch/v1/model_config.pb.h"
+#include "sparse_arch/catalog/item_columns.h"
 #include "tests/support/tables.h"
 #include "tests/support/temp_dir.h"
+#include "tests/support/test_request.h"
 
 namespace sparch::test {
 
@@ -16,13 +18,23 @@ using TestTables = std::map<std::string, TestTable>;
 // Tensors of position weights, by name.
 using TestVectors = std::map<std::string, std::vector<float>>;
 
+// Items of a catalog. Each column has a bag for each key.
+struct TestItems {
+  ItemColumns Columns() const;
+
+  std::vector<int64_t> keys;
+  std::vector<TestFeature> columns;
+};
+
 // A real model folder named "model", in a temporary directory.
 class TestModel {
  public:
   // Adds the format's version to `config`, and an entry, a format, a dim, a checksum and
-  // any id map for each of `tables`.
-  TestModel(v1::ModelConfig config, TestTables tables, TestVectors vectors = {});
-  TestModel(const std::string& config, TestTables tables, TestVectors vectors = {});
+  // any id map for each of `tables`. If it has a catalog, that gets `items` as its records.
+  TestModel(v1::ModelConfig config, TestTables tables, TestVectors vectors = {},
+            const TestItems& items = {});
+  TestModel(const std::string& config, TestTables tables, TestVectors vectors = {},
+            const TestItems& items = {});
 
   const std::string& path() const { return path_; }
   const v1::ModelConfig& config() const { return config_; }

@@ -13,16 +13,6 @@ constexpr const char* kMutable = R"(
     collections { name: "c" lookups { feature: "f" table: "a" } lookups { feature: "f" table: "b" } }
     groups { name: "g" keys: ["f@a", "f@b"] })";
 
-// Returns an update that copies `rows` from the table `from`.
-TableUpdate RowsOf(size_t table, const TestTable& from, const std::vector<int64_t>& rows) {
-  TableUpdate change{table, rows};
-  for (const int64_t row : rows) {
-    std::copy_n(&from.bytes[row * from.stride], RowBytes(from.format, from.dim),
-                std::back_inserter(change.weights));
-  }
-  return change;
-}
-
 TestRequest EveryRow(int32_t rows) {
   TestRequest request{.candidates = {rows}, .candidate_features = {{"f"}}};
   for (int64_t row = 0; row < rows; ++row) request.candidate_features[0].bags.push_back({row});
