@@ -1,4 +1,4 @@
-"""Trains a ranker, exports it, serves it, and ranks films with it."""
+"""Trains a ranker, exports it, serves it, and ranks films by their ids."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import dataset
 import torch
-from model import USER_FEATURES, Ranker, features, rating_weights
+from model import USER_FEATURES, Ranker, features, rating_weights, request_of
 from torchrec.inference.modules import quantize_embeddings
 
 import sparch
@@ -53,10 +53,55 @@ def serve(*folders: Path) -> Iterator[sparch.Client]:
             server.terminate()
 
 
-def top_ten(data: dataset.Dataset, ranker: Ranker, user: dataset.User) -> list[str]:
+def export_with_films(data: dataset.Dataset, ranker: Ranker, folder: Path) -> None:
+    films = {
+        "film": list(data.films),
+        "title": [film.title for film in data.films.values()],
+        "genres": [film.genres for film in data.films.values()],
+    }
+    example = features(data, list(zip(data.users.values(), list(data.films)[:8], strict=False)))
+    report = sparch.export(
+        ranker,
+        folder,
+        example_inputs=(example,),
+        request_only=USER_FEATURES,
+        catalog=sparch.Catalog(films, key="film"),
+    )
+    print(report)
+
+
+def top_ten_by_id(client: sparch.Client, user: dataset.User, films: list[int]) -> list[int]:
+    reply = client.predict("ranker", request_of(user), {"film": films}, top_k=10)
+    return list(reply["top_k.ids"])
+
+
+def top_ten_of_all(client: sparch.Client, user: dataset.User) -> list[int]:
+    reply = client.predict("ranker", request_of(user), sparch.ALL, top_k=10, exclude=user.history)
+    return list(reply["top_k.ids"])
+
+
+def top_ten(
+    data: dataset.Dataset, ranker: Ranker, user: dataset.User, films: list[int]
+) -> list[int]:
+    scores = ranker(features(data, [(user, film) for film in films]))
+    return [films[index] for index in scores.topk(10).indices]
+
+
+def rank(data: dataset.Dataset, ranker: Ranker, client: sparch.Client, user: dataset.User) -> None:
+    """Prints the user's best unseen films, and checks that each way of asking gives the same."""
     unseen = sorted(set(data.films) - set(user.history))
-    scores = ranker(features(data, [(user, film) for film in unseen]))
-    return [data.films[unseen[index]].title for index in scores.topk(10).indices]
+    expected = top_ten(data, ranker, user, unseen)
+    print(*(f"{n:2}. {data.films[film].title}" for n, film in enumerate(expected, 1)), sep="\n")
+    served = copy.deepcopy(ranker)
+    served.sparse = RemoteSparseArch(client, "fp32")
+    found = {"with served embeddings": top_ten(data, served, user, unseen)}
+    if "ranker" in client.models():
+        found["by film id"] = top_ten_by_id(client, user, unseen)
+        found["from the whole catalog"] = top_ten_of_all(client, user)
+    for way, films in found.items():
+        if films != expected:
+            raise SystemExit(f"{way}, the top ten are {films}, but PyTorch's are {expected}")
+        print(f"{way}, the top ten equal the PyTorch model's")
 
 
 def compare(
@@ -93,21 +138,19 @@ def main() -> None:
 
     ranker = train(data, arguments.steps).requires_grad_(False)
     with tempfile.TemporaryDirectory() as scratch:
-        fp32, int8 = Path(scratch, "fp32"), Path(scratch, "int8")
-        print(sparch.export(ranker, fp32, request_only=USER_FEATURES))
-        print(sparch.export(ranker, int8, request_only=USER_FEATURES, quantize="int8"), flush=True)
+        folders = [fp32, int8] = [Path(scratch, "fp32"), Path(scratch, "int8")]
+        if "no ONNX Runtime" in subprocess.check_output(["sparch-server", "--version"], text=True):
+            print("this build has no ONNX Runtime, so it serves only the embeddings")
+        else:
+            folders.append(Path(scratch, "ranker"))
+            export_with_films(data, ranker, folders[-1])
+        sparch.export(ranker, fp32, request_only=USER_FEATURES)
+        sparch.export(ranker, int8, request_only=USER_FEATURES, quantize="int8")
 
-        with serve(fp32, int8) as client:
-            served = copy.deepcopy(ranker)
-            served.sparse = remote = RemoteSparseArch(client, "fp32")
-            films = top_ten(data, served, data.users[arguments.user])
-            print(*(f"{rank:2}. {title}" for rank, title in enumerate(films, 1)), sep="\n")
-            if films != top_ten(data, ranker, data.users[arguments.user]):
-                raise SystemExit("the PyTorch model ranks them differently")
-            print("the top ten equal the PyTorch model's")
-
+        with serve(*folders) as client:
+            rank(data, ranker, client, data.users[arguments.user])
             largest = max(float(weight.abs().max()) for weight in ranker.sparse.parameters())
-            compare(data, ranker.sparse, remote, largest)
+            compare(data, ranker.sparse, RemoteSparseArch(client, "fp32"), largest)
             quantised = quantize_embeddings(ranker.sparse, dtype=torch.qint8, inplace=False)
             compare(data, quantised, RemoteSparseArch(client, "int8"), largest)
 

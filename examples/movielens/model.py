@@ -26,6 +26,12 @@ def rating_weights(user: User) -> list[float]:
     return [(rating - 3) / len(user.ratings) ** 0.5 for rating in user.ratings]
 
 
+def request_of(user: User) -> dict[str, object]:
+    """Returns the user's features, as a sparch client takes them."""
+    rated = {"ids": user.history, "weights": rating_weights(user)}
+    return {"history": user.history, "rated": rated, "occupation": user.occupation}
+
+
 def jagged(
     bags: dict[str, list[list[int]]], weights: list[float] | None = None
 ) -> KeyedJaggedTensor:

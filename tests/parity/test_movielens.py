@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import BIN, ROOT
+from programs import BIN, ROOT, run
 
 REAL_DATA = Path(os.environ.get("SPARCH_MOVIELENS", ROOT / "../shared/data/ml-100k"))
 
@@ -25,7 +25,10 @@ def run_example(folder, steps):
         check=False,
     )
     assert result.returncode == 0, result.stderr
-    assert "the top ten equal the PyTorch model's" in result.stdout
+    ways = ["with served embeddings"]
+    if "no ONNX Runtime" not in run("sparch-server", "--version").stdout:
+        ways += ["by film id", "from the whole catalog"]
+    assert re.findall("(.*), the top ten equal the PyTorch model's", result.stdout) == ways
     lines = re.findall(r"(\w+): (\d+) users match .* difference (.*)", result.stdout)
     return {model: (int(users), float(difference)) for model, users, difference in lines}
 
