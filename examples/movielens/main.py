@@ -87,7 +87,9 @@ def top_ten(
     return [films[index] for index in scores.topk(10).indices]
 
 
-def rank(data: dataset.Dataset, ranker: Ranker, client: sparch.Client, user: dataset.User) -> None:
+def rank(
+    data: dataset.Dataset, ranker: Ranker, client: sparch.Client, user: dataset.User, by_id: bool
+) -> None:
     """Prints the user's best unseen films, and checks that each way of asking gives the same."""
     unseen = sorted(set(data.films) - set(user.history))
     expected = top_ten(data, ranker, user, unseen)
@@ -95,7 +97,7 @@ def rank(data: dataset.Dataset, ranker: Ranker, client: sparch.Client, user: dat
     served = copy.deepcopy(ranker)
     served.sparse = RemoteSparseArch(client, "fp32")
     found = {"with served embeddings": top_ten(data, served, user, unseen)}
-    if "ranker" in client.models():
+    if by_id:
         found["by film id"] = top_ten_by_id(client, user, unseen)
         found["from the whole catalog"] = top_ten_of_all(client, user)
     for way, films in found.items():
@@ -139,16 +141,17 @@ def main() -> None:
     ranker = train(data, arguments.steps).requires_grad_(False)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [fp32, int8] = [Path(scratch, "fp32"), Path(scratch, "int8")]
-        if "no ONNX Runtime" in subprocess.check_output(["sparch-server", "--version"], text=True):
-            print("this build has no ONNX Runtime, so it serves only the embeddings")
-        else:
+        version = subprocess.check_output(["sparch-server", "--version"], text=True)
+        if by_id := "no ONNX Runtime" not in version:
             folders.append(Path(scratch, "ranker"))
             export_with_films(data, ranker, folders[-1])
+        else:
+            print("this build has no ONNX Runtime, so it serves only the embeddings")
         sparch.export(ranker, fp32, request_only=USER_FEATURES)
         sparch.export(ranker, int8, request_only=USER_FEATURES, quantize="int8")
 
         with serve(*folders) as client:
-            rank(data, ranker, client, data.users[arguments.user])
+            rank(data, ranker, client, data.users[arguments.user], by_id)
             largest = max(float(weight.abs().max()) for weight in ranker.sparse.parameters())
             compare(data, ranker.sparse, RemoteSparseArch(client, "fp32"), largest)
             quantised = quantize_embeddings(ranker.sparse, dtype=torch.qint8, inplace=False)

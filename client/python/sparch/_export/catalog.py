@@ -95,7 +95,7 @@ class CatalogExport:
         self.items.select(entry, features)
 
     def write(self, folder: Path, config: Any) -> CatalogReport:
-        """Writes the records into a folder that has its tables, and completes `config`."""
+        """Writes the records beside the tensors and the graphs, and completes `config`."""
         entry, first_keys = config.catalog, []
 
         def chunks() -> Iterator[Words]:

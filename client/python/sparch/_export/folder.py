@@ -210,11 +210,11 @@ def write_folder(
         folder.mkdir()
         export = FolderExport(config, source, quantize, states)
         export.write_tensors(folder / TABLES_FILE)
-        items = None if catalog is None else catalog.write(folder, export.config)
         if live_modules is not None:
             expected = [(use, export.source_answers[i][0]) for i, use in enumerate(export.uses)]
             cross_check(live_modules, export.requests[0], expected)
         requests = [*export.golden_lookups(), *(add_head(export, folder) if add_head else [])]
+        items = None if catalog is None else catalog.write(folder, export.config)
         answers = message("GoldenRequests")(
             format_version=1, source=f"PyTorch {torch.__version__}", requests=requests
         )

@@ -1,9 +1,9 @@
 """Finds the ids in items that a server would refuse, as it does for a request."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,11 @@ from sparch._export.item_columns import ModelFeatures, SparseFeature, names_of
 from sparch._features import Integers, Keyed, NamedDense
 from sparch._protos import enum_of
 
+if TYPE_CHECKING:
+    from sparch._export.computed_ids import ComputedIds
+
 Mask = NDArray[np.bool_]
+Column = Keyed | NamedDense
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,24 @@ class ItemRules:
         self.tables = {table.name: table for table in config.tables}
         self.features, self.columns = ModelFeatures(config), names_of(config.catalog)
         self.tests: dict[str, Callable[[Integers], Mask] | None] = {}
+        # This is the column that supplies each feature.
+        self.column_of = {name: name for name in self.columns if name in self.features.dense} | {
+            feature.config.name: name
+            for name in self.columns
+            for feature in self.features.fed_by(name, self.columns)
+        }
+        self.computed = list(self.find_computed(config))
+
+    def find_computed(self, config: Any) -> Iterator[tuple[SparseFeature, "ComputedIds"]]:
+        """Yields the features whose ids the id graph computes from the item alone."""
+        for feature in self.features.sparse.values():
+            if (output := feature.config.ids.graph_output) and not feature.config.request_only:
+                # ONNX and its runtime are needed only for this.
+                from sparch._export.computed_ids import ComputedIds
+
+                graph = ComputedIds(self.folder / config.id_graph.file, output)
+                if graph.ports and graph.ports.keys() <= self.column_of.keys():
+                    yield feature, graph
 
     def make_test(self, table: Any) -> Callable[[Integers], Mask] | None:
         """Returns a function that marks the ids that a table has, unless it takes every id."""
@@ -92,19 +114,36 @@ class ItemRules:
             if (longest := bags.lengths.max(initial=0)) > limit:
                 raise ValueError(f"it has {longest} ids, but there are {limit} position weights")
 
+    def check_source(self, feature: SparseFeature, matrix: NDArray[Any]) -> None:
+        """Checks a derived feature, given the matrix that its ids come from."""
+        source = feature.config.ids
+        ids = matrix[:, list(source.columns)] if source.columns else matrix
+        if ids.dtype.kind == "f" and len(wrong := ids[~(np.abs(ids) < 2.0**63)]):
+            raise ValueError(f"{wrong[0]} is no id")
+        bags = to_bags(ids.astype(np.int64) + np.array(source.offsets or [0], np.int64))
+        for lookup in feature.lookups:
+            self.check_lookup(lookup, bags)
+
     def check_derived(self, name: str, matrix: NDArray[Any]) -> None:
         """Checks the features whose ids are some columns of the feature `name`."""
         for feature in self.features.sparse.values():
-            if (source := feature.config.ids).feature != name:
-                continue
-            ids = matrix[:, list(source.columns)] if source.columns else matrix
-            if ids.dtype.kind == "f" and len(wrong := ids[~(np.abs(ids) < 2.0**63)]):
-                raise ValueError(f"{wrong[0]} is no id")
-            bags = to_bags(ids.astype(np.int64) + np.array(source.offsets or [0], np.int64))
-            for lookup in feature.lookups:
-                self.check_lookup(lookup, bags)
+            if feature.config.ids.feature == name:
+                self.check_source(feature, matrix)
 
-    def check(self, column: Keyed | NamedDense) -> None:
+    def check_computed(
+        self, feature: SparseFeature, graph: "ComputedIds", columns: Mapping[str, Column]
+    ) -> None:
+        matrices: dict[str, NDArray[Any]] = {}
+        for name in graph.ports:
+            column = columns[self.column_of[name]]
+            if isinstance(column, NamedDense):
+                matrices[name] = column.values
+            else:
+                bags = Bags(column.lengths[0], column.values)
+                matrices[name] = to_matrix(self.features.sparse[name], bags)
+        self.check_source(feature, graph.run(matrices))
+
+    def check(self, column: Column) -> None:
         """Raises a ValueError if a server would refuse one of the column's rows."""
         if isinstance(column, NamedDense):
             self.check_derived(column.name, column.values)

@@ -1,27 +1,29 @@
 """Converts and checks the items of a catalog or of an update, and names one that is at fault."""
 
 import bisect
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from sparch._arrow import match_columns, read_bags, read_dense
 from sparch._export.item_columns import ModelFeatures, column_error
-from sparch._export.item_rules import ItemRules
+from sparch._export.item_rules import Column, ItemRules
 from sparch._export.item_table import open_items
-from sparch._features import Integers, Keyed, NamedDense
+from sparch._features import Integers, Keyed
 from sparch.errors import ExportError, InvalidRequest
 
+T = TypeVar("T")
 CONVERSION_ERRORS = ValueError, TypeError, pa.ArrowException
 
 
 @dataclass(frozen=True)
 class ItemBatch:
     keys: Integers
-    columns: list[Keyed | NamedDense]  # These are in the order of the catalog's columns.
+    columns: list[Column]  # These are in the order of the catalog's columns.
 
 
 def describe_key(key: int) -> str:
@@ -67,9 +69,8 @@ class Items:
         all_keys, first = [np.zeros(0, np.int64)], 0
         for table in self.table.batches(self.wanted):
             if len(table):
-                batch = BatchReader(table, first, catalog.key, rules).read(catalog.columns)
-                # A view would keep the rest of its Arrow buffer.
-                all_keys.append(batch.keys.copy())
+                batch = BatchReader(table, first, catalog, rules).read()
+                all_keys.append(batch.keys)
                 first += len(table)
                 yield batch
         keys = np.concatenate(all_keys)
@@ -83,12 +84,19 @@ class Items:
 
 
 class BatchReader:
-    def __init__(self, table: Any, first_row: int, key: str, rules: ItemRules) -> None:
-        self.table, self.first_row, self.key, self.rules = table, first_row, key, rules
+    def __init__(self, table: Any, first_row: int, catalog: Any, rules: ItemRules) -> None:
+        self.table, self.first_row, self.key, self.rules = table, first_row, catalog.key, rules
+        self.weighted = {self.key: False} | {c.name: c.weighted for c in catalog.columns}
 
-    def read(self, columns: Any) -> ItemBatch:
-        keys = self.read_column(self.key, False).values
-        return ItemBatch(keys, [self.read_column(c.name, c.weighted) for c in columns])
+    def read(self) -> ItemBatch:
+        keys, *columns = (
+            self.naming_faults([name], functools.partial(self.convert, name))
+            for name in self.weighted
+        )
+        for feature, graph in self.rules.computed:
+            names = list(dict.fromkeys(self.rules.column_of[name] for name in graph.ports))
+            self.naming_faults(names, functools.partial(self.check_computed, feature, graph, names))
+        return ItemBatch(keys.values.astype(np.int64), columns)
 
     def read_keys(self, table: Any) -> Keyed:
         keys = read_bags(table, self.key, False)
@@ -96,8 +104,9 @@ class BatchReader:
             raise ValueError(f"the key has {wrong[0]} ids" if wrong[0] else "the key is null")
         return keys
 
-    def convert(self, table: Any, name: str, weighted: bool) -> Keyed | NamedDense:
-        column: Keyed | NamedDense
+    def convert(self, name: str, table: Any) -> Column:
+        column: Column
+        weighted = self.weighted[name]
         if (dense := self.rules.features.dense.get(name)) is not None:
             defaults = np.broadcast_to(list(dense.default_value) or 0.0, dense.dim or 1)
             column = read_dense(table, name, defaults.tolist())
@@ -105,30 +114,32 @@ class BatchReader:
             column = self.read_keys(table) if name == self.key else read_bags(table, name, weighted)
         self.rules.check(column)
         if isinstance(column, Keyed) and not weighted:
-            return Keyed(column.keys, column.lengths, column.values)
+            column.weights = None
         return column
 
-    def read_column(self, name: str, weighted: bool) -> Any:
-        """Columns are converted whole, so it finds the first row at fault by bisection."""
+    def check_computed(self, feature: Any, graph: Any, names: list[str], table: Any) -> None:
+        self.rules.check_computed(feature, graph, {n: self.convert(n, table) for n in names})
 
-        def fault(start: int, count: int) -> str:
+    def naming_faults(self, names: list[str], read: Callable[[Any], T]) -> T:
+        """`read` takes whole columns, so this finds the first row at fault by bisection."""
+
+        def fault(last_row: int) -> str:
             try:
-                self.convert(self.table.slice(start, count), name, weighted)
+                read(self.table.slice(0, last_row + 1))
             except CONVERSION_ERRORS as error:
                 return str(error)
             return ""
 
         try:
-            return self.convert(self.table, name, weighted)
+            return read(self.table)
         except ExportError:
             raise
         except CONVERSION_ERRORS:
-            rows = range(len(self.table))
-            row = bisect.bisect_left(rows, True, key=lambda last: bool(fault(0, last + 1)))
+            row = bisect.bisect_left(range(len(self.table)), True, key=lambda r: bool(fault(r)))
         number = self.first_row + row
         try:
             item = describe_key(int(self.read_keys(self.table.slice(row, 1)).values[0]))
         except CONVERSION_ERRORS:
             item = f"the item in row {number}"
-        why = fault(0, row + 1)
-        raise ExportError(f"catalog: {item}: column {name!r}: {why}", feature=name, bag=number)
+        place = f"{item}: column {' and '.join(map(repr, names))}"
+        raise ExportError(f"catalog: {place}: {fault(row)}", feature=names[0], bag=number)
