@@ -53,6 +53,7 @@ void* BenchOpen(const char* workload, double scale, const char* folder, bool on_
   auto engine = Engine::Load(folder, {.executor = recorder});
   if (!Succeeded(engine.status())) return nullptr;
   bench->engine = *std::move(engine);
+  bench->engine->FillItemCache();
   return bench.release();
 }
 
@@ -77,6 +78,17 @@ bool BenchRun(void* handle, size_t request) {
   Bench& bench = *static_cast<Bench*>(handle);
   return Succeeded(
       bench.engine->Run(bench.traffic.requests()[request], bench.outputs, bench.result));
+}
+
+// Runs a request's user with these items of the catalog, whose key is "item_id".
+bool BenchRunByKey(void* handle, size_t user, const int64_t* keys, const int32_t* ones,
+                   int32_t count) {
+  Bench& bench = *static_cast<Bench*>(handle);
+  const std::string_view name = "item_id";
+  const KeyedJagged items{
+      {&name, 1}, std::as_bytes(std::span(ones, count)), std::as_bytes(std::span(keys, count))};
+  const Request request{{&count, 1}, bench.traffic.requests()[user].request_features, {&items, 1}};
+  return Succeeded(bench.engine->Run(request, bench.outputs, bench.result));
 }
 
 // Makes a probe for each request, on the CPU. Returns the number of variants, or 0 on failure.

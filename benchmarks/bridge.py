@@ -23,6 +23,7 @@ SIGNATURES: list[tuple[Any, Any, list[Any]]] = [
     (library.BenchBestTarget, c_char_p, []),
     (library.BenchAddRequest, None, [c_void_p, c_int32, c_bool, c_void_p]),
     (library.BenchRun, c_bool, [c_void_p, c_size_t]),
+    (library.BenchRunByKey, c_bool, [c_void_p, c_size_t, c_void_p, c_void_p, c_int32]),
     (library.BenchMakeProbes, c_int32, [c_void_p]),
     (library.BenchProbe, c_size_t, [c_void_p, c_int32, c_size_t]),
     (library.KernelOpen, c_void_p, [c_char_p, c_void_p]),
@@ -60,12 +61,12 @@ def use_target(target: str | None) -> str:
 class Engine:
     """A synthetic model, pooled on the calling thread or on the GPU."""
 
-    def __init__(self, model: Model, on_gpu: bool = False) -> None:
-        self.handle = library.BenchOpen(
-            model.workload.encode(), model.scale, bytes(model.folder), on_gpu
-        )
+    def __init__(self, model: Model, on_gpu: bool = False, folder: Path | None = None) -> None:
+        """`folder` may hold another export of the same tables."""
+        folder = folder or model.folder
+        self.handle = library.BenchOpen(model.workload.encode(), model.scale, bytes(folder), on_gpu)
         if not self.handle:
-            raise SystemExit(f"cannot load {model.folder}")
+            raise SystemExit(f"cannot load {folder}")
 
     def __del__(self) -> None:
         library.BenchClose(self.handle)
@@ -82,6 +83,13 @@ class Engine:
     def run(self, request: int) -> None:
         if not library.BenchRun(self.handle, request):
             raise SystemExit(f"request {request} failed")
+
+    def run_by_key(self, user: int, keys: torch.Tensor, ones: torch.Tensor) -> None:
+        """Runs that request's user with items of the catalog. `ones` are their int32 lengths."""
+        if not library.BenchRunByKey(
+            self.handle, user, keys.data_ptr(), ones.data_ptr(), len(keys)
+        ):
+            raise SystemExit(f"request {user} failed")
 
     def floor_probes(self) -> list[Callable[[int], object]]:
         """Returns calls that only read a request's rows and write its outputs' bytes."""

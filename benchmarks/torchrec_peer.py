@@ -2,9 +2,25 @@
 
 import torch
 from bridge import Side
-from synthetic import Model
+from synthetic import Model, Table
 from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.quant.embedding_modules import EmbeddingBagCollection
+
+
+def quantised_collection(tables: list[Table]) -> EmbeddingBagCollection:
+    return EmbeddingBagCollection(
+        [
+            EmbeddingBagConfig(len(t.packed), t.dim, t.feature, DataType.INT8, [t.feature])
+            for t in tables
+        ],
+        is_weighted=False,
+        device=torch.device("cpu"),
+        table_name_to_quantized_weights={
+            t.feature: (t.packed[:, 4:], t.packed[:, :4]) for t in tables
+        },
+        row_alignment=1,
+        cache_features_order=True,
+    )
 
 
 class RepeatedTorchRec:
@@ -12,19 +28,7 @@ class RepeatedTorchRec:
         tables = [table for side in model.sides.values() for table in side]
         self.keys = [table.feature for table in tables]
         self.sides = {name: [table.dim for table in side] for name, side in model.sides.items()}
-        self.collection = EmbeddingBagCollection(
-            [
-                EmbeddingBagConfig(len(t.packed), t.dim, t.feature, DataType.INT8, [t.feature])
-                for t in tables
-            ],
-            is_weighted=False,
-            device=torch.device("cpu"),
-            table_name_to_quantized_weights={
-                t.feature: (t.packed[:, 4:], t.packed[:, :4]) for t in tables
-            },
-            row_alignment=1,
-            cache_features_order=True,
-        )
+        self.collection = quantised_collection(tables)
 
     def prepare(self, request: dict[str, Side], candidates: int) -> KeyedJaggedTensor:
         user, candidate = request["user"], request["candidate"]

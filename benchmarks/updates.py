@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from flags import suite_parser
 from processes import sparch, start_sparch
-from safetensors.numpy import save_file
+from update_stream import prepare, release
 
 ROWS_PER_SECOND = 100_000
 
@@ -24,29 +24,6 @@ def variant(source: Path, folder: Path, mutable: bool) -> Path:
         config.replace("tables {", f"tables {{ mutable: {str(mutable).lower()}")
     )
     return folder
-
-
-def prepare(folder: Path, count: int, rows: int) -> list[Path]:
-    """Publishes updates of random rows of every table, and takes them out of the log again."""
-    tables = json.loads(sparch("inspect", "--json", folder))["tables"]
-    random, each = np.random.default_rng(1), -(-rows // len(tables))
-    for _ in range(count):
-        tensors: dict[str, Any] = {}
-        for table in tables:
-            tensors[f"{table['name']}.ids"] = random.choice(int(table["rows"]), each, replace=False)
-            tensors[f"{table['name']}.rows"] = random.random((each, int(table["dim"])), np.float32)
-        save_file(tensors, folder / "delta")
-        sparch("update", folder, folder / "delta")
-    (folder / "updates").rename(folder / "held")
-    (folder / "updates").mkdir()
-    return [folder / f"held/{number}.safetensors" for number in range(1, count + 1)]
-
-
-def release(files: list[Path], interval: float) -> None:
-    start = time.monotonic()
-    for i, path in enumerate(files):
-        time.sleep(max(start + (i + 0.5) * interval - time.monotonic(), 0))
-        path.rename(path.parents[1] / "updates" / path.name)
 
 
 def summarize(runs: dict[str, list[Any]]) -> dict[str, float]:
@@ -76,7 +53,7 @@ def main() -> None:
         folders = [
             variant(scratch / "source", scratch / case / "m", case != "immutable") for case in cases
         ]
-        files = prepare(folders[2], turns * per_turn, ROWS_PER_SECOND // arguments.per_second)
+        files = prepare(folders[2], [ROWS_PER_SECOND // arguments.per_second] * turns * per_turn)
         servers = [
             stack.enter_context(start_sparch(f.parent / "log", "--model", f, "--threads", 1))
             for f in folders
@@ -85,7 +62,9 @@ def main() -> None:
         for turn in range(turns):
             for case, server in zip(cases, servers, strict=True):
                 due = files[turn * per_turn :][:per_turn] if case == "updated" else []
-                releaser = threading.Thread(target=release, args=(due, 1 / arguments.per_second))
+                releaser = threading.Thread(
+                    target=release, args=(due, folders[2], 1 / arguments.per_second)
+                )
                 releaser.start()
                 runs[case].append(
                     json.loads(

@@ -227,6 +227,8 @@ class Metrics::Series final : public ModelMetrics {
     }
     ++usage_.successes;
     usage_.ranking_requests += stats->requests;
+    usage_.item_hits += stats->item_hits;
+    usage_.item_misses += stats->item_misses;
     usage_.time = {usage_.time.queue + time.queue, usage_.time.decode + time.decode,
                    usage_.time.lookup + time.lookup, usage_.time.encode + time.encode};
   }

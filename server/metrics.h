@@ -38,6 +38,8 @@ struct Usage {
   uint64_t successes = 0;
   uint64_t ranking_requests = 0;
   Timings time;  // summed over the successes
+  uint64_t item_hits = 0;
+  uint64_t item_misses = 0;
   uint64_t failures = 0;
   std::chrono::nanoseconds failure_time{};
   std::chrono::system_clock::time_point last;

@@ -53,6 +53,12 @@ absl::Status CatchUp(Follower& follower, const std::stop_token& stop) {
   }
 }
 
+// The result has two decimals.
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  return std::round(time.count() * 100) / 100;
+}
+
 }  // namespace
 
 void Claim::Add(const Claim& other) {
@@ -325,6 +331,7 @@ absl::Status Loader::Build(Metrics& metrics, OutputAllocator& outputs) {
                                                " to ", updates.sequence(), ": ", updates.reason()));
     }
   }
+  const auto fill_start = std::chrono::steady_clock::now();
   loaded->engine->FillItemCache(request_.stop);
   WarmUp(*loaded->engine, outputs);
   model_ = {request_.name,
@@ -335,7 +342,7 @@ absl::Status Loader::Build(Metrics& metrics, OutputAllocator& outputs) {
             placement_.tables,
             placement_.catalog,
             std::move(follower)};
-  LogLoaded(model_);
+  LogLoaded(model_, fill_start);
   return absl::OkStatus();
 }
 
@@ -375,18 +382,19 @@ std::string Loader::DescribeNeed(size_t bytes, size_t held) const {
              " (--memory-budget)");
 }
 
-void Loader::LogLoaded(const ServedModel& model) const {
+void Loader::LogLoaded(const ServedModel& model,
+                       std::chrono::steady_clock::time_point fill_start) const {
   std::map<Home, size_t> by_device;
   for (const TablePlacement& table : model.tables) {
     for (const ShardPlacement& shard : table.shards) by_device[shard.home] += shard.weight_bytes;
   }
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start_;
-  std::string text = Cat("loaded ", label_, " in ", std::round(time.count() * 100) / 100,
+  std::string text = Cat("loaded ", label_, " in ", SecondsSince(start_),
                          " s: ", model.tables.size(), " tables (", shared_count_, " shared), ");
   for (const auto& [home, size] : by_device)
     text += Cat(FormatBytes(size), " on ", home.name(), ", ");
   if (const Engine::CatalogState catalog = model.engine->catalog(); catalog.records != nullptr)
-    text += Cat(catalog.items, " items (", catalog.cached_items, " cached), ");
+    text += Cat(catalog.items, " items (", catalog.cached_items, " cached in ",
+                SecondsSince(fill_start), " s), ");
   text += Cat(model.engine->golden().requests_size(), " golden requests passed");
   if (model.follower != nullptr)
     text += Cat(", ", model.follower->status().sequence(), " updates applied");

@@ -100,7 +100,7 @@ class Loader {
   absl::Status OnBlock(size_t bytes);
   size_t OwnBytes() const;
   std::string DescribeNeed(size_t bytes, size_t held) const;
-  void LogLoaded(const ServedModel& model) const;
+  void LogLoaded(const ServedModel& model, std::chrono::steady_clock::time_point fill_start) const;
 
   const LoadRequest request_;
   ModelOwner& owner_;

@@ -29,6 +29,9 @@ void Describe(const ServedModel& model, v1::VersionStatus& out) {
     catalog.set_cache_bytes(model.catalog->shards[0].cache_bytes);
     catalog.set_cached_items(state.cached_items);
     catalog.set_cache_capacity(state.cache_capacity);
+    const Usage usage = model.metrics->usage();
+    catalog.set_cache_hits(usage.item_hits);
+    catalog.set_cache_misses(usage.item_misses);
   }
   for (size_t t = 0; t < model.tables.size(); ++t) {
     for (size_t s = 0; s < model.tables[t].shards.size(); ++s) {
