@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from programs import channel, documented_request, serve, write_stamped_model
+from triton_calls import connect, inputs
 from tritonclient.grpc import service_pb2, service_pb2_grpc
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 # The documented request.
 ARRAYS = {
@@ -20,20 +21,6 @@ ARRAYS = {
     "item.values": np.array([7, 9, 11], np.uint64),
     "item.lengths": np.array([1, 2, 0], np.int32),
 }
-
-
-def connect(target):
-    return triton.InferenceServerClient(target, channel_args=[("grpc.enable_http_proxy", 0)])
-
-
-def inputs(arrays):
-    return [
-        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
-            array
-        )
-        for name, array in arrays.items()
-        if array is not None
-    ]
 
 
 @pytest.fixture

@@ -14,7 +14,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto engine = sparch::Engine::Load(kDir.path(), {sparch::test::kFuzzLimits});
   if (!engine.ok()) return 0;
   const sparch::Schema& schema = (*engine)->schema();
-  if (sparch::Describe(schema).features_size() != std::ssize(schema.features)) std::abort();
+  const auto hidden = std::ranges::count_if(schema.features, [&](const sparch::Feature& feature) {
+    return feature.ids || (schema.catalog && feature.name == sparch::kTopKExclude);
+  });
+  if (sparch::Describe(schema).features_size() + hidden != std::ssize(schema.features))
+    std::abort();
+  (*engine)->FillItemCache();
 
   const std::array<int32_t, 2> lengths = {3, 0};
   const std::array<int32_t, 2> counts = {2, 0};

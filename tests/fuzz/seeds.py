@@ -8,10 +8,10 @@ from safetensors.numpy import save, save_file
 from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from sparch import Dense
+from sparch import ALL, Dense
 from sparch._calls import predict
 
-CONFIG = """format_version: 1
+CONFIG = """format_version: 2
 tables { name: "t" out_of_range: MODULO }
 tables { name: "n" tensor: "t" dim: 1 }
 tables { name: "q" format: INT4 dim: 5 id_map { ids { tensor: "ids" } rows { tensor: "ids" } } }
@@ -28,12 +28,14 @@ collections {
 }
 groups { name: "g" keys: ["k", "k"] }
 duplicate_keys: CONCAT
+catalog { key: "id" columns { name: "b" } records { tensor: "items" } items: 3 cache_bytes: 500 }
 """
 TENSORS = {
     "t": np.ones((4, 3), np.float16),
     "q": np.ones((4, 7), np.uint8),
     "ids": np.arange(4),
     "w": np.ones(4, np.float32),
+    "items": np.array([7, 0, 2, 1, 3, 8, 0, 0, 9, 0, 1, 2], np.int32),
 }
 
 
@@ -45,6 +47,9 @@ def native_requests():
         yield predict("m", user, {"b": [[1], []]} | dense, **options).request
     top = {"outputs": ["one"], "dtype": "fp16", "version": 1, "top_k": 2, "top_k_output": "one"}
     yield predict("m", None, {"b": [1, 2, 3]}, **top).request
+    yield predict("m", user, {"id": [7, 9, 7]}).request
+    yield predict("m", user, [{"id": 8}, {"id": 5, "b": [1]}]).request
+    yield predict("m", user, ALL, exclude=[8], **top).request
 
 
 def oip_requests():

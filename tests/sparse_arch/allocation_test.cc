@@ -82,6 +82,22 @@ TEST(WarmEngine, AllocatesNothingOnTheSimulatedGpu) {
   ExpectNoWarmAllocations({gpu.executor, gpu.output_memory});
 }
 
+TEST(WarmEngine, AllocatesNothingForItemsThatAreCachedOrNot) {
+  TestItems items{{}, {{"item"}}};
+  TestRequest request{.candidates = {40}, .candidate_features = {{"key"}}};
+  for (int64_t key = 0; key < 40; ++key) {
+    items.keys.push_back(key);
+    items.columns[0].bags.push_back({key % 10});
+    request.candidate_features[0].bags.push_back({key});
+  }
+  const TestModel model(R"(collections { name: "c" lookups { feature: "item" table: "t" } }
+                           catalog { key: "key" columns { name: "item" } cache_bytes: 700 })",
+                        {{"t", CountingTable()}}, {}, items);
+  std::deque<EncodedRequest> requests;
+  requests.emplace_back(request);
+  EXPECT_EQ(CountAllocations({MakeCpuExecutor(2)}, model, requests).second, 0U);
+}
+
 TEST(WarmEngine, AllocatesNothingWhenThreadsShareARequest) {
   TestRequest large = SmallRequest();
   large.candidates = {200'000};

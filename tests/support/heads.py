@@ -34,13 +34,17 @@ head (float[N, 2] user, float[N, 2] item, float[N] price, float[N, 2] context) =
 }"""
 
 
+def graph_bytes(graph, independent_rows=None):
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + graph)
+    if independent_rows:
+        model.metadata_props.add(key="sparch.independent_rows", value=independent_rows)
+    return model.SerializeToString()
+
+
 def write_head_model(folder, graph=SUMMING, config=CONFIG, independent_rows=None):
     folder.mkdir(parents=True)
     (folder / "model.pbtxt").write_text(config)
     rows = np.stack([np.arange(1000), np.ones(1000)], 1).astype(np.float32)
     save_file({"t": rows}, folder / "tables.safetensors")
-    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + graph)
-    if independent_rows:
-        model.metadata_props.add(key="sparch.independent_rows", value=independent_rows)
-    onnx.save(model, folder / "head.onnx")
+    (folder / "head.onnx").write_bytes(graph_bytes(graph, independent_rows))
     return folder
