@@ -139,9 +139,6 @@ absl::Status FetchFallbackRows(RequestState& state);
 // Leases the working buffer, and starts each executor on the lookups of its tables.
 absl::Status PoolBags(RequestState& state);
 
-// Runs the item graph for every candidate.
-absl::Status RunItemGraph(RequestState& state);
-
 // Copies the rows that the item cache has to the working buffer, and lists the other candidates.
 absl::Status ReadItemCache(RequestState& state);
 
@@ -153,6 +150,9 @@ absl::Status ComputeNextItems(RequestState& state);
 absl::Status TakeFingerprints(RequestState& state);
 absl::Status UseConfirmedRows(RequestState& state);
 absl::Status UseComputedRows(RequestState& state);
+
+// Runs the item graph for every candidate. Some of its inputs may have come from the item cache.
+absl::Status RunItemGraph(RequestState& state);
 
 // Runs the head on its inputs, which the kernels have written to the working buffer.
 absl::Status RunHead(RequestState& state);

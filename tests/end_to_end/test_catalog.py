@@ -107,6 +107,17 @@ def test_a_stock_triton_client_ranks_by_key_and_over_all_items(tmp_path):
         assert metrics['sparch_item_cache_items{model="shop",version="1"}'] == 3
 
 
+def test_an_item_graph_that_takes_a_sent_feature_gets_the_cached_embeddings(tmp_path):
+    folder = write_catalog_model(tmp_path / "shop")
+    config = (folder / "model.pbtxt").read_text().replace('columns { name: "price" dim: 1 }', "")
+    (folder / "model.pbtxt").write_text(config.replace("items: 3", "items: 1"))
+    save_file({"records": np.array([7, 0, 2, 1, 2], np.int32)}, folder / "catalog.safetensors")
+    with serve("--model", folder) as server, package.Client(server.target) as client:
+        candidates = {"id": [7, 7], "price": package.Dense([10, 0])}
+        assert client.predict("shop", {"user": 2}, candidates)["score"].tolist() == [38, 8]
+        assert int(status_of(server)["versions"][0]["catalog"]["cache_hits"]) == 2
+
+
 class Shop:
     """Works out the scores from nothing, and makes random updates. All its numbers are exact."""
 
