@@ -87,6 +87,10 @@ absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text) {
   return config;
 }
 
+uint32_t OldestFormatVersion(const v1::ModelConfig& config) {
+  return NeedsVersion2(config) ? 2 : 1;
+}
+
 std::vector<const v1::HeadConfig*> ListGraphs(const v1::ModelConfig& config) {
   std::vector<const v1::HeadConfig*> graphs;
   if (config.has_head()) graphs.push_back(&config.head());

@@ -16,6 +16,9 @@ inline constexpr std::string_view kDefaultTableFile = "tables.safetensors";
 // Checks the syntax, the format version and the enums. CompileSchema checks the meaning.
 absl::StatusOr<v1::ModelConfig> ParseConfig(const std::string& text);
 
+// Returns the oldest format version that has every field that `config` uses.
+uint32_t OldestFormatVersion(const v1::ModelConfig& config);
+
 // Returns those of the head, the item graph and the id graph that the model has.
 std::vector<const v1::HeadConfig*> ListGraphs(const v1::ModelConfig& config);
 
