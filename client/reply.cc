@@ -52,6 +52,21 @@ bool ListPieces(CodedInputStream& in, std::vector<std::span<const std::byte>>& p
   return true;
 }
 
+template <typename T>
+absl::StatusOr<std::span<const T>> AsArray(const OutputView& output, v1::DataType type,
+                                           std::vector<T>& spare) {
+  if (output.type != type)
+    return Invalid("output ", Quote(output.name), " has the type ", v1::DataType_Name(output.type));
+  const size_t count = output.bytes / sizeof(T);
+  if (const auto& pieces = output.pieces;
+      pieces.size() == 1 && reinterpret_cast<uintptr_t>(pieces[0].data()) % alignof(T) == 0)
+    return std::span(reinterpret_cast<const T*>(pieces[0].data()), count);
+  // It never shrinks, because growing it again would first fill it with zeros.
+  spare.resize(std::max(spare.size(), count));
+  output.CopyTo(std::as_writable_bytes(std::span(spare))).IgnoreError();
+  return std::span<const T>(spare.data(), count);
+}
+
 }  // namespace
 
 absl::Status OutputView::CopyTo(std::span<std::byte> buffer) const {
@@ -64,15 +79,15 @@ absl::Status OutputView::CopyTo(std::span<std::byte> buffer) const {
 }
 
 absl::StatusOr<std::span<const float>> OutputView::Floats(std::vector<float>& spare) const {
-  if (type != v1::TYPE_FP32)
-    return Invalid("output ", Quote(name), " has the type ", v1::DataType_Name(type));
-  const size_t count = bytes / sizeof(float);
-  if (pieces.size() == 1 && reinterpret_cast<uintptr_t>(pieces[0].data()) % alignof(float) == 0)
-    return std::span(reinterpret_cast<const float*>(pieces[0].data()), count);
-  // It never shrinks, because growing it again would first fill it with zeros.
-  spare.resize(std::max(spare.size(), count));
-  CopyTo(std::as_writable_bytes(std::span(spare))).IgnoreError();
-  return std::span<const float>(spare.data(), count);
+  return AsArray(*this, v1::TYPE_FP32, spare);
+}
+
+absl::StatusOr<std::span<const int32_t>> OutputView::Lengths(std::vector<int32_t>& spare) const {
+  return AsArray(*this, v1::TYPE_INT32, spare);
+}
+
+absl::StatusOr<std::span<const int64_t>> OutputView::Ids(std::vector<int64_t>& spare) const {
+  return AsArray(*this, v1::TYPE_INT64, spare);
 }
 
 absl::Status Reply::Contents::Read(grpc::ByteBuffer& message,

@@ -1,5 +1,7 @@
 #include "sparch/request_builder.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "sparch/errors.h"
 #include "sparch/tensors.h"
@@ -10,10 +12,16 @@ namespace {
 // This is more than any server accepts, and less than Protobuf's own limit.
 constexpr size_t kMaxBytes = size_t{1536} << 20;
 
+constexpr int32_t kWholeCatalog = -1;
+
 template <typename... Parts>
 absl::Status FeatureError(std::string_view feature, const Parts&... why) {
   return WithErrorDetails(Invalid("feature ", Quote(feature), ": ", why...),
                           {std::string(feature)});
+}
+
+absl::Status MixedCandidatesError() {
+  return Invalid("either every request ranks all items, or each lists its candidates");
 }
 
 absl::Status DenseFeatureError(std::string_view feature) {
@@ -21,6 +29,14 @@ absl::Status DenseFeatureError(std::string_view feature) {
 }
 
 }  // namespace
+
+RequestBuilder::RequestBuilder(const v1::ModelMetadata& model) {
+  for (const v1::DenseFeatureMetadata& feature : model.dense_features()) {
+    Side& side = feature.request_only() ? request_side_ : candidate_side_;
+    side.dense[feature.name()].defaults.assign(feature.default_value().begin(),
+                                               feature.default_value().end());
+  }
+}
 
 RequestBuilder& RequestBuilder::AddRequest() {
   candidates_.push_back(0);
@@ -30,9 +46,17 @@ RequestBuilder& RequestBuilder::AddRequest() {
 
 RequestBuilder& RequestBuilder::AddCandidate() {
   if (candidates_.empty()) AddRequest();
+  if (candidates_.back() == kWholeCatalog) status_.Update(MixedCandidatesError());
   ++candidates_.back();
   ++candidate_side_.rows;
   return *this;
+}
+
+RequestBuilder& RequestBuilder::AddAllItems(std::span<const int64_t> exclude) {
+  if (candidates_.empty()) AddRequest();
+  if (candidates_.back() > 0) status_.Update(MixedCandidatesError());
+  candidates_.back() = kWholeCatalog;
+  return exclude.empty() ? *this : Set("top_k.exclude", exclude);
 }
 
 RequestBuilder& RequestBuilder::Set(std::string_view feature, std::span<const int64_t> ids,
@@ -65,9 +89,11 @@ RequestBuilder& RequestBuilder::SetDense(std::string_view feature, std::span<con
   if (candidates_.empty()) AddRequest();
   Side& side = candidates_.back() > 0 ? candidate_side_ : request_side_;
   Dense& dense = side.dense[std::string(feature)];
-  if (dense.rows + 1 != side.rows || dense.values.size() != dense.rows * values.size())
+  dense.FillUpTo(side.rows - 1);
+  if (const size_t rows = dense.omitted.size();
+      rows + 1 != side.rows || dense.values.size() != rows * values.size())
     status_.Update(DenseFeatureError(feature));
-  ++dense.rows;
+  dense.omitted.push_back(0);
   dense.values.insert(dense.values.end(), values.begin(), values.end());
   return *this;
 }
@@ -77,28 +103,70 @@ absl::StatusOr<v1::PredictRequest> RequestBuilder::Build(const std::string& mode
   if (const size_t bytes = request_side_.Bytes() + candidate_side_.Bytes(); bytes > kMaxBytes) {
     return Invalid("the request would take ", OverLimit(bytes, kMaxBytes));
   }
+  if (const size_t all = std::ranges::count(candidates_, kWholeCatalog);
+      all > 0 && all < candidates_.size())
+    return MixedCandidatesError();
   v1::PredictRequest request;
   request.set_model(model);
   request.mutable_candidates()->Add(candidates_.begin(), candidates_.end());
   request_side_.AppendTo(*request.mutable_request_features());
   candidate_side_.AppendTo(*request.mutable_candidate_features());
   for (const Side* side : {&request_side_, &candidate_side_}) {
-    for (const auto& [name, dense] : side->dense) {
-      if (dense.rows != side->rows) return DenseFeatureError(name);
-      *request.add_dense_features() = MakeDense(name, dense.values);
-    }
+    if (auto status = side->AppendDense(request); !status.ok()) return status;
   }
+  candidate_side_.ListOmitted(request);
   return request;
+}
+
+void RequestBuilder::Dense::FillUpTo(size_t rows) {
+  while (!defaults.empty() && omitted.size() < rows) {
+    omitted.push_back(1);
+    values.insert(values.end(), defaults.begin(), defaults.end());
+  }
+}
+
+absl::Status RequestBuilder::Side::AppendDense(v1::PredictRequest& request) const {
+  for (const auto& [name, given] : dense) {
+    if (given.omitted.empty()) continue;  // No row has set it.
+    Dense rest{.defaults = given.defaults};
+    rest.FillUpTo(rows - std::min(rows, given.omitted.size()));
+    if (given.omitted.size() + rest.omitted.size() != rows) return DenseFeatureError(name);
+    v1::DenseTensor& tensor = *request.add_dense_features() = MakeDense(name, given.values);
+    tensor.mutable_values()->append(MakeDense(name, rest.values).values());
+  }
+  return absl::OkStatus();
+}
+
+void RequestBuilder::Side::ListOmitted(v1::PredictRequest& request) const {
+  const auto add = [&](const std::string& name, std::string marks) {
+    if (marks.find('\1') == std::string::npos) return;
+    v1::Omitted& omitted = *request.add_omitted();
+    omitted.set_name(name);
+    omitted.set_candidates(std::move(marks));
+  };
+  for (const auto& [name, column] : columns) {
+    if (column.bags.size() == rows) continue;
+    std::string marks(rows, 1);
+    for (const Column::Bag& bag : column.bags) marks[bag.row] = 0;
+    add(name, std::move(marks));
+  }
+  for (const auto& [name, column] : dense) {
+    if (!column.omitted.empty())
+      add(name, column.omitted + std::string(rows - column.omitted.size(), 1));
+  }
 }
 
 size_t RequestBuilder::Side::Bytes() const {
   size_t bytes = 0;
   for (const auto& [name, column] : columns) {
-    bytes += name.size() + rows * sizeof(int32_t) + column.ids.size() * sizeof(int64_t) +
+    bytes += name.size() + rows * (sizeof(int32_t) + 1) + column.ids.size() * sizeof(int64_t) +
              column.weights.size() * sizeof(float);
   }
-  for (const auto& [name, column] : dense)
-    bytes += name.size() + column.values.size() * sizeof(float);
+  for (const auto& [name, column] : dense) {
+    if (column.omitted.empty()) continue;
+    bytes += name.size() + rows +
+             std::max(column.values.size(), rows * column.defaults.size()) * sizeof(float);
+  }
   return bytes;
 }
 

@@ -46,6 +46,10 @@ absl::StatusOr<std::span<const int32_t>> Lengths(const v1::Tensor& tensor) {
   return View<int32_t>(tensor, tensor.type() == v1::TYPE_INT32);
 }
 
+absl::StatusOr<std::span<const int64_t>> Ids(const v1::Tensor& tensor) {
+  return View<int64_t>(tensor, tensor.type() == v1::TYPE_INT64);
+}
+
 absl::Status CheckTensor(const v1::Tensor& tensor) {
   return CheckSize(tensor, tensor.data().size());
 }

@@ -21,6 +21,9 @@ struct OutputView {
   // Returns an fp32 output as one array. That is a view if the data is one aligned piece, and
   // otherwise a copy in `spare`, which is worth keeping for the next call.
   absl::StatusOr<std::span<const float>> Floats(std::vector<float>& spare) const;
+  // These do the same for any int32 output, and for an int64 one such as "top_k.ids".
+  absl::StatusOr<std::span<const int32_t>> Lengths(std::vector<int32_t>& spare) const;
+  absl::StatusOr<std::span<const int64_t>> Ids(std::vector<int64_t>& spare) const;
 
   std::string_view name;
   v1::DataType type = v1::TYPE_UNSPECIFIED;

@@ -43,7 +43,8 @@ const v1::Tensor* FindOutput(const v1::PredictResponse& reply, std::string_view 
 // These return a row-major view of a tensor's data, and fail if the tensor has another type.
 absl::StatusOr<std::span<const float>> Floats(const v1::Tensor& tensor);
 absl::StatusOr<std::span<const uint16_t>> HalfBits(const v1::Tensor& tensor);  // fp16 or bf16
-absl::StatusOr<std::span<const int32_t>> Lengths(const v1::Tensor& tensor);
+absl::StatusOr<std::span<const int32_t>> Lengths(const v1::Tensor& tensor);    // any int32 output
+absl::StatusOr<std::span<const int64_t>> Ids(const v1::Tensor& tensor);        // "top_k.ids"
 
 // Fails unless the data has the size that the type and shape say.
 absl::Status CheckTensor(const v1::Tensor& tensor);

@@ -1,9 +1,11 @@
 // Replies as they arrive: cut into slices anywhere.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "client/reply_contents.h"
+#include "sparch/tensors.h"
 #include "tests/support/status.h"
 
 namespace sparch::test {
@@ -50,6 +52,25 @@ TEST(Reply, IsTheSameHoweverItIsCut) {
   }
   std::vector<std::byte> small(1199);
   EXPECT_TRUE(IsInvalid(contents.outputs()[0].CopyTo(small), {"\"out300\" has 1200 bytes"}));
+}
+
+TEST(Reply, KeepsAllBitsOfIds) {
+  const std::vector<int64_t> ids = {INT64_MIN, -1, 9007199254740993};
+  v1::PredictResponse sent = TwoOutputs();
+  v1::Tensor& tensor = *sent.mutable_outputs(1);
+  tensor.set_type(v1::TYPE_INT64);
+  tensor.set_shape(0, std::ssize(ids));
+  tensor.set_data(ids.data(), ids.size() * sizeof(int64_t));
+  EXPECT_TRUE(std::ranges::equal(client::Ids(tensor).value(), ids));
+  EXPECT_TRUE(IsInvalid(client::Ids(sent.outputs(0)).status(), {"TYPE_FP32"}));
+  client::Reply::Contents contents;
+  std::vector<int64_t> spare;
+  for (const size_t max_slice : {3, 1'000'000}) {
+    ASSERT_TRUE(IsOk(ReadCut(sent.SerializeAsString(), max_slice, contents)));
+    EXPECT_TRUE(std::ranges::equal(contents.outputs()[1].Ids(spare).value(), ids));
+  }
+  std::vector<int32_t> narrow;
+  EXPECT_TRUE(IsInvalid(contents.outputs()[1].Lengths(narrow).status(), {"TYPE_INT64"}));
 }
 
 TEST(Reply, IsRefusedWhereverProtobufRefusesIt) {

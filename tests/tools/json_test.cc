@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <sstream>
 
 #include "sparch/request_builder.h"
@@ -52,6 +53,46 @@ TEST(RequestBuilder, EveryRowNeedsItsDenseFeatures) {
   EXPECT_TRUE(IsInvalid(builder.AddCandidate().Build("m").status(), {"\"item\"", "every row"}));
   EXPECT_TRUE(IsInvalid(builder.SetDense("item", std::span(values).first(1)).Build("m").status(),
                         {"as many values"}));
+}
+
+std::map<std::string, std::string> OmittedOf(const v1::PredictRequest& request) {
+  std::map<std::string, std::string> marks;
+  for (const v1::Omitted& omitted : request.omitted()) {
+    for (const char mark : omitted.candidates()) marks[omitted.name()] += mark != 0 ? '1' : '0';
+  }
+  return marks;
+}
+
+TEST(JsonRequest, SaysWhichCandidatesOmitAFeature) {
+  const auto request = tools::ParseJsonRequest(R"([
+      {"request": {"user": 1}, "candidates": [{"id": 1}, {"id": 2, "f": null, "d": null}]},
+      {"candidates": [{"id": 3, "f": 4}, {"id": 4}]}])",
+                                               Model());
+  EXPECT_EQ(OmittedOf(request.value()),
+            (std::map<std::string, std::string>{{"d", "1011"}, {"f", "1001"}}));
+  const auto keys = tools::ParseJsonRequest(R"({"candidates": [{"id": 1}, {"id": 2}]})", Model());
+  EXPECT_EQ(keys.value().omitted_size() + keys->dense_features_size(), 0);
+  EXPECT_TRUE(IsInvalid(Parse(R"({"candidates": [{"d": null, "d": null}]})"), {"\"d\"", "twice"}));
+}
+
+TEST(JsonRequest, EveryRequestOrNoneRanksAllItems) {
+  const auto request =
+      tools::ParseJsonRequest(R"([{"candidates": "all"}, {"candidates": "all"}])", Model());
+  EXPECT_EQ(std::vector(request.value().candidates().begin(), request->candidates().end()),
+            (std::vector{-1, -1}));
+  EXPECT_TRUE(
+      IsInvalid(Parse(R"([{"candidates": "all"}, {"candidates": []}])"), {"every request"}));
+  EXPECT_TRUE(IsInvalid(Parse(R"({"candidates": "every"})"), {"\"all\"", "\"every\""}));
+}
+
+TEST(RequestBuilder, AllItemsTakeThePlaceOfCandidates) {
+  client::RequestBuilder builder;
+  builder.AddAllItems().AddRequest().AddAllItems(std::vector<int64_t>{7, 9});
+  EXPECT_EQ(builder.Build("m").value().request_features(0).DebugString(),
+            Tensor({"top_k.exclude"}, {0, 2}, {7, 9}));
+  EXPECT_TRUE(IsInvalid(builder.AddCandidate().status(), {"all items"}));
+  EXPECT_TRUE(
+      IsInvalid(client::RequestBuilder().AddCandidate().AddAllItems().status(), {"all items"}));
 }
 
 TEST(JsonRequest, BecomesKeyMajorTensors) {

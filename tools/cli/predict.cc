@@ -2,6 +2,7 @@
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/status.h"
+#include "sparch/request.h"
 #include "tools/cli/commands.h"
 #include "tools/common/json_request.h"
 #include "tools/common/reply_text.h"
@@ -15,6 +16,8 @@ absl::Status ChooseOutputs(const PredictOptions& options, v1::PredictRequest& re
     return Invalid("--output-type: unknown type ", Quote(options.output_type));
   }
   request.set_output_type(type);
+  if (request.candidates(0) == kAllItems && options.top_k == 0)
+    return Invalid(R"("candidates": "all" needs --top-k)");
   if (options.top_k > 0) {
     request.mutable_top_k()->set_k(options.top_k);
     request.mutable_top_k()->set_output(options.top_k_output);

@@ -8,7 +8,6 @@
 
 #include "base/status.h"
 #include "sparch/request_builder.h"
-#include "sparch/tensors.h"
 
 namespace sparch::tools {
 namespace {
@@ -94,9 +93,9 @@ absl::Status ReadList(const Json* value, std::vector<T>& list) {
 
 class RequestReader {
  public:
-  explicit RequestReader(const v1::ModelMetadata& model) : model_(model) {
+  explicit RequestReader(const v1::ModelMetadata& model) : model_(model), builder_(model) {
     for (const v1::DenseFeatureMetadata& feature : model.dense_features())
-      dense_[feature.name()] = {&feature};
+      dense_[feature.name()] = &feature;
   }
 
   absl::Status Read(const Json& request) {
@@ -104,16 +103,16 @@ class RequestReader {
     if (!fields.ok()) return fields.status();
     const auto& [features, candidates] = *fields;
     builder_.AddRequest();
-    ++rows_[0];
     if (features) {
       if (auto status = ReadRow(*features, true); !status.ok()) return At(status, "\"request\"");
     }
     if (!candidates) return absl::OkStatus();
-    if (!candidates->is_array()) return Expected("a list of candidates", *candidates);
+    if (candidates->is_string() && candidates->get_ref<const std::string&>() == "all")
+      return builder_.AddAllItems().status();
+    if (!candidates->is_array()) return Expected("a list of candidates, or \"all\"", *candidates);
     size_t index = 0;
     for (const Json& candidate : *candidates) {
       builder_.AddCandidate();
-      ++rows_[1];
       if (auto status = ReadRow(candidate, false); !status.ok())
         return At(status, "candidate ", index);
       ++index;
@@ -121,55 +120,35 @@ class RequestReader {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<v1::PredictRequest> Build() {
-    absl::StatusOr<v1::PredictRequest> request = builder_.Build(model_.model());
-    for (auto& [name, dense] : dense_) {
-      // A dense feature that no row has is left out of the request.
-      if (!request.ok() || dense.values.empty()) continue;
-      dense.FillUpTo(rows_.at(dense.feature->request_only() ? 0 : 1));
-      *request->add_dense_features() = client::MakeDense(name, dense.values);
-    }
-    return request;
-  }
+  absl::StatusOr<v1::PredictRequest> Build() const { return builder_.Build(model_.model()); }
 
  private:
-  struct Dense {
-    void FillUpTo(size_t rows) {
-      const auto& defaults = feature->default_value();
-      while (values.size() < rows * defaults.size())
-        values.insert(values.end(), defaults.begin(), defaults.end());
-    }
-
-    const v1::DenseFeatureMetadata* feature = nullptr;
-    std::vector<float> values;
-  };
-
   // Null, in place of the list or of one of its values, selects the default.
-  absl::Status ReadDense(const Json& value, bool request_only, Dense& dense) {
-    if (dense.feature->request_only() != request_only) {
+  absl::Status ReadDense(const Json& value, bool request_only,
+                         const v1::DenseFeatureMetadata& feature) {
+    if (feature.request_only() != request_only) {
       return Invalid(request_only ? "it is per-candidate, but was given for the request"
                                   : "it is request-only, but was given for a candidate");
     }
-    const size_t rows = rows_.at(request_only ? 0 : 1);
-    const size_t dim = dense.feature->default_value_size();
-    if (dense.values.size() == rows * dim) return Invalid("it is given twice");
-    dense.FillUpTo(rows);
+    std::vector<float> values(feature.default_value().begin(), feature.default_value().end());
     const std::span<const Json> items = ListItems(&value);
-    if (!items.empty() && items.size() != dim) return Expected(Cat(dim, " numbers"), value);
+    if (!items.empty() && items.size() != values.size())
+      return Expected(Cat(values.size(), " numbers"), value);
     for (size_t i = 0; i < items.size(); ++i) {
       if (items[i].is_null()) continue;
-      if (auto status = ReadNumber(items[i], dense.values[(rows - 1) * dim + i]); !status.ok())
-        return status;
+      if (auto status = ReadNumber(items[i], values[i]); !status.ok()) return status;
     }
-    return absl::OkStatus();
+    return builder_.SetDense(feature.name(), values).status();
   }
 
   absl::Status ReadRow(const Json& row, bool request_only) {
     if (!row.is_object()) return Expected("an object of features", row);
     for (const auto& [feature, bag] : row.get_ref<const Json::object_t&>()) {
       if (const auto dense = dense_.find(feature); dense != dense_.end()) {
-        if (auto status = ReadDense(bag, request_only, dense->second); !status.ok())
-          return At(status, "dense feature ", Quote(feature));
+        const absl::Status status = row.count(feature) > 1
+                                        ? Invalid("it is given twice")
+                                        : ReadDense(bag, request_only, *dense->second);
+        if (!status.ok()) return At(status, "dense feature ", Quote(feature));
         continue;
       }
       if (auto status = ReadBag(bag); !status.ok()) return At(status, "feature ", Quote(feature));
@@ -193,8 +172,7 @@ class RequestReader {
   }
 
   const v1::ModelMetadata& model_;
-  std::map<std::string, Dense, std::less<>> dense_;
-  std::array<size_t, 2> rows_{};  // These count the requests and the candidates read so far.
+  std::map<std::string, const v1::DenseFeatureMetadata*, std::less<>> dense_;
   client::RequestBuilder builder_;
   std::vector<int64_t> ids_;
   std::vector<float> weights_;
