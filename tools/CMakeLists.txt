@@ -4,12 +4,16 @@ add_subdirectory(score)
 # This library must link without gRPC, because ThreadSanitizer cannot check programs that use it.
 sparch_library(sparch_model_tools
   SOURCES
+    model/catalog.cc
     model/import.cc
+    model/item_changes.cc
+    model/item_checker.cc
     model/model_copy.cc
     model/plan.cc
     model/plan_report.cc
     model/publish_folder.cc
     model/quantize.cc
+    model/record_file.cc
     model/rows.cc
     model/snapshot.cc
     model/synth.cc
@@ -29,6 +33,7 @@ sparch_library(sparch_client_tools
   PUBLIC sparch_client
   PRIVATE absl::str_format nlohmann_json::nlohmann_json)
 
-add_executable(sparch cli/admin.cc cli/inspect.cc cli/main.cc cli/predict.cc cli/score.cc)
+add_executable(sparch
+  cli/admin.cc cli/input_flags.cc cli/inspect.cc cli/items.cc cli/main.cc cli/predict.cc cli/score.cc)
 target_link_libraries(sparch
   PRIVATE sparch_client_tools sparch_model_tools sparch_score absl::str_format CLI11::CLI11)

@@ -97,11 +97,14 @@ struct Overlay {
       for (size_t i = 0; i < change.admit_ids.size(); ++i)
         table.ids[change.admit_ids[i]] = change.admit_rows[i];
     }
-    if (update.head != nullptr) head_bytes = update.head_bytes;
+    if (update.head == nullptr) return;
+    head_bytes = update.head_bytes;
+    item_graph_bytes = update.item_graph_bytes;
   }
 
   std::vector<Table> tables;
   std::optional<std::string> head_bytes;
+  std::string item_graph_bytes;  // This is empty unless the new head has an item graph.
 };
 
 }  // namespace sparch

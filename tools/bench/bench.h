@@ -17,6 +17,7 @@ struct BenchOptions {
   size_t request_length = 50;
   size_t candidate_length = 4;
 
+  int32_t top_k = 0;
   bool batch = false;
   double seconds = 10;
   int concurrency = 0;          // Zero picks a default that suits the kind of loop.

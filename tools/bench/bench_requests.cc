@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "sparch/request_builder.h"
+#include "sparch/tensors.h"
 #include "tools/bench/bench.h"
 #include "tools/common/json_request.h"
 
@@ -40,48 +41,115 @@ absl::StatusOr<Requests> ReadRequests(const std::string& path, const v1::ModelMe
   return requests;
 }
 
-size_t BagLength(const BenchOptions& options, const v1::FeatureMetadata& feature) {
-  if (feature.length() > 0) return feature.length();
-  return feature.request_only() ? options.request_length : options.candidate_length;
+// A request that has all of the catalog's columns may have any keys. If there are no columns, it
+// must have keys of the catalog.
+bool NeedsRealKeys(const v1::ModelMetadata& model) {
+  const v1::CatalogMetadata& catalog = model.catalog();
+  const auto comes_from_key = [&](const std::string& name) {
+    return std::ranges::any_of(model.features(), [&](const v1::FeatureMetadata& feature) {
+      return feature.name() == name && feature.alias() == catalog.key();
+    });
+  };
+  return model.has_catalog() && catalog.unknown_key() == v1::REJECT_KEY &&
+         std::ranges::all_of(catalog.features(), comes_from_key);
 }
 
-absl::StatusOr<Requests> RandomRequests(const BenchOptions& options,
-                                        const v1::ModelMetadata& model) {
-  std::map<std::string, int64_t> table_rows;
-  for (const v1::TableMetadata& table : model.tables()) table_rows[table.name()] = table.rows();
-  std::vector<std::uniform_int_distribution<int64_t>> draws;
-  size_t total = 1;
-  for (const v1::FeatureMetadata& feature : model.features()) {
-    // The range of a feature that goes straight to no table is unknown, so it gets 0 and 1.
-    int64_t rows = feature.tables().empty() ? 2 : INT64_MAX;
-    for (const std::string& table : feature.tables()) rows = std::min(rows, table_rows[table]);
-    draws.emplace_back(0, std::max<int64_t>(rows - 1, 0));
-    total += (feature.request_only() ? 1 : options.candidates) * (BagLength(options, feature) + 1);
-  }
-  for (const v1::DenseFeatureMetadata& dense : model.dense_features())
-    total += dense.default_value_size() * (dense.request_only() ? 1 : options.candidates);
-  if (total > kMaxIds) return Invalid("a request would have over ", kMaxIds, " ids and bags");
+// Takes the keys of the catalog's best items for the request-only features in `builder`.
+absl::StatusOr<std::vector<int64_t>> FetchKeys(const Remote& remote,
+                                               client::RequestBuilder builder) {
+  constexpr int32_t kMostKeys = 4096;
+  absl::StatusOr<v1::PredictRequest> request = builder.AddAllItems().Build(remote.model);
+  if (!request.ok()) return request.status();
+  request->set_version(remote.version);
+  request->mutable_top_k()->set_k(kMostKeys);
+  const absl::StatusOr<v1::PredictResponse> reply = remote.Connect().Predict(*request);
+  if (!reply.ok()) return reply.status();
+  const v1::Tensor* output = client::FindOutput(*reply, "top_k.ids");
+  if (output == nullptr || output->data().empty()) return Invalid("it has no items");
+  const absl::StatusOr<std::span<const int64_t>> keys = client::Ids(*output);
+  if (!keys.ok()) return keys.status();
+  return std::vector(keys->begin(), keys->end());
+}
 
-  std::mt19937_64 random(1);
-  std::vector<int64_t> ids;
-  const auto fill_row = [&](client::RequestBuilder& row, bool request_only) {
-    for (int f = 0; f < model.features_size(); ++f) {
-      const v1::FeatureMetadata& feature = model.features(f);
-      if (feature.request_only() != request_only) continue;
-      ids.resize(BagLength(options, feature));
-      std::ranges::generate(ids, [&] { return draws[f](random); });
-      row.Set(feature.name(), ids, std::vector(feature.weighted() ? ids.size() : 0, 0.5F));
+class RandomRows {
+ public:
+  RandomRows(const BenchOptions& options, const v1::ModelMetadata& model)
+      : options_(options), model_(model) {
+    std::map<std::string, int64_t> table_rows;
+    for (const v1::TableMetadata& table : model.tables()) table_rows[table.name()] = table.rows();
+    for (const v1::FeatureMetadata& feature : model.features()) {
+      // The range of a feature that goes straight to no table is unknown, so it gets 0 and 1.
+      int64_t rows = feature.tables().empty() ? 2 : INT64_MAX;
+      for (const std::string& table : feature.tables()) rows = std::min(rows, table_rows[table]);
+      draws_.emplace_back(0, std::max<int64_t>(rows - 1, 0));
     }
-    for (const v1::DenseFeatureMetadata& dense : model.dense_features()) {
+  }
+
+  // Counts the ids, bags and dense values of one request.
+  size_t RequestSize() const {
+    size_t total = 1;
+    for (const v1::FeatureMetadata& feature : model_.features())
+      total += (feature.request_only() ? 1 : options_.candidates) * (BagLength(feature) + 1);
+    for (const v1::DenseFeatureMetadata& dense : model_.dense_features())
+      total += dense.default_value_size() * (dense.request_only() ? 1 : options_.candidates);
+    return total;
+  }
+
+  void UseKeys(std::vector<int64_t> keys) { keys_ = std::move(keys); }
+
+  client::RequestBuilder& Fill(client::RequestBuilder& row, bool request_only) {
+    for (int f = 0; f < model_.features_size(); ++f) {
+      const v1::FeatureMetadata& feature = model_.features(f);
+      if (feature.request_only() != request_only) continue;
+      const bool real = !keys_.empty() && IsKey(feature);
+      ids_.resize(BagLength(feature));
+      std::ranges::generate(
+          ids_, [&] { return real ? keys_[random_() % keys_.size()] : draws_[f](random_); });
+      row.Set(feature.name(), ids_, std::vector(feature.weighted() ? ids_.size() : 0, 0.5F));
+    }
+    for (const v1::DenseFeatureMetadata& dense : model_.dense_features()) {
       if (dense.request_only() == request_only)
         row.SetDense(dense.name(), std::vector(dense.default_value_size(), 0.5F));
     }
-  };
-  Requests requests(std::min(kMaxRequests, kMaxIds / total));
+    return row;
+  }
+
+ private:
+  bool IsKey(const v1::FeatureMetadata& feature) const {
+    return feature.name() == model_.catalog().key();
+  }
+
+  size_t BagLength(const v1::FeatureMetadata& feature) const {
+    if (IsKey(feature)) return 1;
+    if (feature.length() > 0) return feature.length();
+    return feature.request_only() ? options_.request_length : options_.candidate_length;
+  }
+
+  const BenchOptions& options_;
+  const v1::ModelMetadata& model_;
+  std::vector<std::uniform_int_distribution<int64_t>> draws_;  // There is one for each feature.
+  std::vector<int64_t> keys_;
+  std::mt19937_64 random_{1};
+  std::vector<int64_t> ids_;
+};
+
+absl::StatusOr<Requests> RandomRequests(const BenchOptions& options,
+                                        const v1::ModelMetadata& model) {
+  RandomRows rows(options, model);
+  if (rows.RequestSize() > kMaxIds)
+    return Invalid("a request would have over ", kMaxIds, " ids and bags");
+  if (NeedsRealKeys(model)) {
+    client::RequestBuilder user;
+    absl::StatusOr<std::vector<int64_t>> keys = FetchKeys(options.remote, rows.Fill(user, true));
+    if (!keys.ok())
+      return At(keys.status(), "give --requests, because the catalog's keys cannot be listed");
+    rows.UseKeys(*std::move(keys));
+  }
+  Requests requests(std::min(kMaxRequests, kMaxIds / rows.RequestSize()));
   for (v1::PredictRequest& request : requests) {
     client::RequestBuilder builder;
-    fill_row(builder.AddRequest(), true);
-    for (size_t c = 0; c < options.candidates; ++c) fill_row(builder.AddCandidate(), false);
+    rows.Fill(builder.AddRequest(), true);
+    for (size_t c = 0; c < options.candidates; ++c) rows.Fill(builder.AddCandidate(), false);
     absl::StatusOr<v1::PredictRequest> built = builder.Build(model.model());
     if (!built.ok()) return built.status();
     request = *std::move(built);
@@ -99,6 +167,7 @@ absl::StatusOr<Requests> MakeBenchRequests(const BenchOptions& options,
   for (v1::PredictRequest& request : *requests) {
     request.set_version(options.remote.version);
     request.set_priority(options.batch ? v1::BATCH : v1::ONLINE);
+    if (options.top_k > 0) request.mutable_top_k()->set_k(options.top_k);
   }
   return requests;
 }

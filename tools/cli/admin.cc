@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "tools/cli/commands.h"
+#include "tools/common/catalog_figures.h"
 #include "tools/common/reply_text.h"
 #include "tools/common/text_table.h"
 
@@ -27,6 +28,16 @@ void PrintStatus(const std::string& target, const v1::ServerStatus& status, std:
                version.reason().empty() ? version.updates().reason() : version.reason()});
   }
   table.Print(out);
+  const char* gap = "\n";
+  for (const v1::VersionStatus& version : status.versions()) {
+    if (!version.has_catalog()) continue;
+    const v1::CatalogStatus& catalog = version.catalog();
+    const CatalogFigures figures{catalog.items(), catalog.record_bytes(), catalog.index_bytes(),
+                                 catalog.cache_bytes(), catalog.cache_capacity()};
+    out << std::exchange(gap, "") << "catalog of " << Escape(version.model()) << " version "
+        << version.version() << ": " << figures.Text()
+        << (figures.cache_capacity > 0 ? Cat(", holding ", catalog.cached_items()) : "") << '\n';
+  }
 }
 
 // An empty `model` keeps all models, and a `version` of 0 all versions.

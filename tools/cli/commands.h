@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "tools/cli/input_flags.h"
 #include "tools/common/connect.h"
+#include "tools/model/commands.h"
 #include "tools/score/options.h"
 
 namespace sparch::tools {
@@ -38,12 +40,26 @@ struct ScoreOptions {
   std::string folder;  // If this is set, the model runs in this process.
   score::Options job;  // The flags below are parsed into a copy of this.
   std::string shard = "0/1";
-  std::string delimiter;
-  std::string ids = "decimal";
+  InputFlags input;
   int threads = 0;
 };
 // Reports on standard error, and prints nothing to `out`.
 absl::Status Score(const ScoreOptions& flags, std::ostream& out);
+
+// In these two, the other members are parsed into a copy of `plain`.
+struct CatalogFlags {
+  CatalogOptions plain;
+  InputFlags input;
+  std::vector<std::string> features;  // Each is a list.
+};
+absl::Status RunCatalog(const CatalogFlags& flags, std::ostream& out);
+
+struct UpdateFlags {
+  PublishOptions plain;
+  InputFlags input;
+  std::vector<std::string> remove_keys;  // Each is a list.
+};
+absl::Status RunUpdate(const UpdateFlags& flags, std::ostream& out);
 
 // Without a folder, the server is asked about `remote.model`, or about all of its models.
 struct InspectOptions {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "sparse_arch/files/model_folder.h"
@@ -5,15 +7,21 @@
 #include "tools/cli/commands.h"
 #include "tools/common/reply_text.h"
 #include "tools/common/text_table.h"
+#include "tools/model/plan_report.h"
 
 namespace sparch::tools {
 namespace {
 
 using Models = std::vector<v1::ModelMetadata>;
 
-absl::StatusOr<Models> FromFolder(const std::string& path) {
+absl::StatusOr<Models> FromFolder(const std::string& path, std::optional<CatalogFigures>& catalog) {
   const absl::StatusOr<ModelFolder> folder = ModelFolder::Open(path);
   if (!folder.ok()) return folder.status();
+  if (folder->catalog) {
+    const absl::StatusOr<CatalogFigures> figures = PlanCatalog(*folder);
+    if (!figures.ok()) return figures.status();
+    catalog = *figures;
+  }
   Models models = {Describe(folder->schema)};
   models[0].set_model(Escape(ModelName(path)));
   return models;
@@ -51,16 +59,24 @@ TextTable Tables(const v1::ModelMetadata& model) {
   return text;
 }
 
+const char* PartInCatalog(const v1::ModelMetadata& model, const std::string& feature) {
+  if (!model.has_catalog()) return "";
+  if (feature == model.catalog().key()) return "its key";
+  return YesNo(std::ranges::count(model.catalog().features(), feature) > 0);
+}
+
 TextTable Features(const v1::ModelMetadata& model) {
-  TextTable text({"FEATURE", "BAG PER", "WEIGHTED", "TABLES"});
+  TextTable text(
+      {"FEATURE", "BAG PER", "WEIGHTED", "TABLES", model.has_catalog() ? "IN CATALOG" : ""});
   for (const v1::FeatureMetadata& feature : model.features()) {
     const std::string alias = feature.alias().empty() ? "" : Cat(" (or ", feature.alias(), ")");
     text.Add({feature.name() + alias, Side(feature.request_only()), YesNo(feature.weighted()),
-              absl::StrJoin(feature.tables(), ", ")});
+              absl::StrJoin(feature.tables(), ", "), PartInCatalog(model, feature.name())});
   }
   for (const v1::DenseFeatureMetadata& feature : model.dense_features())
     text.Add({feature.name(), Side(feature.request_only()), "",
-              Cat("none: dense, of dim ", feature.default_value_size())});
+              Cat("none: dense, of dim ", feature.default_value_size()),
+              PartInCatalog(model, feature.name())});
   return text;
 }
 
@@ -81,26 +97,35 @@ TextTable Outputs(const v1::ModelMetadata& model) {
   return text;
 }
 
-void PrintModel(const v1::ModelMetadata& model, std::ostream& out) {
+// Only a folder gives `catalog`. A server has those figures in its status.
+void PrintModel(const v1::ModelMetadata& model, const std::optional<CatalogFigures>& catalog,
+                std::ostream& out) {
   out << "model " << Escape(model.model());
   if (model.version() != 0) out << ", version " << model.version();
   out << '\n';
   for (const TextTable& table : {Tables(model), Features(model), Outputs(model)}) {
     table.Print(out << '\n');
   }
+  if (!model.has_catalog()) return;
+  out << "\ncatalog by " << Escape(model.catalog().key()) << ", where an unknown key "
+      << (model.catalog().unknown_key() == v1::EMPTY_FEATURES ? "gets empty features"
+                                                              : "is rejected")
+      << '\n';
+  if (catalog) out << catalog->Text() << '\n';
 }
 
 }  // namespace
 
 absl::Status Inspect(const InspectOptions& options, std::ostream& out) {
+  std::optional<CatalogFigures> catalog;
   const absl::StatusOr<Models> models =
-      options.folder.empty() ? FromServer(options.remote) : FromFolder(options.folder);
+      options.folder.empty() ? FromServer(options.remote) : FromFolder(options.folder, catalog);
   if (!models.ok()) return models.status();
   for (const v1::ModelMetadata& model : *models) {
     if (options.json) {
       if (auto status = PrintJsonMessage(model, out); !status.ok()) return status;
     } else {
-      PrintModel(model, &model == models->data() ? out : out << '\n');
+      PrintModel(model, catalog, &model == models->data() ? out : out << '\n');
     }
   }
   return absl::OkStatus();

@@ -13,6 +13,9 @@
 namespace sparch::tools {
 namespace {
 
+constexpr const char* kInputHelp =
+    "Parquet, CSV, TSV or JSON Lines, perhaps gzipped; - is standard input";
+
 // Checks a flag's range without showing the range in --help.
 template <typename T>
 CLI::Validator InRange(T low, T high) {
@@ -61,11 +64,27 @@ struct Command {
     return model;
   }
 
-  void AddFolder() { Add("DIR", options.folder, "A model folder")->required(); }
+  void AddFolder(auto& to) { Add("DIR", to.folder, "A model folder")->required(); }
 
-  void AddSourceAndFolder() {
-    Add("SOURCE", options.source, "A model folder")->required();
-    Add("DIR", options.folder, "The folder to create")->required();
+  void AddSourceAndFolder(auto& to) {
+    Add("SOURCE", to.source, "A model folder")->required();
+    Add("DIR", to.folder, "The folder to create")->required();
+  }
+
+  void AddInputFlags() {
+    InputFlags& input = options.input;
+    Add("--column", input.plain.columns,
+        "FEATURE=COLUMN, or =COLUMN,COLUMN,... or =I1..I13; repeatable");
+    Add("--columns", input.plain.header,
+        "The columns' names, with commas, for a file with no header");
+    Add("--delimiter", input.delimiter,
+        "The delimiter, if it is not a tab, comma, semicolon or bar");
+    Add("--list-separator", input.plain.syntax.list_separator,
+        "The text between the items of a list");
+    Add("--ids", input.ids, "How ids are written")
+        ->check(CLI::IsMember({"decimal", "hex"}))
+        ->capture_default_str();
+    Add("--decimal-comma", input.plain.syntax.decimal_comma, "Numbers are written as 0,5");
   }
 
   void Describe(const char* flag, const char* help) { app.get_option(flag)->description(help); }
@@ -118,9 +137,7 @@ void AddScore(CLI::App& app, absl::Status& status) {
   Command c(app, status, Score, "score", "Score the rows of files into a file",
             "rows.parquet --output scores.parquet --model-dir ranker --keep id");
   ScoreOptions& o = c.options;
-  c.Add("INPUT", o.job.inputs,
-        "Parquet, CSV, TSV or JSON Lines, perhaps gzipped; - is standard input")
-      ->required();
+  c.Add("INPUT", o.job.inputs, kInputHelp)->required();
   c.Add("--output", o.job.output, "A .parquet, .jsonl, .csv or .tsv file")
       ->required()
       ->type_name("FILE");
@@ -131,14 +148,7 @@ void AddScore(CLI::App& app, absl::Status& status) {
       ->type_name("DIR");
   c.Add("--outputs", o.job.outputs, "The outputs to write, with commas; by default the model's");
   c.Add("--keep", o.job.keep, "Input columns to copy to the output, with commas");
-  c.Add("--column", o.job.columns, "FEATURE=COLUMN, or =COLUMN,COLUMN,... or =I1..I13; repeatable");
-  c.Add("--columns", o.job.header, "The columns' names, with commas, for a file with no header");
-  c.Add("--delimiter", o.delimiter, "The delimiter, if it is not a tab, comma, semicolon or bar");
-  c.Add("--list-separator", o.job.syntax.list_separator, "The text between the items of a list");
-  c.Add("--ids", o.ids, "How ids are written")
-      ->check(CLI::IsMember({"decimal", "hex"}))
-      ->capture_default_str();
-  c.Add("--decimal-comma", o.job.syntax.decimal_comma, "Numbers are written as 0,5");
+  c.AddInputFlags();
   c.Add("--bad-rows", o.job.bad_rows, "Write bad rows here instead of stopping")->type_name("FILE");
   c.Add("--shard", o.shard, "Score only part I of N, counting from 0")->type_name("I/N");
   c.Add("--threads", o.threads, "By default one per core, or 8 with a server")
@@ -157,14 +167,14 @@ void AddInspect(CLI::App& app, absl::Status& status) {
 void AddVerify(CLI::App& app, absl::Status& status) {
   Command c(app, status, Verify, "verify",
             "Check a model's checksums and replay its golden requests", "models/ranker/1");
-  c.AddFolder();
+  c.AddFolder(c.options);
 }
 
 void AddQuantize(CLI::App& app, absl::Status& status) {
   Command c(app, status, Quantize, "quantize",
             "Copy a model with its float tables in another format",
             "ranker ranker-int8 --format int8");
-  c.AddSourceAndFolder();
+  c.AddSourceAndFolder(c.options);
   c.Add("--format", c.options.format, "The new format")
       ->check(
           CLI::IsMember({"int8", "int4", "int2", "fp8", "fp16", "bf16", "fp32"}, CLI::ignore_case))
@@ -176,7 +186,7 @@ void AddPlan(CLI::App& app, absl::Status& status) {
   Command c(app, status, ShowPlan, "plan",
             "Show where a model's tables would live, and what they take",
             "ranker --gpu-memory 80GiB --gpu-memory 80GiB --ram 500GiB");
-  c.AddFolder();
+  c.AddFolder(c.options);
   for (CLI::Option* size :
        {c.Add("--gpu-memory", c.options.gpu_memory, "A GPU's free memory; repeat for each GPU"),
         c.Add("--ram", c.options.ram, "The server's --memory-budget; by default this machine's")}) {
@@ -190,7 +200,7 @@ void AddImport(CLI::App& app, absl::Status& status) {
   Command c(
       app, status, Import, "import", "Copy a model, with some tables put on SSD or in Redis",
       "ranker models/ranker/1 --table items\nIf it is interrupted, the same command resumes it.");
-  c.AddSourceAndFolder();
+  c.AddSourceAndFolder(c.options);
   c.Add("--table", c.options.tables, "A table to import, besides those in the config; repeatable");
   c.Add("--redis", c.options.redis, "Some of the cluster's nodes; without it, --table means SSD")
       ->check([](const std::string& nodes) { return nodes.empty() ? "it names no node" : ""; })
@@ -203,7 +213,7 @@ void AddRows(CLI::App& app, absl::Status& status) {
   Command c(app, status, ShowRows, "rows",
             "Print some of a table's rows as JSON Lines, wherever it lives",
             "ranker --table items --part state 3 17");
-  c.AddFolder();
+  c.AddFolder(c.options);
   c.Add("ID", c.options.ids, "The ids, as requests give them")->required();
   c.Add("--table", c.options.table, "The table's name")->required();
   c.Add("--part", c.options.part, "The weights, or the optimizer's state")
@@ -212,19 +222,49 @@ void AddRows(CLI::App& app, absl::Status& status) {
   c.Add("--hex", c.options.hex, "Print the stored bytes instead of values");
 }
 
+void AddCatalog(CLI::App& app, absl::Status& status) {
+  Command c(app, status, RunCatalog, "catalog",
+            "Copy a model, with the items in files as its catalog",
+            "ranker models/ranker/1 items.parquet --key item_id");
+  CatalogOptions& o = c.options.plain;
+  c.AddSourceAndFolder(o);
+  c.Add("INPUT", o.files, kInputHelp)->required();
+  c.Add("--key", o.key,
+        "The feature that holds each item's key, or a new name for that; by default as in SOURCE");
+  c.Add("--features", c.options.features,
+        "The features to store, with commas; by default all that the files have");
+  c.Add("--unknown", o.unknown,
+        "Fail a request for an unknown key, or give it empty features; by default as in SOURCE, or "
+        "reject")
+      ->check(CLI::IsMember({"reject", "empty"}));
+  c.Add("--cache-bytes", o.cache_bytes,
+        "The item cache's RAM, or 0; by default as in SOURCE, or the planner's choice")
+      ->transform(CLI::AsSizeValue(false).description(""))
+      ->type_name("SIZE");
+  c.AddInputFlags();
+}
+
 void AddUpdate(CLI::App& app, absl::Status& status) {
-  Command c(app, status, Publish, "update", "Check an update, and publish it as a model's next",
-            "models/ranker/1 delta.safetensors");
-  c.AddFolder();
-  c.Add("FILE", c.options.file, "Safetensors, with <table>.ids and <table>.rows")->required();
-  c.Add("--rebase", c.options.rebase,
-        "Accept an update made for another base, as after a snapshot");
+  Command c(app, status, RunUpdate, "update", "Check an update, and publish it as a model's next",
+            "models/ranker/1 delta.safetensors\n         sparch update models/ranker/1 --items "
+            "new.csv --remove-keys 7,9");
+  PublishOptions& o = c.options.plain;
+  c.AddFolder(o);
+  c.Add("FILE", o.file, "Safetensors, with <table>.ids and <table>.rows");
+  c.Add("--rebase", o.rebase, "Accept an update made for another base, as after a snapshot");
+  for (CLI::Option* files :
+       {c.Add("--items", o.item_files, "Files of items to add to the catalog, or to replace"),
+        c.Add("--remove-items", o.removal_files, "Files with the keys of items to remove")})
+    files->allow_extra_args()->type_name("INPUT");
+  c.Add("--remove-keys", c.options.remove_keys, "The keys of items to remove, with commas")
+      ->allow_extra_args();
+  c.AddInputFlags();
 }
 
 void AddSnapshot(CLI::App& app, absl::Status& status) {
   Command c(app, status, Snapshot, "snapshot", "Merge a model and its updates into a new version",
             "models/ranker/1 models/ranker/2");
-  c.AddSourceAndFolder();
+  c.AddSourceAndFolder(c.options);
   c.Add("--up-to", c.options.last_update, "The last update to merge; by default all")
       ->check(InRange(int64_t{0}, INT64_MAX));
 }
@@ -251,6 +291,8 @@ void AddBench(CLI::App& app, absl::Status& status) {
   c.Add("--p99", o.p99_milliseconds, "Search for the highest rate within this many ms")
       ->check(InRange(0.001, 1e6))
       ->excludes("--rate");
+  c.Add("--top-k", o.top_k, "Ask for only each request's best candidates")
+      ->check(InRange(1, INT32_MAX));
   c.Add("--batch", o.batch, "Send at batch priority");
   c.Add("--json", o.json, "Print JSON");
 }
@@ -275,8 +317,9 @@ int Main(int argc, char** argv) {
   app.footer("Example: sparch predict --help");
   app.require_subcommand(1);
   absl::Status status;
-  for (const auto add : {AddPredict, AddScore, AddInspect, AddAdmin, AddVerify, AddQuantize,
-                         AddPlan, AddImport, AddRows, AddUpdate, AddSnapshot, AddBench, AddSynth})
+  for (const auto add :
+       {AddPredict, AddScore, AddInspect, AddAdmin, AddVerify, AddQuantize, AddPlan, AddImport,
+        AddRows, AddCatalog, AddUpdate, AddSnapshot, AddBench, AddSynth})
     add(app, status);
   CLI11_PARSE(app, argc, argv);
 

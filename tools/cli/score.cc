@@ -27,14 +27,9 @@ absl::StatusOr<score::Options> ParseScoreFlags(const ScoreOptions& flags) {
   if (!absl::SimpleAtoi(shard.first, &options.shard) ||
       !absl::SimpleAtoi(shard.second, &options.shards) || options.shard >= options.shards)
     return Invalid("--shard: expected I/N, with I from 0 to N - 1, not ", Quote(flags.shard));
-  const std::string delimiter =
-      flags.delimiter == "tab" || flags.delimiter == "\\t" ? "\t" : flags.delimiter;
-  if (delimiter.size() > 1 || delimiter == "\"")
-    return Invalid("--delimiter must be one character, other than a quote, or \"tab\"");
-  options.delimiter = delimiter.empty() ? '\0' : delimiter[0];
-  options.syntax.hex_ids = flags.ids == "hex";
-  if (options.syntax.decimal_comma && options.syntax.list_separator == ",")
-    return Invalid("a comma cannot be both the decimal mark and the list separator");
+  const absl::StatusOr<score::InputOptions> input = flags.input.Parse();
+  if (!input.ok()) return input.status();
+  options.input = *input;
   options.threads =
       flags.threads > 0 ? flags.threads : (flags.folder.empty() ? kCallsInFlight : UsableCores());
   return options;

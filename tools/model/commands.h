@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "tools/common/item_source.h"
 
 namespace sparch::tools {
 
@@ -24,6 +25,20 @@ struct QuantizeOptions {
   std::vector<std::string> tables;  // If this is empty, every float table is converted.
 };
 absl::Status Quantize(const QuantizeOptions& options, std::ostream& out);
+
+struct CatalogOptions {
+  std::string source;
+  std::string folder;
+  std::vector<std::string> files;
+  OpenItems open_items;
+  // Those of the next three that are not given stay as in the source's catalog.
+  std::string key;
+  std::string unknown;  // "reject" or "empty"
+  std::optional<size_t> cache_bytes;
+  // By default the columns are those of the source's catalog, and any others that the files have.
+  std::optional<std::vector<std::string>> features;
+};
+absl::Status WriteCatalog(const CatalogOptions& options, std::ostream& out);
 
 struct PlanOptions {
   std::string folder;
@@ -55,8 +70,12 @@ absl::Status ShowRows(const RowsOptions& options, std::ostream& out);
 
 struct PublishOptions {
   std::string folder;
-  std::string file;
+  std::string file;  // This may be empty if items are given below.
   bool rebase = false;
+  std::vector<std::string> item_files;
+  std::vector<std::string> removal_files;  // Only their keys are read.
+  std::vector<int64_t> remove_keys;
+  OpenItems open_items;
 };
 absl::Status Publish(const PublishOptions& options, std::ostream& out);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <filesystem>
+#include <set>
 
 #include "base/status.h"
 #include "sparse_arch/files/config.h"
@@ -160,6 +161,84 @@ absl::Status WriteGraph(const absl::StatusOr<std::string>& bytes, const fs::path
   return WriteText(to / config.file(), *bytes);
 }
 
+absl::Status WriteGraphs(const ModelCopy& copy, const fs::path& to, v1::ModelConfig& config) {
+  const ModelFolder& source = copy.source;
+  const auto carry = [&](v1::HeadConfig& graph) {
+    return WriteGraph(ReadGraphFile(source, graph), to, graph);
+  };
+  absl::Status status =
+      config.has_id_graph() ? carry(*config.mutable_id_graph()) : absl::OkStatus();
+  if (!copy.graphs) {
+    if (config.has_head()) status.Update(carry(*config.mutable_head()));
+    if (config.has_item_graph()) status.Update(carry(*config.mutable_item_graph()));
+    return status;
+  }
+  status.Update(WriteGraph(copy.graphs->head, to, *config.mutable_head()));
+  if (copy.graphs->item_graph.empty()) {
+    config.clear_item_graph();
+    return status;
+  }
+  if (!config.has_item_graph()) config.mutable_item_graph()->set_file("items.onnx");
+  status.Update(WriteGraph(copy.graphs->item_graph, to, *config.mutable_item_graph()));
+  return status;
+}
+
+// Returns the files that hold the tables, their id maps and the position weights, or nothing if the
+// copy must write those anew.
+std::set<std::string> FilesToShare(const ModelCopy& copy) {
+  if (!copy.share_tables || !copy.rewrites.empty() || !copy.id_maps.empty()) return {};
+  std::set<std::string> files;
+  const auto add = [&](const auto& tensor) {
+    files.emplace(tensor.file().empty() ? kDefaultTableFile : tensor.file());
+  };
+  for (const v1::TableConfig& table : copy.config.tables()) {
+    if (HasTensor(table)) add(table);
+    if (table.id_map().has_ids()) add(table.id_map().ids());
+    if (table.id_map().has_rows()) add(table.id_map().rows());
+  }
+  for (const v1::Collection& collection : copy.config.collections()) {
+    for (const v1::Lookup& lookup : collection.lookups()) {
+      if (lookup.has_position_weights()) add(lookup.position_weights());
+    }
+  }
+  if (files.contains(std::string(kCatalogFile))) files.clear();
+  return files;
+}
+
+// Links all of FilesToShare into `to` and returns true, or leaves none of them there.
+bool LinkTables(const ModelCopy& copy, const fs::path& to) {
+  const std::set<std::string> files = FilesToShare(copy);
+  std::error_code error;
+  for (const std::string& name : files) {
+    const fs::path file = error ? "" : fs::canonical(fs::path(copy.source.path) / name, error);
+    if (!error) fs::create_directories((to / name).parent_path(), error);
+    if (!error) fs::create_hard_link(file, to / name, error);
+  }
+  if (!error) return !files.empty();
+  for (const std::string& name : files) fs::remove(to / name, error);
+  return false;
+}
+
+// Writes everything but the config and the golden requests, and returns the config that names it.
+absl::StatusOr<v1::ModelConfig> WriteParts(const ModelCopy& copy, const std::string& folder) {
+  // The items come first, because a user's files may well be refused.
+  v1::CatalogConfig catalog = copy.config.catalog();
+  const RecordStream unchanged = [&](TakeRecord take) { return ReadRecords(copy.source, take); };
+  if (copy.config.has_catalog()) {
+    if (auto status = WriteRecords(folder, copy.records ? copy.records : unchanged, catalog);
+        !status.ok())
+      return status;
+  }
+  absl::StatusOr<v1::ModelConfig> config =
+      LinkTables(copy, folder) ? copy.config : TensorSet(copy).Write(folder);
+  if (auto status = config.ok() ? WriteGraphs(copy, folder, *config) : config.status();
+      !status.ok())
+    return status;
+  if (config->has_catalog()) *config->mutable_catalog() = catalog;
+  config->set_format_version(OldestFormatVersion(*config));
+  return config;
+}
+
 // A database never changes, so the two folders share its files where they can.
 absl::Status CopyDatabases(const ModelFolder& source, const fs::path& to) {
   for (const v1::TableConfig& table : source.config.tables()) {
@@ -190,7 +269,10 @@ absl::Status CheckSource(const ModelFolder& source) {
 
 }  // namespace
 
-uint64_t ModelCopy::bytes() const { return TensorSet(*this).bytes(); }
+uint64_t ModelCopy::bytes() const {
+  return (FilesToShare(*this).empty() ? TensorSet(*this).bytes() : 0) +
+         (source.catalog ? source.catalog->info().bytes() : 0);
+}
 
 absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
                                                     bool renew_golden) const {
@@ -198,16 +280,10 @@ absl::StatusOr<v1::GoldenRequests> ModelCopy::Write(const std::string& folder,
   absl::Status status = has_golden && renew_golden ? CheckSource(source) : absl::OkStatus();
   if (status.ok()) status = CopyDatabases(source, folder);
   if (!status.ok()) return status;
-  absl::StatusOr<v1::ModelConfig> written = TensorSet(*this).Write(folder);
+  absl::StatusOr<v1::ModelConfig> written = WriteParts(*this, folder);
   if (!written.ok()) return written.status();
   written->clear_golden();
-  if (written->has_head())
-    status = WriteGraph(head ? *head : ReadHeadFile(source), folder, *written->mutable_head());
-  if (status.ok() && written->has_id_graph()) {
-    status = WriteGraph(ReadGraphFile(source, source.config.id_graph()), folder,
-                        *written->mutable_id_graph());
-  }
-  if (status.ok()) status = WriteConfig(folder, *written);
+  status = WriteConfig(folder, *written);
   if (status.ok()) status = ModelFolder::Open(folder).status();
   if (!status.ok()) return status;
   if (!has_golden) return golden;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sparse_arch/files/model_folder.h"
+#include "tools/model/record_file.h"
 
 namespace sparch::tools {
 
@@ -24,7 +25,12 @@ struct ModelCopy {
     std::vector<int64_t> rows;
   };
 
-  // Returns about how many bytes Write writes.
+  struct Graphs {
+    std::string head;
+    std::string item_graph;  // This is empty for a plain head.
+  };
+
+  // Returns about how many bytes Write writes. It takes new records to be as large as the source's.
   uint64_t bytes() const;
 
   // Fills `folder`, which exists, and returns its golden requests. With `renew_golden`, their
@@ -37,7 +43,12 @@ struct ModelCopy {
   // The keys of these two maps are table indexes.
   std::map<size_t, Rewrite> rewrites;
   std::map<size_t, IdMapContents> id_maps;
-  std::optional<std::string> head;
+  // These two replace the source's, if they are set.
+  std::optional<Graphs> graphs;
+  RecordStream records;
+  // If no tensor of a table changes, the copy gets hard links to their files where it can. The
+  // config's tables must then be the source's.
+  bool share_tables = false;
   v1::GoldenRequests golden = source.golden;
 };
 

@@ -84,11 +84,19 @@ Json ToJson(const ModelFolder& folder, const PlanReport& report,
     Json entry = {{"name", device.home.name()}};
     AddBytes(device.bytes, entry);
     entry.update({{"head_bytes", device.head_bytes},
+                  {"catalog_bytes", device.catalog_bytes},
                   {"key_bytes", device.key_bytes},
                   {"total_bytes", device.total},
                   {"capacity_bytes", OrNull(device.capacity)},
                   {"shortfall_bytes", device.shortfall}});
     out["devices"].push_back(entry);
+  }
+  if (const std::optional<CatalogFigures>& catalog = report.catalog) {
+    out["catalog"] = {{"items", catalog->items},
+                      {"record_bytes", catalog->record_bytes},
+                      {"index_bytes", catalog->index_bytes},
+                      {"cache_bytes", catalog->cache_bytes},
+                      {"cache_capacity", catalog->cache_capacity}};
   }
   out["ways_out"] = report.plan.remedies;
   out["notes"] = notes;
@@ -127,6 +135,7 @@ void PrintText(const ModelFolder& folder, const PlanReport& report, std::ostream
         PlanRow({folder.schema.tables[t].name, place, Cat(table.lookups)}, report.tables[t]));
   }
   tables.Print(out);
+  if (report.catalog) out << "\ncatalog, in RAM: " << report.catalog->Text() << '\n';
   TextTable devices = PlanTable({"DEVICE", "TOTAL", "OF"});
   for (const PlanReport::Device& device : report.devices) {
     devices.Add(PlanRow(

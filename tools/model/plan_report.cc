@@ -4,7 +4,10 @@
 #include <cmath>
 #include <map>
 
+#include "base/resources.h"
 #include "sparch/devices.h"
+#include "sparse_arch/catalog/item_cache.h"
+#include "sparse_arch/files/model_folder.h"
 #include "sparse_arch/placement/footprint.h"
 
 namespace sparch::tools {
@@ -48,6 +51,14 @@ Bytes BytesInRam(const TableInfo& table, const TablePlacement& plan, const Shard
           .buffers = rows * RowBytes(table.format, shard.columns.size())};
 }
 
+CatalogFigures FiguresOf(const ModelFolder& folder, const TablePlacement& catalog) {
+  const ShardPlacement& shard = catalog.shards[0];
+  const auto items = ItemPlan::Compile(folder.schema, folder.head.get(), folder.id_graph.get());
+  return {static_cast<size_t>(folder.config.catalog().items()), shard.weight_bytes,
+          catalog.id_map_bytes, shard.cache_bytes,
+          ItemCache::CapacityOf(folder.schema, *items, shard.cache_bytes)};
+}
+
 }  // namespace
 
 absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
@@ -63,6 +74,11 @@ absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
   std::map<Home, Device> devices;
   Device& host = devices[{Home::kRam}] = {.head_bytes = folder.head_bytes, .capacity = ram};
   host.bytes.buffers = ExpectedOutputBytes(folder) + gpus.size() * slots.pinned_bytes();
+  if (report.plan.catalog) {
+    report.catalog = FiguresOf(folder, *report.plan.catalog);
+    host.catalog_bytes = report.catalog->record_bytes + report.catalog->index_bytes;
+    host.bytes.caches = report.catalog->cache_bytes;
+  }
   for (uint32_t gpu = 0; gpu < gpus.size(); ++gpu)
     devices[{Home::kGpu, gpu}] = {
         .bytes = {.buffers = gpus[gpu] < slots.device_bytes() ? 0 : slots.device_bytes()},
@@ -90,10 +106,16 @@ absl::StatusOr<PlanReport> PlanReport::Make(const ModelFolder& folder,
     const Bytes& bytes = device.bytes;
     device.total += home.is_store() ? device.key_bytes
                                     : bytes.weights + bytes.id_maps + bytes.caches + bytes.buffers +
-                                          device.head_bytes;
+                                          device.head_bytes + device.catalog_bytes;
     report.devices.push_back(device);
   }
   return report;
+}
+
+absl::StatusOr<CatalogFigures> PlanCatalog(const ModelFolder& folder) {
+  const absl::StatusOr<PlanReport> report = PlanReport::Make(folder, {}, UsualMemoryBudget());
+  if (!report.ok()) return report.status();
+  return *report->catalog;
 }
 
 }  // namespace sparch::tools

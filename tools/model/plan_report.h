@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "sparse_arch/placement/planner.h"
+#include "tools/common/catalog_figures.h"
 
 namespace sparch::tools {
 
@@ -15,7 +16,7 @@ struct PlanReport {
     // This is empty if any part is unknown. Serving never loads optimizer state.
     std::optional<size_t> optimizer = 0;
     size_t id_maps = 0;
-    size_t caches = 0;  // This includes the indexes of SSD databases.
+    size_t caches = 0;  // This includes the item cache, and the indexes of SSD databases.
     size_t buffers = 0;
     size_t int8_saving = 0;
     size_t int4_saving = 0;
@@ -25,6 +26,7 @@ struct PlanReport {
     Home home;
     Bytes bytes;
     size_t head_bytes = 0;
+    size_t catalog_bytes = 0;  // This counts its records and its index.
     size_t key_bytes = 0;
     size_t total = 0;
     std::optional<size_t> capacity;
@@ -38,6 +40,10 @@ struct PlanReport {
   ModelPlacement plan;
   std::vector<Bytes> tables;
   std::vector<Device> devices;
+  std::optional<CatalogFigures> catalog;
 };
+
+// Returns the figures of the folder's catalog, as a server on this machine would load it.
+absl::StatusOr<CatalogFigures> PlanCatalog(const ModelFolder& folder);
 
 }  // namespace sparch::tools

@@ -5,6 +5,8 @@
 #include "sparse_arch/updates/overlay.h"
 #include "sparse_arch/updates/update_log.h"
 #include "tools/model/commands.h"
+#include "tools/model/item_changes.h"
+#include "tools/model/item_checker.h"
 #include "tools/model/model_copy.h"
 #include "tools/model/publish_folder.h"
 
@@ -73,15 +75,23 @@ absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out) {
   const absl::StatusOr<ModelFolder> source = ModelFolder::Open(options.source);
   if (!source.ok()) return source.status();
   Overlay overlay(source->tables.size());
+  ItemChanges items(*source);
+  const auto add = [&](const Update& update, int64_t /*sequence*/) {
+    overlay.Add(update);
+    items.Add(update);
+    return absl::OkStatus();
+  };
   const absl::StatusOr<int64_t> sequence =
-      ReplayUpdates(*source, overlay, options.last_update.value_or(INT64_MAX));
+      ReplayUpdates(*source, add, options.last_update.value_or(INT64_MAX));
   if (!sequence.ok())
     return {sequence.status().code(),
             Cat(sequence.status().message(), "; --up-to merges only the updates before it")};
   if (options.last_update > *sequence) return Invalid("the last update is ", *sequence);
 
   ModelCopy copy{*source};
-  copy.head = overlay.head_bytes;
+  if (overlay.head_bytes) copy.graphs = {*overlay.head_bytes, overlay.item_graph_bytes};
+  if (!items.empty()) copy.records = std::bind_front(&ItemChanges::Merge, &items);
+  copy.share_tables = !items.empty();
   for (size_t t = 0; t < overlay.tables.size(); ++t) {
     const TableInfo& table = source->schema.tables[t];
     const Overlay::Table& changes = overlay.tables[t];
@@ -93,7 +103,11 @@ absl::Status Snapshot(const SnapshotOptions& options, std::ostream& out) {
       return At(status, "table ", Quote(table.name));
   }
   absl::Status status = PublishFolder(options.folder, copy.bytes(), [&](const std::string& folder) {
-    return copy.Write(folder, /*renew_golden=*/true).status();
+    absl::Status written = copy.Write(folder, /*renew_golden=*/true).status();
+    // Updates may have evicted an item's id. Renewing golden requests checks the items too.
+    return written.ok() && source->catalog && copy.golden.requests().empty()
+               ? CheckBaseItems(folder)
+               : written;
   });
   if (status.ok())
     out << "wrote " << Escape(options.folder) << ": the base and " << *sequence << " updates\n";

@@ -5,8 +5,23 @@
 #include "sparse_arch/loader/load_model.h"
 #include "tools/common/text_table.h"
 #include "tools/model/commands.h"
+#include "tools/model/plan_report.h"
 
 namespace sparch::tools {
+namespace {
+
+// Loading has checked the base's items, but updates may have brought others, or evicted their ids.
+absl::Status VerifyCatalog(const LoadedModel& model, std::ostream& out) {
+  const absl::StatusOr<CatalogFigures> figures = PlanCatalog(*model.folder);
+  if (!figures.ok()) return figures.status();
+  out << "catalog: " << figures->Text() << '\n';
+  if (model.log == nullptr) return absl::OkStatus();
+  out << "after the updates it has " << model.engine->catalog().items << " items\n";
+  const absl::Status status = model.engine->CheckCatalog();
+  return status.ok() ? status : At(status, Escape(model.folder->path), ": after its updates");
+}
+
+}  // namespace
 
 absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
   absl::StatusOr<ModelFolder> folder = ParseModelFolder(options.folder);
@@ -18,6 +33,9 @@ absl::Status Verify(const VerifyOptions& options, std::ostream& out) {
   if (!model.ok()) return model.status();
   if (model->log != nullptr)
     out << model->log->sequence() << " updates, all whole and made for this base\n";
+  if (auto status = model->folder->catalog ? VerifyCatalog(*model, out) : absl::OkStatus();
+      !status.ok())
+    return status;
   const v1::GoldenRequests& golden = model->engine->golden();
   if (golden.requests().empty()) {
     return absl::FailedPreconditionError(

@@ -9,6 +9,7 @@ sparch_library(sparch_score
     delimited_source.cc
     features.cc
     inputs.cc
+    item_files.cc
     job.cc
     json_source.cc
     layout.cc

@@ -1,17 +1,31 @@
 #include "tools/score/block.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "sparch/errors.h"
 
 namespace sparch::score {
 namespace {
 
+// `marks` is null if the request did not consult the catalog.
+void AppendMarks(const Tensor* marks, size_t rows, Block::Values& values) {
+  for (size_t row = 0; row < rows; ++row) {
+    values.floats.push_back(marks != nullptr ? static_cast<float>(marks->As<int32_t>()[row]) : 0);
+    values.starts.push_back(values.floats.size());
+  }
+}
+
 void AppendOutputs(const Layout& layout, std::span<const int32_t> counts, const Result& result,
                    Block& block) {
   auto tensor = result.outputs.begin();
   for (size_t o = 0; o < layout.outputs.size(); ++o) {
     const Layout::Output& output = layout.outputs[o];
+    if (output.marks_unknown) {
+      AppendMarks(result.Find(output.name), std::reduce(counts.begin(), counts.end()),
+                  block.outputs[o]);
+      continue;
+    }
     const Tensor& data = *tensor++;
     const std::span<const int32_t> lengths =
         output.sequence ? tensor++->As<int32_t>() : std::span<const int32_t>();

@@ -90,13 +90,16 @@ class DelimitedSource final : public Source {
   std::set<std::string> NeededNames() const {
     std::set<std::string> needed;
     for (const WantedColumn& column : options_.wanted) {
+      if (column.supplied_by)
+        needed.insert(NormalizeName(options_.wanted[*column.supplied_by].name));
       if (column.required) needed.insert(NormalizeName(column.name));
       if (column.required && !column.alias.empty()) needed.insert(NormalizeName(column.alias));
     }
     return needed;
   }
 
-  // The header is the first line with every required column. Any lines before it are a title.
+  // The header is the first line with the most of the required columns. Any lines before it are a
+  // title.
   absl::Status FindHeader() {
     const std::set<std::string> needed = NeededNames();
     std::pair<size_t, size_t> best;  // This counts the required names, and then all cells.
@@ -184,10 +187,13 @@ class DelimitedSource final : public Source {
       rows.errors[rows.size()] = {
           "", Cat("it has ", cells.size(), " cells, but there are ", header_.size(), " columns")};
     rows.numbers.push_back(line);
-    for (size_t c = 0; c < positions_.size(); ++c)
-      rows.columns[c].AddCell(fits && positions_[c] && *positions_[c] < cells.size()
-                                  ? cells[*positions_[c]]
-                                  : std::string_view());
+    for (size_t c = 0; c < positions_.size(); ++c) {
+      if (const std::optional<size_t> at = positions_[c]) {
+        rows.columns[c].AddCell(fits && *at < cells.size() ? cells[*at] : std::string_view());
+      } else {
+        rows.columns[c].AddAbsentCell();
+      }
+    }
     if (options_.raw) rows.raw.AddCell(splitter_->text());
   }
 

@@ -16,21 +16,30 @@ void Features::Parse(Rows& rows) {
     values.ids.clear();
     values.floats.clear();
     values.has_weights = false;
-    if (dense ? CopyDense(feature, rows, values) : CopyBags(feature, rows, values)) continue;
-    for (size_t row = 0; row < rows.size(); ++row) {
-      size_t column = 0;
-      const absl::Status status = dense ? ParseDense(feature, rows, row, values, column)
-                                        : ParseBag(feature, rows, row, values, column);
-      if (!status.ok()) {
-        rows.errors.try_emplace(
-            row, RowError{layout_.wanted[column].name, std::string(status.message())});
-        values.floats.resize(values.starts.back());
-        if (!dense) values.ids.resize(values.starts.back());
-      }
-      values.starts.push_back(values.floats.size());
-    }
-    if (!dense && !values.has_weights) values.floats.clear();
+    if (!(dense ? CopyDense(feature, rows, values) : CopyBags(feature, rows, values)))
+      ParseCells(feature, rows, values);
+    values.absent.assign(feature.in_catalog || layout_.key == f ? rows.size() : 0, false);
+    for (size_t row = 0; row < values.absent.size(); ++row)
+      values.absent[row] =
+          std::ranges::none_of(feature.columns, [&](size_t c) { return rows.columns[c].Has(row); });
   }
+}
+
+void Features::ParseCells(const Layout::Feature& feature, Rows& rows, Values& values) const {
+  const bool dense = !feature.defaults.empty();
+  for (size_t row = 0; row < rows.size(); ++row) {
+    size_t column = 0;
+    const absl::Status status = dense ? ParseDense(feature, rows, row, values, column)
+                                      : ParseBag(feature, rows, row, values, column);
+    if (!status.ok()) {
+      rows.errors.try_emplace(row,
+                              RowError{layout_.wanted[column].name, std::string(status.message())});
+      values.floats.resize(values.starts.back());
+      if (!dense) values.ids.resize(values.starts.back());
+    }
+    values.starts.push_back(values.floats.size());
+  }
+  if (!dense && !values.has_weights) values.floats.clear();
 }
 
 bool Features::CopyBags(const Layout::Feature& feature, const Rows& rows, Values& values) {
@@ -116,6 +125,23 @@ absl::Status Features::ParseDense(const Layout::Feature& feature, const Rows& ro
   return absl::OkStatus();
 }
 
+bool Features::MustSend(size_t feature, std::span<const uint32_t> rows) {
+  const Layout::Feature& described = layout_.features[feature];
+  if (layout_.key != feature && !described.in_catalog) return true;
+  const std::vector<bool>& keyless = values_[*layout_.key].absent;
+  if (layout_.key == feature)
+    return layout_.wanted[described.columns[0]].required ||
+           !std::ranges::all_of(rows, [&](uint32_t row) { return keyless[row]; });
+  const std::span<uint8_t> marks = arena_.Allocate<uint8_t>(rows.size());
+  std::ranges::transform(rows, marks.begin(), [&](uint32_t row) {
+    return values_[feature].absent[row] && !keyless[row] ? 1 : 0;
+  });
+  const size_t omitted = std::ranges::count(marks, 1);
+  if (omitted > 0 && omitted < rows.size())
+    omitted_.push_back({described.name, std::as_bytes(marks)});
+  return omitted < rows.size();
+}
+
 bool Features::SameRequest(uint32_t a, uint32_t b) const {
   for (size_t f = 0; f < values_.size(); ++f) {
     if (!layout_.features[f].request_only) continue;
@@ -160,7 +186,9 @@ Request Features::MakeRequest(std::span<const uint32_t> rows) {
   }
   for (auto& side : sides_) side.clear();
   dense_.clear();
+  omitted_.clear();
   for (size_t f = 0; f < values_.size(); ++f) {
+    if (!MustSend(f, rows)) continue;
     const Layout::Feature& feature = layout_.features[f];
     const Values& values = values_[f];
     const std::span<const uint32_t> own = feature.request_only ? first_rows_ : rows;
@@ -185,8 +213,10 @@ Request Features::MakeRequest(std::span<const uint32_t> rows) {
   return {.candidates = counts_,
           .request_features = sides_[0],
           .candidate_features = sides_[1],
-          .outputs = outputs,
-          .dense_features = dense_};
+          .outputs = outputs.first(
+              std::ranges::count(layout_.outputs, false, &Layout::Output::marks_unknown)),
+          .dense_features = dense_,
+          .omitted = omitted_};
 }
 
 }  // namespace sparch::score

@@ -13,24 +13,28 @@ namespace sparch::score {
 // Parses rows into features, and makes requests of them. It reuses its memory. Not thread-safe.
 class Features {
  public:
+  struct Values {
+    std::vector<size_t> starts;  // Each row starts at the same offset in both vectors.
+    std::vector<int64_t> ids;
+    std::vector<float> floats;  // These are weights or dense values.
+    bool has_weights = false;
+    std::vector<bool>
+        absent;  // For the key and the catalog's features, it marks rows that lack them.
+  };
+
   Features(const Layout& layout, const CellSyntax& syntax)
       : layout_(layout), syntax_(syntax), values_(layout.features.size()) {}
 
   // A cell that cannot be read becomes an error of its row.
   void Parse(Rows& rows);
+  const Values& values(size_t feature) const { return values_[feature]; }
 
   // Returns a request for `rows`, which must have no errors. Consecutive rows with equal
   // request-only features share a ranking request. The next call invalidates the result.
   Request MakeRequest(std::span<const uint32_t> rows);
 
  private:
-  struct Values {
-    std::vector<size_t> starts;  // Each row starts at the same offset in both vectors.
-    std::vector<int64_t> ids;
-    std::vector<float> floats;  // These are weights or dense values.
-    bool has_weights = false;
-  };
-
+  void ParseCells(const Layout::Feature& feature, Rows& rows, Values& values) const;
   // These two copy whole numeric columns. They return false if the cells need to be parsed.
   static bool CopyBags(const Layout::Feature& feature, const Rows& rows, Values& values);
   static bool CopyDense(const Layout::Feature& feature, const Rows& rows, Values& values);
@@ -39,6 +43,9 @@ class Features {
                         Values& values, size_t& column) const;
   absl::Status ParseDense(const Layout::Feature& feature, const Rows& rows, size_t row,
                           Values& values, size_t& column) const;
+  // Returns false if `rows` need not send the feature. It notes those that omit it, if only some
+  // do.
+  bool MustSend(size_t feature, std::span<const uint32_t> rows);
   bool SameRequest(uint32_t a, uint32_t b) const;
 
   template <typename T>
@@ -54,6 +61,7 @@ class Features {
   std::vector<int32_t> counts_;
   std::array<std::vector<KeyedJagged>, 2> sides_;
   std::vector<DenseTensor> dense_;
+  std::vector<Omitted> omitted_;
 };
 
 }  // namespace sparch::score

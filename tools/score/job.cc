@@ -31,7 +31,8 @@ absl::StatusOr<std::unique_ptr<Format>> MakeFormat(const Options& options, const
   if (extension == ".parquet") return MakeParquetFormat(layout);
   if (extension == ".jsonl" || extension == ".ndjson") return MakeJsonLinesFormat(layout);
   if (extension == ".csv" || extension == ".tsv")
-    return MakeCsvFormat(layout, extension == ".csv" ? ',' : '\t', options.syntax.list_separator);
+    return MakeCsvFormat(layout, extension == ".csv" ? ',' : '\t',
+                         options.input.syntax.list_separator);
   return Invalid("--output must end in .parquet, .jsonl, .csv or .tsv");
 }
 
@@ -63,9 +64,9 @@ std::string JobKey(const Options& options, const Inputs& inputs, const Scorer& s
   const std::string facts = absl::StrJoin(
       std::tuple(VersionNumber(), inputs.signature(), model.model(), model.version(),
                  scorer.signature(), options.bad_rows, list(options.outputs), list(options.keep),
-                 options.header, list(options.columns), int{options.delimiter},
-                 options.syntax.list_separator, options.syntax.hex_ids,
-                 options.syntax.decimal_comma, options.shard, options.shards),
+                 options.input.header, list(options.input.columns), int{options.input.delimiter},
+                 options.input.syntax.list_separator, options.input.syntax.hex_ids,
+                 options.input.syntax.decimal_comma, options.shard, options.shards),
       "\f");
   return HashOf(std::as_bytes(std::span(facts)));
 }
@@ -126,7 +127,7 @@ class BlockWorkers {
   };
 
   void Work() {
-    Features features(parts_.layout, parts_.options.syntax);
+    Features features(parts_.layout, parts_.options.input.syntax);
     for (Task task; Read(task); task = {}) {
       if (task.status.ok()) task.status = Score(features, task);
       MutexLock lock(write_mutex_);
@@ -180,9 +181,8 @@ class BlockWorkers {
       return status;
     if (strict && !rows.errors.empty()) {
       const auto& [row, error] = *rows.errors.begin();
-      return Invalid(rows.file, ": ", rows.unit, " ", rows.numbers[row],
-                     error.column.empty() ? "" : Cat(", column ", Quote(error.column)), ": ",
-                     error.message, " (--bad-rows FILE sets such rows aside)");
+      return Invalid(rows.Locate(row, error.column), ": ", error.message,
+                     " (--bad-rows FILE sets such rows aside)");
     }
     absl::StatusOr<std::string> data = parts_.format.Encode(task.block);
     if (!data.ok()) return data.status();
@@ -243,18 +243,13 @@ absl::Status ScoreAll(const Options& options, const Callbacks& callbacks, Scorer
   if (!layout.ok()) return layout.status();
   const auto format = MakeFormat(options, *layout);
   if (!format.ok()) return format.status();
-  const auto header =
-      options.header.empty() ? std::vector<std::string>() : ExpandNames(options.header);
-  if (!header.ok()) return At(header.status(), "--columns");
-  const ReadOptions reading{layout->wanted,
-                            *header,
-                            options.delimiter,
-                            !options.bad_rows.empty(),
-                            Extension(options.output) == ".parquet",
-                            layout->feature_columns};
-  absl::StatusOr<Inputs> inputs = Inputs::Open(options.inputs, reading);
+  absl::StatusOr<ReadOptions> reading = layout->Reading(options.input);
+  if (!reading.ok()) return reading.status();
+  reading->raw = !options.bad_rows.empty();
+  reading->typed = Extension(options.output) == ".parquet";
+  absl::StatusOr<Inputs> inputs = Inputs::Open(options.inputs, *reading);
   if (!inputs.ok()) return inputs.status();
-  const absl::StatusOr<Shard> shard = FindShard(options, reading, *inputs);
+  const absl::StatusOr<Shard> shard = FindShard(options, *reading, *inputs);
   if (!shard.ok()) return shard.status();
 
   absl::Status status = partial.Begin(JobKey(options, *inputs, scorer), scorer.model().version());

@@ -39,7 +39,7 @@ class JsonSource final : public Source {
         if (!any_object_ && !lines_->binary_error().ok())
           return At(lines_->binary_error(), lines_->name());
         rows.errors[rows.size()] = {"", std::string(status.message())};
-        for (Column& column : rows.columns) column.AddCell("");
+        for (Column& column : rows.columns) column.AddAbsentCell();
       }
       rows.numbers.push_back(line_);
       if (options_.raw) rows.raw.AddCell(text);
@@ -75,7 +75,9 @@ class JsonSource final : public Source {
     for (size_t c = 0; c < optional_.size(); ++c) {
       const std::optional<size_t> at = (*positions_)[c];
       seen_[c] = seen_[c] || at;
-      if (!at || values_[*at].is_null()) {
+      if (!at) {
+        rows.columns[c].AddAbsentCell();
+      } else if (values_[*at].is_null()) {
         rows.columns[c].AddCell("", /*json=*/true);
       } else if (values_[*at].is_string()) {
         rows.columns[c].AddCell(std::string_view(values_[*at]));
@@ -89,8 +91,11 @@ class JsonSource final : public Source {
   // A row may leave a column out, but if every row does, the name must be wrong.
   absl::Status CheckAllWereSeen() const {
     for (size_t c = 0; c < seen_.size() && any_object_; ++c) {
-      if (seen_[c] || !options_.wanted[c].required) continue;
-      return Invalid(lines_->name(), ": no row has the column ", Quote(optional_[c].name),
+      const WantedColumn& column = options_.wanted[c];
+      if (seen_[c] || !column.required || (column.supplied_by && seen_[*column.supplied_by]))
+        continue;
+      return Invalid(lines_->name(), ": no row has the column ", Quote(column.name),
+                     KeyNote(options_.wanted, column),
                      "; --column FEATURE=COLUMN reads a feature from another");
     }
     return absl::OkStatus();

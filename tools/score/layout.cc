@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/status.h"
+#include "sparse_arch/plan/plan.h"
 #include "tools/score/names.h"
 
 namespace sparch::score {
@@ -32,7 +33,7 @@ class LayoutBuilder {
       : model_(model), options_(options) {}
 
   absl::StatusOr<Layout> Build() && {
-    absl::Status status = ReadRenames();
+    absl::Status status = ReadRenames({});
     if (status.ok()) status = AddOutputs();
     if (status.ok()) status = AddFeatures();
     if (status.ok()) status = AddKept();
@@ -40,9 +41,19 @@ class LayoutBuilder {
     return std::move(layout_);
   }
 
+  absl::StatusOr<Layout> BuildForItems(const tools::WantedItems& items) && {
+    absl::Status status = ReadRenames({items.key});
+    AddKey(items.key, /*required=*/true);
+    for (const CatalogColumn& column : items.required) status.Update(AddItemColumn(column, true));
+    for (const CatalogColumn& column : items.optional) status.Update(AddItemColumn(column, false));
+    if (!status.ok()) return status;
+    layout_.feature_columns.clear();  // An item has a key, so a row of empty cells is never one.
+    return std::move(layout_);
+  }
+
  private:
-  absl::Status ReadRenames() {
-    std::set<std::string> known;
+  // `known` has the names that --column may give besides the model's.
+  absl::Status ReadRenames(std::set<std::string> known) {
     for (const v1::FeatureMetadata& feature : model_.features()) {
       for (const char* suffix : {"", ".weights"}) {
         known.insert(feature.name() + suffix);
@@ -52,7 +63,7 @@ class LayoutBuilder {
     }
     for (const v1::DenseFeatureMetadata& feature : model_.dense_features())
       known.insert(feature.name());
-    for (const std::string& flag : options_.columns) {
+    for (const std::string& flag : options_.input.columns) {
       const size_t equals = flag.find('=');
       if (equals == std::string::npos)
         return Invalid("--column: expected FEATURE=COLUMN, not ", Quote(flag));
@@ -97,36 +108,85 @@ class LayoutBuilder {
                                ? std::max<size_t>(output.padded_length(), kTypicalSequenceLength)
                                : 1);
     }
+    if (model_.catalog().unknown_key() == v1::EMPTY_FEATURES)
+      layout_.outputs.push_back(
+          {.name = *output_columns_.emplace(kUnknownKeys).first, .marks_unknown = true});
     layout_.block_rows =
         std::clamp<size_t>(kBlockFloats / std::max<size_t>(floats, 1), 1, kBlockRows);
     return absl::OkStatus();
   }
 
   absl::Status AddFeatures() {
+    const v1::CatalogMetadata& catalog = model_.catalog();
+    const auto in_catalog = [&](const std::string& name) {
+      return std::ranges::count(catalog.features(), name) > 0;
+    };
+    const bool key_is_needed = needed_features_.erase(catalog.key()) > 0;
+    if (key_is_needed || std::ranges::any_of(needed_features_, in_catalog))
+      AddKey(catalog.key(), key_is_needed);
     for (const v1::FeatureMetadata& feature : model_.features()) {
       if (!needed_features_.contains(feature.name())) continue;
-      layout_.features.push_back({feature.name(),
-                                  feature.request_only(),
-                                  feature.weighted(),
-                                  {},
-                                  AddColumns(feature.name(), true),
-                                  AddColumns(feature.name() + ".weights", feature.weighted())});
+      AddIds(feature.name(), feature.weighted(), true).request_only = feature.request_only();
     }
     for (const v1::DenseFeatureMetadata& feature : model_.dense_features()) {
       if (!needed_features_.contains(feature.name())) continue;
-      const Layout::Feature& added = layout_.features.emplace_back(
-          Layout::Feature{feature.name(),
-                          feature.request_only(),
-                          false,
-                          {feature.default_value().begin(), feature.default_value().end()},
-                          AddColumns(feature.name(), true)});
-      if (added.columns.size() != 1 && added.columns.size() != added.defaults.size()) {
-        return Invalid(
-            "--column: dense feature ", Quote(added.name), " has ", added.defaults.size(),
-            " values, so it needs that many columns or one of lists, not ", added.columns.size());
-      }
+      if (auto status = AddDense(feature, true); !status.ok()) return status;
+    }
+    for (Layout::Feature& feature : layout_.features) {
+      if (in_catalog(feature.name)) LeaveToCatalog(feature);
     }
     return absl::OkStatus();
+  }
+
+  void AddKey(const std::string& name, bool required) {
+    // The engine gives the key to the features that have it as their alias.
+    std::erase_if(aliases_, [&](const auto& entry) { return entry.second == name; });
+    layout_.key = layout_.features.size();
+    AddIds(name, /*weighted=*/false, required);
+  }
+
+  // A column that --column names must be there, whatever the catalog has.
+  void LeaveToCatalog(Layout::Feature& feature) {
+    feature.in_catalog = true;
+    if (renames_.contains(feature.name) || renames_.contains(aliases_[feature.name])) return;
+    const size_t key = layout_.features[*layout_.key].columns[0];
+    layout_.wanted[feature.columns[0]].supplied_by = key;
+    for (const size_t weights : feature.weights) layout_.wanted[weights].supplied_by = key;
+  }
+
+  absl::Status AddItemColumn(const CatalogColumn& column, bool required) {
+    // An alias is an optional column of its own.
+    for (const char* suffix : {"", ".weights"}) {
+      if (!required) aliases_.erase(column.name + suffix);
+    }
+    if (column.dim > 0)
+      return AddDense(
+          *std::ranges::find(model_.dense_features(), column.name, &v1::DenseFeatureMetadata::name),
+          required);
+    AddIds(column.name, column.weighted, required);
+    return absl::OkStatus();
+  }
+
+  Layout::Feature& AddIds(const std::string& name, bool weighted, bool required) {
+    return layout_.features.emplace_back(
+        Layout::Feature{.name = name,
+                        .weighted = weighted,
+                        .columns = AddColumns(name, required),
+                        .weights = AddColumns(name + ".weights", required && weighted)});
+  }
+
+  absl::Status AddDense(const v1::DenseFeatureMetadata& feature, bool required) {
+    const Layout::Feature& added = layout_.features.emplace_back(
+        Layout::Feature{feature.name(),
+                        feature.request_only(),
+                        false,
+                        {feature.default_value().begin(), feature.default_value().end()},
+                        AddColumns(feature.name(), required)});
+    if (added.columns.size() == 1 || added.columns.size() == added.defaults.size())
+      return absl::OkStatus();
+    return Invalid("--column: dense feature ", Quote(added.name), " has ", added.defaults.size(),
+                   " values, so it needs that many columns or one of lists, not ",
+                   added.columns.size());
   }
 
   absl::Status AddKept() {
@@ -166,6 +226,20 @@ class LayoutBuilder {
 
 absl::StatusOr<Layout> Layout::Make(const v1::ModelMetadata& model, const Options& options) {
   return LayoutBuilder(model, options).Build();
+}
+
+absl::StatusOr<Layout> Layout::ForItems(const tools::WantedItems& items,
+                                        const InputOptions& input) {
+  return LayoutBuilder(items.model, {.input = input}).BuildForItems(items);
+}
+
+absl::StatusOr<ReadOptions> Layout::Reading(const InputOptions& input) const {
+  const absl::StatusOr<Names> header = input.header.empty() ? Names() : ExpandNames(input.header);
+  if (!header.ok()) return At(header.status(), "--columns");
+  return ReadOptions{.wanted = wanted,
+                     .header = *header,
+                     .delimiter = input.delimiter,
+                     .feature_columns = feature_columns};
 }
 
 }  // namespace sparch::score

@@ -32,6 +32,23 @@ std::optional<std::pair<std::string, int>> SplitNumber(const std::string& name) 
   return std::pair(name.substr(0, digits), number);
 }
 
+absl::Status CheckNoneIsMissing(std::span<const std::string> names,
+                                std::span<const WantedColumn> wanted,
+                                std::span<const std::optional<size_t>> positions) {
+  std::vector<std::string> missing;
+  std::string note;
+  for (size_t c = 0; c < wanted.size(); ++c) {
+    const WantedColumn& column = wanted[c];
+    if (positions[c] || !column.required || (column.supplied_by && positions[*column.supplied_by]))
+      continue;
+    if (std::ranges::count(missing, column.name) == 0) missing.push_back(column.name);
+    if (note.empty()) note = KeyNote(wanted, column);
+  }
+  if (missing.empty()) return absl::OkStatus();
+  return Invalid("there is no column ", ListNames(missing), note, " among ", ListNames(names),
+                 "; --column FEATURE=COLUMN reads a feature from another");
+}
+
 }  // namespace
 
 std::string_view Trim(std::string_view text) {
@@ -62,7 +79,6 @@ absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(
   for (const WantedColumn& column : wanted) exact_names.insert(column.name);
 
   std::vector<std::optional<size_t>> positions;
-  std::vector<std::string> missing;
   for (const WantedColumn& column : wanted) {
     const bool by_alias = !column.alias.empty() && by_name[NormalizeName(column.name)].empty();
     const std::string& name = by_alias ? column.alias : column.name;
@@ -75,13 +91,14 @@ absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(
     if (found.size() > 1)
       return Invalid("there are ", found.size(), " columns named ", Quote(name));
     positions.push_back(found.empty() ? std::nullopt : std::optional(found[0]));
-    if (found.empty() && column.required && std::ranges::count(missing, column.name) == 0)
-      missing.push_back(column.name);
   }
-  if (missing.empty()) return positions;
-  return absl::InvalidArgumentError(Cat("there is no column ", ListNames(missing), " among ",
-                                        ListNames(names),
-                                        "; --column FEATURE=COLUMN reads a feature from another"));
+  if (auto status = CheckNoneIsMissing(names, wanted, positions); !status.ok()) return status;
+  return positions;
+}
+
+std::string KeyNote(std::span<const WantedColumn> wanted, const WantedColumn& missing) {
+  if (!missing.supplied_by) return "";
+  return Cat(", nor the catalog's key ", Quote(wanted[*missing.supplied_by].name));
 }
 
 absl::StatusOr<std::vector<std::string>> ExpandNames(const std::string& list) {

@@ -24,6 +24,9 @@ std::string NormalizeName(std::string_view name);
 absl::StatusOr<std::vector<std::optional<size_t>>> MatchColumns(
     std::span<const std::string> names, std::span<const WantedColumn> wanted);
 
+// For the error about a missing column, this names the key's column if that would do instead.
+std::string KeyNote(std::span<const WantedColumn> wanted, const WantedColumn& missing);
+
 // Splits a list at its commas, and expands a range such as "I1..I3" to I1, I2 and I3.
 absl::StatusOr<std::vector<std::string>> ExpandNames(const std::string& list);
 

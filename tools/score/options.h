@@ -8,17 +8,22 @@
 
 namespace sparch::score {
 
+// Says how to read files. The subcommands that read items have these flags too.
+struct InputOptions {
+  std::string header;                // This is a list, as ExpandNames takes it.
+  std::vector<std::string> columns;  // Each has the form FEATURE=LIST.
+  char delimiter = 0;
+  CellSyntax syntax;
+};
+
 struct Options {
   std::vector<std::string> inputs;
+  InputOptions input;
   std::string output;
   std::string bad_rows;
   // Each of these is a list, as ExpandNames takes it.
   std::vector<std::string> outputs;
   std::vector<std::string> keep;
-  std::string header;
-  std::vector<std::string> columns;  // Each has the form FEATURE=LIST.
-  char delimiter = 0;
-  CellSyntax syntax;
   uint64_t shard = 0;
   uint64_t shards = 1;
   int threads = 1;

@@ -32,6 +32,11 @@ ArrayPtr Lists(const ArrayPtr& items, size_t count, const std::function<size_t(s
 }
 
 ArrayPtr OutputArray(const Layout::Output& output, const Block::Values& values) {
+  if (output.marks_unknown) {
+    arrow::Int32Builder marks;
+    for (const float mark : values.floats) OrThrow(marks.Append(static_cast<int32_t>(mark)));
+    return OrThrow(marks.Finish());
+  }
   arrow::FloatBuilder floats;
   OrThrow(floats.AppendValues(values.floats));
   ArrayPtr array = OrThrow(floats.Finish());

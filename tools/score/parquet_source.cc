@@ -192,7 +192,8 @@ class ParquetSource final : public Source {
         const WantedColumn& wanted = options_.wanted[c];
         if (columns_[c] < 0 || (wanted.kept && options_.typed)) {
           rows.columns.push_back({.starts = std::vector<size_t>(rows.size() + 1),
-                                  .is_json = std::vector<bool>(rows.size())});
+                                  .is_json = std::vector<bool>(rows.size()),
+                                  .absent = std::vector<bool>(rows.size(), columns_[c] < 0)});
           if (wanted.kept) typed.push_back(WithoutDictionary(batch->column(columns_[c])));
           continue;
         }

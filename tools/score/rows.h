@@ -4,12 +4,14 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/text.h"
 
 namespace sparch::score {
 
@@ -18,6 +20,8 @@ struct WantedColumn {
   bool required = true;
   bool kept = false;  // A kept column is copied to the output instead of being parsed.
   std::string alias;  // If not empty, it is read from a file that has no column of the name.
+  // If a file has the wanted column at this position, it may lack this one even if it is required.
+  std::optional<size_t> supplied_by;
 };
 
 // Holds one column of some rows, as text or as numbers. A column that the file lacks is empty text.
@@ -31,12 +35,20 @@ struct Column {
     starts.push_back((text += cell).size());
     is_json.push_back(json);
   }
+  void AddAbsentCell() {
+    absent.resize(is_json.size());
+    absent.push_back(true);
+    AddCell("", /*json=*/true);
+  }
+  // Returns false if the row lacks the column. An empty cell or a null is not lacking.
+  bool Has(size_t row) const { return row >= absent.size() || !absent[row]; }
 
   Kind kind = Kind::kText;
   // Row r has [starts[r], starts[r + 1]) of the text or of the numbers.
   std::vector<size_t> starts = {0};
   std::string text;
   std::vector<bool> is_json;  // This is true where a cell is a JSON value other than a string.
+  std::vector<bool> absent;   // This may end before the rows do.
   std::vector<int64_t> integers;
   bool is_unsigned = false;
   std::vector<double> floats;  // NaN marks a missing value.
@@ -52,6 +64,10 @@ struct RowError {
 // Holds consecutive rows of one file.
 struct Rows {
   size_t size() const { return numbers.size(); }
+  std::string Locate(size_t row, std::string_view column = "") const {
+    return Cat(file, ": ", unit, " ", numbers[row],
+               column.empty() ? "" : Cat(", column ", Quote(column)));
+  }
 
   std::string file;
   std::string_view unit = "line";  // Messages locate a row by this word and its number.

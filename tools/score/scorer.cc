@@ -97,6 +97,11 @@ class RemoteScorer final : public Scorer {
       out.set_name(std::string(name));
       out.set_values(Bytes(values));
     }
+    for (const auto& [name, candidates] : request.omitted) {
+      v1::Omitted& out = *wire.add_omitted();
+      out.set_name(std::string(name));
+      out.set_candidates(Bytes(candidates));
+    }
     for (const std::string_view name : request.outputs) wire.add_outputs(std::string(name));
     return wire;
   }

@@ -38,6 +38,7 @@ void AppendList(std::span<const float> values, std::string_view separator, std::
 }
 
 void AppendJson(const Layout::Output& output, std::span<const float> values, std::string& out) {
+  if (output.marks_unknown) return out.push_back(values[0] != 0 ? '1' : '0');
   if (output.depth > 0) out += '[';
   if (output.depth < 2) AppendList(values, ",", out);
   for (size_t at = 0; output.depth == 2 && at < values.size(); at += output.width) {

@@ -1,0 +1,89 @@
+#include "tools/model/item_checker.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/status.h"
+#include "sparse_arch/stores/open_store.h"
+#include "sparse_arch/updates/update_log.h"
+
+namespace sparch::tools {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Engine>> LoadWithoutRows(const ModelFolder& folder) {
+  const auto placements = OpenAllRows(folder);
+  return placements.ok() ? Engine::Load(folder, {.placements = *placements}) : placements.status();
+}
+
+}  // namespace
+
+absl::StatusOr<ItemChecker> ItemChecker::Open(ModelFolder folder) {
+  const bool maps_change = std::ranges::any_of(folder.schema.tables, [](const TableInfo& table) {
+    return table.has_id_map && table.is_mutable;
+  });
+  folder.catalog.reset();
+  absl::StatusOr<std::unique_ptr<Engine>> engine = LoadWithoutRows(folder);
+  if (!engine.ok()) return engine.status();
+  ItemChecker checker(*std::move(engine));
+  const auto apply = [&](const Update& update, int64_t /*sequence*/) {
+    return checker.ChangeIdMaps(update);
+  };
+  if (auto status = maps_change ? ReplayUpdates(folder, apply).status() : absl::OkStatus();
+      !status.ok())
+    return status;
+  return checker;
+}
+
+absl::Status ItemChecker::ChangeIdMaps(const Update& update) {
+  Update maps;
+  for (const TableUpdate& table : update.tables) {
+    maps.tables.push_back({.table = table.table,
+                           .evict_ids = table.evict_ids,
+                           .admit_ids = table.admit_ids,
+                           .admit_rows = table.admit_rows});
+  }
+  return engine_->Apply(maps, /*sequence=*/0);
+}
+
+absl::Status ItemChecker::Check(const ItemColumns& items) {
+  return CheckFirst(items, items.keys.size());
+}
+
+absl::Status ItemChecker::CheckFirst(const ItemColumns& items, size_t count) {
+  absl::Status status = engine_->Apply(
+      {.remove_keys = std::exchange(keys_, items.keys), .items = items}, /*sequence=*/0);
+  if (status.ok())
+    status = engine_->Apply(
+        {.remove_keys = {keys_.begin() + static_cast<ptrdiff_t>(count), keys_.end()}},
+        /*sequence=*/0);
+  return status.ok() ? engine_->CheckCatalog() : status;
+}
+
+absl::Status ItemChecker::CheckAll(ItemSource& source,
+                                   absl::FunctionRef<absl::Status(const ItemColumns&)> take) {
+  while (true) {
+    const absl::StatusOr<ItemColumns> items = source.Read();
+    if (!items.ok() || items->keys.empty()) return items.status();
+    absl::Status status = Check(*items);
+    if (absl::IsInvalidArgument(status)) {
+      // The first `good` items pass together, and the first `bad` do not.
+      size_t good = 0;
+      for (size_t bad = items->keys.size(); bad - good > 1;) {
+        const size_t middle = std::midpoint(good, bad);
+        const absl::Status part = CheckFirst(*items, middle);
+        (part.ok() ? good : bad) = middle;
+        if (!part.ok()) status = part;
+      }
+      return At(status, source.Locate(good));
+    }
+    if (status.ok()) status = take(*items);
+    if (!status.ok()) return status;
+  }
+}
+
+absl::Status CheckBaseItems(const std::string& folder) {
+  const absl::StatusOr<ModelFolder> opened = ModelFolder::Open(folder);
+  return opened.ok() ? LoadWithoutRows(*opened).status() : opened.status();
+}
+
+}  // namespace sparch::tools
