@@ -17,6 +17,7 @@ from torchrec import (
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 from torchrec.modules.crossnet import CrossNet, LowRankMixtureCrossNet, VectorCrossNet
 from torchrec.modules.deepfm import DeepFM, FactorizationMachine
+from whole_models import assert_factoring_agrees, one_trace
 
 import sparch as package
 
@@ -52,6 +53,13 @@ def graph_of(folder):
     return onnx.load(folder / "head.onnx").graph
 
 
+def export_every_way(model, folder, users, items, counts, **options):
+    """Exports the model as usual, and checks on the side that factoring changes no score."""
+    with one_trace():
+        package.export(model, folder, **options)
+        assert_factoring_agrees(model, folder, users, items, counts, **options)
+
+
 def is_proved(folder):
     metadata = {each.key: each.value for each in onnx.load(folder / "head.onnx").metadata_props}
     return metadata.get("sparch.independent_rows") == "true"
@@ -63,8 +71,14 @@ def test_torchrecs_own_models(folder, kind):
     cross = {"dcn_num_layers": 2, "dcn_low_rank_dim": 4} if kind is DLRM_DCN else {}
     model = kind(bags("user", "cat_1", "item"), 5, [16, DIM], [16, 1], **cross)
     example = torch.randn(1, 5), jagged({name: [[1]] for name in ("user", "cat_1", "item")})
-    package.export(model, folder, example_inputs=example, request_only=["user"])
-    assert [value.name for value in graph_of(folder).input] == ["dense_features", "head.0"]
+    items = {"cat_1": random_bags(9, 3), "item": random_bags(9, 1)}
+    sent = {"user": random_bags(2, 9)}, items | {"dense_features": package.Dense(torch.randn(9, 5))}
+    export_every_way(model, folder, *sent, [4, 5], example_inputs=example, request_only=["user"])
+    assert [value.name for value in graph_of(folder.with_name("plain")).input] == [
+        "dense_features",
+        "head.0",
+    ]
+    assert folder.with_name("all").joinpath("items.onnx").exists()
     assert "score" in sparch("verify", folder)
     sparch("quantize", folder, folder.with_name("small"))
     assert is_proved(folder)
@@ -136,13 +150,14 @@ def test_attention_over_a_request_only_history(folder, pad, proved):
         "features": jagged({"history": [[1, 2], [3]], "item": [[4], [5]], "tags": [[], [6]]}),
         "age": torch.rand(2),
     }
-    package.export(model, folder, example_inputs=example, request_only=["history", "tags", "age"])
-    assert model.training
-    assert is_proved(folder) == proved
-    assert "candidate_to_request" in [value.name for value in graph_of(folder).input]
     counts = [4, 1, 0, 30]
     users = {"history": [[7, 8, 9], [], [1], list(range(10))], "tags": random_bags(4, 3)}
     items, age = {"item": [[i] for i in range(35)]}, torch.rand(4)
+    options = {"example_inputs": example, "request_only": ["history", "tags", "age"]}
+    export_every_way(model, folder, users | {"age": package.Dense(age)}, items, counts, **options)
+    assert model.training
+    assert is_proved(folder) == folder.with_name("all").joinpath("items.onnx").exists() == proved
+    assert "candidate_to_request" in [value.name for value in graph_of(folder).input]
     with serve("--model", folder) as server, package.Client(server.target) as client:
         reply = client.predict("model", users | {"age": package.Dense(age)}, items, counts=counts)
     repeated = jagged({name: repeat(rows, counts) for name, rows in users.items()} | items)
@@ -185,7 +200,8 @@ def test_a_user_tower_runs_once(folder):
         {name: random_bags(5, 2) for name in ("a2", "c")},
     )
     example = jagged(user), jagged(item), torch.tensor([0, 0, 1, 1, 1])
-    package.export(model, folder, example_inputs=example, request_only=["a", "b"], mutable=True)
+    options = {"example_inputs": example, "request_only": ["a", "b"], "mutable": True}
+    export_every_way(model, folder, user, item, [2, 3], **options)
     assert is_proved(folder)
     update = package.update_from_module(folder, model, {}, folder.with_name("update"), head=folder)
     assert b"sparch.independent_rows" in update.path.read_bytes()
@@ -210,13 +226,9 @@ class Plain(nn.Module):
 def test_plain_pytorch_embeddings(folder):
     model, recent, tags = Plain(), torch.randint(ROWS, (4, 3)), torch.randint(ROWS, (4, 2))
     recent[0] = torch.tensor([0, 0, 5])
-    package.export(
-        model,
-        folder,
-        example_inputs=(recent, tags),
-        exclude=["positions"],
-        padding_id={"recent": 0},
-    )
+    items, options = {"recent": recent, "tags": tags}, {"example_inputs": (recent, tags)}
+    options |= {"exclude": ["positions"], "padding_id": {"recent": 0}}
+    export_every_way(model, folder, {}, items, [4], **options)
     assert is_proved(folder)
     with serve("--model", folder) as server, package.Client(server.target) as client:
         assert_same(
@@ -383,11 +395,18 @@ def test_the_proof_tells_usual_rankers_from_listwise_ones(folder):
         transformer=nn.TransformerEncoderLayer(DIM, 2, 16, activation="gelu", batch_first=True),
     )
     example = jagged({"history": [[1, 2], [3]], "tags": [[4], []]}), torch.rand(2, DIM)
-    with pytest.warns(UserWarning, match="will not run the head in slices") as caught:
-        package.export(model, folder, example_inputs=example, request_only=["history"])
-    lines = str(caught.pop(UserWarning).message).splitlines()[1:]
-    assert [line.split(":")[0].strip() for line in lines] == list(listwise), lines
-    assert not is_proved(folder)
+    options = {"example_inputs": example, "request_only": ["history"]}
+    with one_trace():
+        with pytest.warns(UserWarning, match="will not run the head in slices") as caught:
+            package.export(model, folder, **options)
+        lines = str(caught.pop(UserWarning).message).splitlines()[1:]
+        assert [line.split(":")[0].strip() for line in lines] == list(listwise), lines
+        assert not is_proved(folder)
+
+        listwise.clear()
+        items = {"floats": package.Dense(torch.rand(7, DIM)), "tags": random_bags(7, 4)}
+        assert_factoring_agrees(model, folder, {"history": [[], [1, 2]]}, items, [3, 4], **options)
+    assert folder.with_name("all").joinpath("items.onnx").exists()
 
 
 def test_a_branch_on_the_number_of_candidates_is_refused(folder):

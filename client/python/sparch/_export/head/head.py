@@ -198,6 +198,7 @@ class HeadExport:
 
         if id_graph := self.cut.id_graph(self.features.graph_outputs):
             graph.rename(id_graph.graph, ids)
+            independence.declare(id_graph)  # The cut refuses ids that depend on another row.
             self.graphs[ID_GRAPH_FILE] = id_graph
         items = item_features(config, item_inputs, id_graph)
         inputs = self.head_inputs(config, lookups, names | ids, items)
@@ -313,4 +314,4 @@ class HeadExport:
             )
         else:
             self.independent_rows = True
-            model.metadata_props.add(key=independence.METADATA_KEY, value="true")
+            independence.declare(model)

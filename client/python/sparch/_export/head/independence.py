@@ -39,6 +39,11 @@ FLOAT_ZERO = Value(TensorProto.FLOAT, (1,))
 Known = Mapping[str, Value | Node]
 
 
+def declare(model: Any) -> None:
+    """Notes in an ONNX model that its rows are independent."""
+    model.metadata_props.add(key=METADATA_KEY, value="true")
+
+
 def constant(tensor: Any) -> Value:
     known = tensor.data_type == TensorProto.INT64 and sizes.volume(tensor.dims) <= MAX_ITEMS
     items = tuple(numpy_helper.to_array(tensor).ravel().tolist()) if known else None

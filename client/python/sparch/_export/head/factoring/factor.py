@@ -108,7 +108,7 @@ def attempt(
     inputs.connect(head.graph)
     added = {name: keys for keys, name in inputs.groups.items() if keys not in plain_groups}
     for each in filter(None, (head, item_graph)):
-        each.metadata_props.add(key=independence.METADATA_KEY, value="true")
+        independence.declare(each)
         each.metadata_props.add(key=FACTORED_GROUPS, value=json.dumps(added))
         if each.ByteSize() > MAX_GRAPH_BYTES:
             return None

@@ -14,6 +14,8 @@ from sparch._export.head.features import unique
 from sparch._export.head.layout import CANDIDATES, Rows, Value
 
 ITEM_GRAPH, HEAD = ("item graph",), ("head",)
+# Memory for each item is dear, so saving a few passes over a value must not make up for its width.
+PASS_DISCOUNT = 4
 Capacities = dict[Hashable, dict[Hashable, float]]
 
 
@@ -74,7 +76,8 @@ def values_to_keep(builder: Builder) -> list[str]:
                 capacities[vertex][makers[name]] = math.inf
         if vertex == HEAD:
             continue
-        capacities[ITEM_GRAPH][vertex] = cost.of_node(node, known)
+        discount = 1 if node.op_type in cost.PRODUCTS else PASS_DISCOUNT
+        capacities[ITEM_GRAPH][vertex] = cost.of_node(node, known) // discount
         for name in filter(None, node.output):
             makers[name], keepable = vertex, builder.per_candidate(name)
             fetch = cost.FETCH * sizes.volume(known[name].shape) if keepable else math.inf
