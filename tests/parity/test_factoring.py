@@ -335,6 +335,10 @@ def test_each_idiom_keeps_the_items_share(folder, case):
     report = export_wide(model, folder, items, ITEM)
     assert (*report.multiply_adds, report.multiply_adds_by_id) == multiply_adds
     assert kept_widths(folder) == widths
+    _, sent, by_id = multiply_adds
+    for file, own in ("head.onnx", by_id), ("items.onnx", sent - by_id):
+        stated = {entry.key: entry.value for entry in onnx.load(folder / file).metadata_props}
+        assert stated["sparch.multiply_adds"] == str(own)
     assert_ranks_by_id(model, folder, report, users, items, whole)
 
 

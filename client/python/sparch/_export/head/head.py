@@ -288,6 +288,7 @@ class HeadExport:
         if self.independent_rows:
             plain = cost.of_graph(model.graph.node, graph.input_names(model.graph), known)
             before = after = self.multiply_adds_by_id = plain.multiply_adds
+            cost.declare(model, before)
             taken = [*(u.key for u in configs.uses_of(config)), *(g.name for g in config.groups)]
             taken += [*self.dense, *self.trace.outputs]
             if unconnected and (found := factored(unconnected, inputs, plain, taken)):

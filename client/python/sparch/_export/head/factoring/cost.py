@@ -23,6 +23,11 @@ class Cost:
     total: int  # This also has the other operators, and the inputs.
 
 
+def declare(model: Any, multiply_adds: int) -> None:
+    """Notes a graph's multiply-adds for each candidate, by which a server sizes its slices."""
+    model.metadata_props.add(key="sparch.multiply_adds", value=str(multiply_adds))
+
+
 def multiply_adds(proto: Any, known: Mapping[str, Any]) -> int:
     """Counts those of a matrix product, a convolution or a recurrent layer, for one row."""
     node, result = independence.node_of(proto, known), known[next(filter(None, proto.output))]

@@ -95,7 +95,9 @@ def attempt(
     if inputs.items:
         if not (values := values_to_keep(builder)):
             return None
+        own = cost.of_graph(builder.behind(values)[0], [], builder.known)
         item_graph, kept = cut_item_graph(builder, values, taken)
+        cost.declare(item_graph, own.multiply_adds)
         by_id = cost_of(builder)
         inputs.rows |= dict.fromkeys(kept.values(), CANDIDATES)
         take_counts(item_graph.graph, inputs.rows)
@@ -106,6 +108,7 @@ def attempt(
     broadcast_lone_requests(builder)
     head = extract(builder, kept)
     inputs.connect(head.graph)
+    cost.declare(head, by_id.multiply_adds)
     added = {name: keys for keys, name in inputs.groups.items() if keys not in plain_groups}
     for each in filter(None, (head, item_graph)):
         independence.declare(each)
