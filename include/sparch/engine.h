@@ -77,9 +77,8 @@ class Engine {
   // update again. If it failed part way, requests get UNAVAILABLE until it succeeds.
   absl::Status Apply(const Update& update, int64_t sequence);
 
-  // Computes every item of the catalog ahead of the requests, if the item cache has room for all.
-  // Those that it does not get to within half a minute, or before `stop`, are left for the
-  // requests. It must not run at the same time as Apply.
+  // Computes items ahead of the requests, until the item cache is full, half a minute has passed,
+  // or `stop` is requested. It must not run at the same time as Apply.
   void FillItemCache(const std::stop_token& stop = {});
   // Fails, naming the item and the column, if the model would reject an item of the catalog. Load
   // checks the base in this way. It must not run at the same time as Apply.

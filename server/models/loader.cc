@@ -377,9 +377,13 @@ absl::Status Loader::AtTable(const absl::Status& status, size_t table) const {
 }
 
 std::string Loader::DescribeNeed(size_t bytes, size_t held) const {
+  const size_t caches = owner_.ItemCacheBytes();
   return Cat("it needs ", FormatBytes(bytes), " of memory, and other versions hold ",
              FormatBytes(held), " of the budget of ", FormatBytes(request_.memory_budget),
-             " (--memory-budget)");
+             " (--memory-budget)",
+             caches == 0 ? ""
+                         : Cat(", with ", FormatBytes(caches),
+                               " in item caches, which a catalog's cache_bytes can lower"));
 }
 
 void Loader::LogLoaded(const ServedModel& model,

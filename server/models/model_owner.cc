@@ -53,6 +53,13 @@ std::set<std::string> ModelOwner::FreeReleased() {
   return names;
 }
 
+size_t ModelOwner::ItemCacheBytes() const {
+  size_t bytes = 0;
+  for (const auto& [name, model] : models_)
+    bytes += model->catalog ? model->catalog->shards[0].cache_bytes : 0;
+  return bytes;
+}
+
 std::map<Home, size_t> ModelOwner::TableBytes(const std::string& name) const {
   std::set<const TableCache::Entry*> seen;
   std::map<Home, size_t> bytes;

@@ -28,6 +28,8 @@ class ModelOwner {
   const std::set<const ServedModel*>& draining() const { return draining_; }
   // Returns the bytes that count against --memory-budget.
   size_t host_bytes() const { return own_bytes_ + tables_.ram_bytes(); }
+  // Returns the part of those that item caches take.
+  size_t ItemCacheBytes() const;
   // Returns the size of the tables of all versions of a model, by device.
   std::map<Home, size_t> TableBytes(const std::string& name) const;
 

@@ -37,11 +37,9 @@ absl::Status BadBag(std::string_view name, const BagName& bag, const Parts&... w
                       bag.position);
 }
 
-// Returns an error if the lookup's table rejects out-of-range ids, such as `id`.
-inline absl::Status CheckOutOfRangeId(const Schema& schema, const Lookup& lookup, int64_t id,
-                                      const BagName& bag) {
+inline absl::Status OutOfRangeError(const Schema& schema, const Lookup& lookup, int64_t id,
+                                    const BagName& bag) {
   const TableInfo& table = schema.tables[lookup.table];
-  if (!table.rejects_unknown_ids()) return absl::OkStatus();
   const std::string& feature = schema.features[lookup.feature].name;
   const std::string why =
       table.has_id_map

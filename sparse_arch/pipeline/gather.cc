@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "absl/hash/hash.h"
-#include "sparse_arch/pipeline/feature_error.h"
 #include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
@@ -146,10 +145,8 @@ absl::Status Gather::Replace(const Use& use, std::span<const int32_t> replacemen
     for (uint32_t i = BagStart(*use.bags, bag); i < BagStart(*use.bags, bag + 1); ++i) {
       const int32_t key = use.positions[i];
       if (found_[key]) continue;
-      if (out_of_range++ == 0)
-        status =
-            CheckOutOfRangeId(model_->schema, *use.lookup, keys_[key],
-                              state.NameBag(model_->schema.features[use.lookup->feature], bag));
+      ++out_of_range;
+      if (status.ok()) status = state.CheckOutOfRangeId(*use.lookup, keys_[key], bag);
       lacks_default |= keys_[key] == use.lookup->default_id;
       use.positions[i] = replacements[key];
     }

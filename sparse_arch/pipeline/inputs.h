@@ -48,7 +48,7 @@ class Inputs {
   bool OverridesCatalog(const Schema& schema, const IdSource& feature) const;
   // Returns a byte for each candidate, which is not 0 if it leaves the feature out, or else null.
   const std::byte* omitted(const IdSource& feature) const;
-  // Sets a per-candidate feature, as if it had been sent so.
+  // These two set a per-candidate feature as if it had been sent so, with no candidate omitted.
   void Supply(uint32_t feature, const Bags& bags) { features_[feature] = {bags, 1}; }
   void SupplyDense(uint32_t feature, const float* values) {
     dense_[feature] = values;

@@ -91,12 +91,14 @@ absl::Status OutputLayout::MatchSequences(const RequestState& state) {
         const uint32_t expected = BagLength(state.bags[first], bag);
         const uint32_t actual = BagLength(state.bags[step], bag);
         if (actual == expected) continue;
+        const BagName name =
+            state.NameBag(schema.features[schema.lookups[steps[step].lookup].feature], bag);
         return AboutFeature(
             feature(step),
             Invalid("features ", Quote(feature(first)), " and ", Quote(feature(step)),
                     " share the sequence output ", Quote(state.plan->outputs()[place.output].name),
-                    ", but bag ", bag, " has lengths ", expected, " and ", actual),
-            bag);
+                    ", but ", name.Text(), " has lengths ", expected, " and ", actual),
+            name.position);
       }
     }
   }

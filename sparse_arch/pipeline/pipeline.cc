@@ -94,7 +94,9 @@ void RequestState::StartJob(const Job& child, const Request& user) {
   // A block's size bounds its work, whatever the limits on a caller's request are.
   Context own = context;
   own.limits = {.max_gathered_bytes = limits().max_gathered_bytes};
-  Pipeline::Run(model, *pipelines, child, user, own, *allocator, child_result, pending.Add());
+  // The caller's allocator is for the one reply, and may count all that it has ever given.
+  OutputAllocator& scratch = OrDefaultPool(model.options.scratch_memory.get());
+  Pipeline::Run(model, *pipelines, child, user, own, scratch, child_result, pending.Add());
 }
 
 void Pipeline::Run(const Model& model, ObjectPool<Pipeline>& pool, const Job& job,

@@ -60,8 +60,9 @@ void AddTasks(RequestState& state, const Plan::Step& step, const Bags& bags) {
 absl::Status PoolBags(RequestState& state) {
   if (auto status = state.context.Checkpoint(); !status.ok()) return status;
   const size_t bytes = state.layout.working_bytes();
-  absl::StatusOr<Lease> lease =
-      state.layout.copies_reply() ? state.allocator->Allocate(bytes) : state.AllocateResult(bytes);
+  absl::StatusOr<Lease> lease = state.layout.copies_reply()
+                                    ? state.allocator->Allocate(bytes)
+                                    : state.allocator->AllocateResult(bytes);
   if (!lease.ok()) return lease.status();
   state.working_buffer = *std::move(lease);
   WriteKnownRegions(state);

@@ -71,7 +71,9 @@ class ColumnReader {
   absl::Status SupplyIds(const IdSource& source, uint32_t column) {
     const Feature& feature = schema_.features[source.index];
     absl::StatusOr<Bags> bags =
-        column == CatalogSchema::kKey ? KeysAsBags(source.index) : ReadBags(feature);
+        column == CatalogSchema::kKey
+            ? Bags{state_.items.keys.data(), nullptr, nullptr, count_, count_}
+            : ReadBags(feature);
     if (!bags.ok()) return bags.status();
     if (const std::byte* omitted = state_.inputs.omitted(source)) {
       Bags sent;
@@ -115,32 +117,6 @@ class ColumnReader {
       bags.offsets[c + 1] = start += length;
     }
     if (!state_.KeepGoing(total / 4)) return state_.context.Check();
-    return bags.View();
-  }
-
-  bool IsRejected(uint32_t feature, int64_t id) const {
-    return std::ranges::any_of(schema_.lookups, [&](const Lookup& lookup) {
-      const TableInfo& table = schema_.tables[lookup.table];
-      return lookup.feature == feature && table.rejects_unknown_ids() &&
-             (table.keyed_by_id ||
-              !FindRow(id, table, state_.model.tables[lookup.table].id_map.get()));
-    });
-  }
-
-  // An unknown key is looked up like any other, unless that would fail the request.
-  Bags KeysAsBags(uint32_t feature) {
-    const Items& items = state_.items;
-    if (std::ranges::count(items.numbers, kNoItem) == 0)
-      return {items.keys.data(), nullptr, nullptr, count_, count_};
-    const NewBags bags = Allocate(count_, /*weighted=*/false);
-    for (uint32_t c = 0, size = 0; c < count_; ++c) {
-      if (items.numbers[c] != kNoItem || !IsRejected(feature, items.keys[c])) {
-        bags.ids[size++] = items.keys[c];
-      } else if (schema_.features[feature].exact_length) {
-        bags.ids[size++] = schema_.features[feature].fill_id;
-      }
-      bags.offsets[c + 1] = size;
-    }
     return bags.View();
   }
 

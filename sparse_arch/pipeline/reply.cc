@@ -52,7 +52,7 @@ absl::Status SelectTopK(RequestState& state) {
 }
 
 absl::Status CopyToReply(RequestState& state) {
-  absl::StatusOr<Lease> lease = state.AllocateResult(state.layout.reply_bytes());
+  absl::StatusOr<Lease> lease = state.allocator->AllocateResult(state.layout.reply_bytes());
   if (!lease.ok()) return lease.status();
   state.result->lease = *std::move(lease);
   const std::span<std::byte> reply = state.result->lease.bytes();

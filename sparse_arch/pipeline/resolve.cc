@@ -26,12 +26,25 @@ uint64_t SavedLookups(const Bags& bags, const uint32_t* first_candidates) {
   return saved;
 }
 
+bool IsMarkedUnknown(const RequestState& state, uint32_t candidate) {
+  const Job& job = state.job;
+  if (!job.candidates.empty()) return IsMarkedUnknown(*job.parent, job.candidates[candidate]);
+  return !state.items.unknown.empty() && state.items.unknown[candidate] != 0;
+}
+
+bool ComesFromKey(const Schema& schema, uint32_t feature) {
+  Needs needs(schema);
+  needs.Add({IdSource::kFeature, feature});
+  return std::ranges::any_of(needs.sources(), [&](const IdSource& source) {
+    return schema.catalog->ColumnOf(source) == CatalogSchema::kKey;
+  });
+}
+
 // Resolves the ids of one lookup.
 class Resolver {
  public:
   Resolver(RequestState& state, const Model& model, uint32_t index)
       : state_(state),
-        schema_(model.schema),
         lookup_(model.schema.lookups[index]),
         table_(model.schema.tables[lookup_.table]),
         feature_(model.schema.features[lookup_.feature]),
@@ -121,13 +134,12 @@ class Resolver {
 
   int64_t RowOf(int64_t id, uint32_t bag) {
     if (const std::optional<int64_t> row = FindRow(id, table_, id_map_)) return *row;
-    if (out_of_range_++ == 0)
-      status_ = CheckOutOfRangeId(schema_, lookup_, id, state_.NameBag(feature_, bag));
+    ++out_of_range_;
+    if (status_.ok()) status_ = state_.CheckOutOfRangeId(lookup_, id, bag);
     return FallbackRow(id, table_);
   }
 
   RequestState& state_;
-  const Schema& schema_;
   const Lookup& lookup_;
   const TableInfo& table_;
   const Feature& feature_;
@@ -140,6 +152,15 @@ class Resolver {
 };
 
 }  // namespace
+
+absl::Status RequestState::CheckOutOfRangeId(const Lookup& lookup, int64_t id, uint32_t bag) const {
+  const Feature& feature = model.schema.features[lookup.feature];
+  if (!model.schema.tables[lookup.table].rejects_unknown_ids() ||
+      (!feature.request_only && IsMarkedUnknown(*this, bag) &&
+       ComesFromKey(model.schema, lookup.feature)))
+    return absl::OkStatus();
+  return OutOfRangeError(model.schema, lookup, id, NameBag(feature, bag));
+}
 
 absl::Status ResolveIds(RequestState& state) {
   const Model& model = state.model;

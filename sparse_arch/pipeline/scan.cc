@@ -30,12 +30,12 @@ absl::Status SizeScan(RequestState& state) {
   Scan& scan = state.scan;
   const bool uses_head = state.plan->uses_head();
   const bool independent = (!uses_head || model.head->independent_rows) &&
-                           (model.id_graph == nullptr || model.id_graph->independent_rows);
+                           (!state.needs.uses_id_graph() || model.id_graph->independent_rows);
   const size_t items = model.catalog->size();
   scan.keep = independent ? std::min<size_t>(items, state.request.top_k.k) : items;
   scan.scores = scan.keep < items;
   const size_t limit = std::min<size_t>(state.limits().max_candidates / scan.counts.size(),
-                                        uses_head ? kMaxHeadCandidates : INT32_MAX);
+                                        uses_head || !independent ? kMaxHeadCandidates : INT32_MAX);
   if (scan.keep <= limit) return absl::OkStatus();
   if (independent)
     return Invalid("top_k: ", scan.keep, " items for each request are over the limit of ", limit);

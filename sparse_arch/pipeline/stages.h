@@ -47,12 +47,6 @@ struct RequestState {
                                                              : working_buffer.bytes());
   }
 
-  // Only a caller's result may go where the caller wants it, such as into shared memory.
-  absl::StatusOr<Lease> AllocateResult(size_t bytes) const {
-    return job.kind == Job::kRequest ? allocator->AllocateResult(bytes)
-                                     : allocator->Allocate(bytes);
-  }
-
   // Names one of a feature's bags as the caller knows it.
   BagName NameBag(const Feature& feature, uint32_t bag) const {
     if (feature.request_only) return {job.request + bag, {}, inputs.requests() == 1 && !job.parent};
@@ -61,6 +55,10 @@ struct RequestState {
     const bool listed = job.kind == Job::kRequest && !items.all;
     return {listed ? std::optional<int64_t>(bag) : std::nullopt, items.keys[bag]};
   }
+
+  // Returns an error if the lookup's table rejects `id`, which it lacks. The key of a candidate
+  // that is marked as unknown is not rejected.
+  absl::Status CheckOutOfRangeId(const Lookup& lookup, int64_t id, uint32_t bag) const;
 
   // Runs `child` on another pipeline, as pending work of this one. A job that scores items takes
   // `user`, and leaves its outputs in `child_result`.

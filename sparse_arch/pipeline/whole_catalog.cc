@@ -68,10 +68,11 @@ void ComputeEveryItem(const Model& model, ObjectPool<Pipeline>& pipelines,
                       absl::FunctionRef<absl::Status()> keep_going) {
   constexpr std::chrono::seconds kLongestFill(30);
   const ItemCache* cache = model.item_cache.get();
-  if (cache == nullptr || cache->capacity() < model.catalog->end()) return;
+  if (cache == nullptr) return;
   const Context filling{.deadline = Context::Clock::now() + kLongestFill};
   // An item that the model rejects fails only the requests that name it.
   const auto after_each = [&](absl::Status status) {
+    if (cache->size() == cache->capacity()) return absl::OutOfRangeError("the cache is full");
     if (status.ok() || absl::IsInvalidArgument(status)) status = keep_going();
     return status.ok() ? filling.Check() : status;
   };

@@ -217,6 +217,16 @@ def test_the_item_cache_shrinks_to_the_budget_and_a_catalog_must_fit_it(tmp_path
     assert "RAM is short" in result.stdout + result.stderr
 
 
+def test_a_scan_needs_no_more_memory_than_a_block(tmp_path):
+    folder = write_catalog_model(tmp_path / "shop", {key: ([1], key) for key in range(100_000)})
+    with (
+        serve("--model", folder, "--max-reply-memory", "1MiB") as server,
+        package.Client(server.target) as client,
+    ):
+        top = client.predict("shop", [{"user": 1}] * 3, package.ALL, top_k=1, exclude={99_999})
+        assert top["top_k.ids"].tolist() == [99_998] * 3
+
+
 def test_a_head_that_compares_candidates_sees_all_items_at_once_or_is_refused(tmp_path):
     small = {key: ([], key / 1000) for key in range(5000)}
     write_catalog_model(tmp_path / "small/1", small, head=SOFTMAX)

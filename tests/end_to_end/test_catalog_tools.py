@@ -279,9 +279,8 @@ def test_new_items_are_checked_against_the_id_maps_as_they_will_be():
     evict = {"brands.evict_ids": np.array([55])}
     assert "line 3: " in refusal("update", folder, draft(folder, evict), "--items", item)
 
-    publish(folder, evict)
-    assert "id 55 in item 2 " in refusal("verify", folder)
-    assert "id 55 in item 2 " in refusal("snapshot", folder, "next")
+    assert "id 55 in item 2 " in refusal("update", folder, draft(folder, evict))
+    assert publish(folder, evict | {"catalog/remove_keys": np.array([2])}) == 3
 
 
 def test_an_update_needs_something_to_change():

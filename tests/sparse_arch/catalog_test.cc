@@ -120,6 +120,22 @@ TEST_F(CatalogTest, AnUnknownKeyMayGetEmptyFeaturesAndAMark) {
   EXPECT_EQ(Output<int32_t>("top_k.indices"), std::vector({1, 2}));
 }
 
+TEST_F(CatalogTest, OnlyAMarkedKeyMayBeOutsideATableThatItFeeds) {
+  engine_ = Shop(Cat(kByTags, "unknown_key: EMPTY_FEATURES"), ThreeItems(),
+                 R"(collections { name: "d" lookups { feature: "next" table: "t" } }
+                    features { name: "id" length: 1 }
+                    features { name: "next" length: 1 ids { feature: "id" offsets: 1 } })")
+                .Load();
+  ASSERT_TRUE(IsOk(Rank({404, 7, 3})));
+  EXPECT_EQ(Output<float>("next"), std::vector<float>({0, 9, 5}));
+  // This new item brings its own features, so it is not marked.
+  const std::array marks = {std::byte{1}, std::byte{0}};
+  const Omitted omitted{"tags", marks};
+  EXPECT_TRUE(IsInvalid(Rank({7, 404}, {{"tags", {{}, {4}}}},
+                             [&](Request& request) { request.omitted = {&omitted, 1}; }),
+                        {"id 404 in item 404"}));
+}
+
 TEST_F(CatalogTest, RankingAllItemsFollowsExclusionsAndUpdates) {
   ASSERT_TRUE(IsOk(RankAll(2)));
   EXPECT_EQ(Output<int64_t>("top_k.ids"), std::vector<int64_t>({2, 7}));

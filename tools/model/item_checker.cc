@@ -15,6 +15,17 @@ absl::StatusOr<std::unique_ptr<Engine>> LoadWithoutRows(const ModelFolder& folde
   return placements.ok() ? Engine::Load(folder, {.placements = *placements}) : placements.status();
 }
 
+Update IdMapChanges(const Update& update) {
+  Update maps;
+  for (const TableUpdate& table : update.tables) {
+    maps.tables.push_back({.table = table.table,
+                           .evict_ids = table.evict_ids,
+                           .admit_ids = table.admit_ids,
+                           .admit_rows = table.admit_rows});
+  }
+  return maps;
+}
+
 }  // namespace
 
 absl::StatusOr<ItemChecker> ItemChecker::Open(ModelFolder folder) {
@@ -35,14 +46,7 @@ absl::StatusOr<ItemChecker> ItemChecker::Open(ModelFolder folder) {
 }
 
 absl::Status ItemChecker::ChangeIdMaps(const Update& update) {
-  Update maps;
-  for (const TableUpdate& table : update.tables) {
-    maps.tables.push_back({.table = table.table,
-                           .evict_ids = table.evict_ids,
-                           .admit_ids = table.admit_ids,
-                           .admit_rows = table.admit_rows});
-  }
-  return engine_->Apply(maps, /*sequence=*/0);
+  return engine_->Apply(IdMapChanges(update), /*sequence=*/0);
 }
 
 absl::Status ItemChecker::Check(const ItemColumns& items) {
@@ -79,6 +83,26 @@ absl::Status ItemChecker::CheckAll(ItemSource& source,
     if (status.ok()) status = take(*items);
     if (!status.ok()) return status;
   }
+}
+
+absl::Status CheckEvictions(const ModelFolder& folder, const Update& update) {
+  const auto may_reject = [&](const TableUpdate& change) {
+    return !change.evict_ids.empty() && folder.schema.tables[change.table].rejects_unknown_ids();
+  };
+  if (!folder.catalog || std::ranges::none_of(update.tables, may_reject)) return absl::OkStatus();
+  const absl::StatusOr<std::unique_ptr<Engine>> engine = LoadWithoutRows(folder);
+  if (!engine.ok()) return engine.status();
+  const auto apply = [&](const Update& each, int64_t sequence) {
+    Update changes = IdMapChanges(each);
+    changes.remove_keys = each.remove_keys;
+    changes.items = each.items;
+    return (*engine)->Apply(changes, sequence);
+  };
+  absl::Status status = ReplayUpdates(folder, apply).status();
+  if (status.ok()) status = apply(update, /*sequence=*/0);
+  if (!status.ok()) return status;
+  status = (*engine)->CheckCatalog();
+  return status.ok() ? status : At(status, "it evicts an id that an item needs");
 }
 
 absl::Status CheckBaseItems(const std::string& folder) {

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -135,8 +136,10 @@ def read_exclude(exclude: Any, requests: int) -> list[Keyed]:
         return list(keys) if isinstance(keys, Set) else keys
 
     keys = listed(exclude)
-    if isinstance(keys, list | tuple) and keys and not isinstance(keys[0], int):
+    if isinstance(keys, list | tuple) and not all(isinstance(k, Integral) for k in keys[:1]):
         keys = list(map(listed, keys))
+    elif requests > 1 and (isinstance(keys, list | tuple) or getattr(keys, "ndim", 0) == 1):
+        keys = [keys] * requests
     tensors = read_side({EXCLUDE: keys}, single_bag=requests == 1)
     check_bags(tensors, requests, "request(s); give a list of keys for each")
     return tensors
@@ -192,7 +195,7 @@ def predict(
     With a catalog, a candidate needs only its key and the features that the catalog lacks, and
     `top_k` adds the keys as "top_k.ids". `candidates=sparch.ALL` ranks the whole catalog, apart
     from the keys in `exclude`. It needs `top_k`, and takes no `counts`: for several requests,
-    give `request` and `exclude` a row for each.
+    give `request` a row for each, and `exclude` either that or one flat list for them all.
     """
     chosen = (outputs,) if isinstance(outputs, str) else tuple(outputs)
     pieces = [encode_options(model, version, dtype, chosen, top_k, top_k_output)]
