@@ -1,4 +1,4 @@
-"""Times a whole DLRM, served on loopback, against quantised TorchRec in this process."""
+"""Times a whole DLRM on loopback, with features sent and by id, against TorchRec in process."""
 
 import json
 import tempfile
@@ -22,22 +22,32 @@ CANDIDATES, USER_FEATURES = 256, 8
 
 def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]:
     model = make_dlrm(rows, *SIZES[size])
-    ids = torch.randint(rows, (count, len(FEATURES), CANDIDATES))
+    # The catalog has the sparse features. The dense ones are sent with each candidate.
+    stored = torch.randint(rows, (len(FEATURES), 2 * rows))
+    keys = torch.randint(2 * rows, (count, CANDIDATES))
+    ids = stored[:, keys].transpose(0, 1).contiguous()
     ids[:, :USER_FEATURES] = ids[:, :USER_FEATURES, :1]
     inputs = [make_inputs(each) for each in ids]
     users = FEATURES[:USER_FEATURES]
+    columns = dict(zip(FEATURES[USER_FEATURES:], stored[USER_FEATURES:].numpy(), strict=True))
+    catalog = sparch.Catalog({"item_id": torch.arange(2 * rows).numpy()} | columns)
     sparch.export(
-        model, scratch / size, example_inputs=inputs[0], request_only=users, quantize="int8"
+        model,
+        scratch / size,
+        example_inputs=inputs[0],
+        request_only=users,
+        quantize="int8",
+        catalog=catalog,
     )
     peer = quantize_embeddings(model, torch.qint8, inplace=True)
 
-    def encode(i: int) -> bytes:
+    def encode(i: int, by_id: bool) -> bytes:
         user = {name: ids[i, f, :1] for f, name in enumerate(users)}
         items = dict(zip(FEATURES[USER_FEATURES:], ids[i, USER_FEATURES:], strict=True))
         dense = {"dense_features": sparch.Dense(inputs[i][0])}
-        return predict(size, user, items | dense).request
+        return predict(size, user, ({"item_id": keys[i]} if by_id else items) | dense).request
 
-    requests = [encode(i) for i in range(count)]
+    requests, by_id = ([encode(i, form) for i in range(count)] for form in (False, True))
     with (
         start_sparch(scratch / "log", "--model", scratch / size, "--threads", 1) as server,
         grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel,
@@ -46,9 +56,14 @@ def measure(size: str, rows: int, count: int, scratch: Path) -> dict[str, float]
         call = channel.unary_unary(
             "/sparch.v1.Inference/Predict", response_deserializer=read_outputs
         )
-        torch.testing.assert_close(torch.tensor(call(requests[0])["score"]), peer(*inputs[0]))
+        for request in requests[0], by_id[0]:
+            torch.testing.assert_close(torch.tensor(call(request)["score"]), peer(*inputs[0]))
         return time_in_turn(
-            {"sparch": lambda i: call(requests[i]), "torchrec_int8": lambda i: peer(*inputs[i])},
+            {
+                "sparch": lambda i: call(requests[i]),
+                "sparch_by_id": lambda i: call(by_id[i]),
+                "torchrec_int8": lambda i: peer(*inputs[i]),
+            },
             count,
             passes=3,
         )
@@ -65,7 +80,9 @@ def main() -> None:
         times = {size: measure(size, rows, count, Path(scratch)) for size in SIZES}
     if arguments.json:
         ratios = {
-            f"{size}_vs_torchrec": t["torchrec_int8"] / t["sparch"] for size, t in times.items()
+            f"{size}{form}_vs_torchrec": t["torchrec_int8"] / t[f"sparch{form}"]
+            for size, t in times.items()
+            for form in ("", "_by_id")
         }
         print(json.dumps({"microseconds": times, "ratios": ratios}))
         return

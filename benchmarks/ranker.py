@@ -1,6 +1,7 @@
 """Times whole rankers, with features sent and by item id, against the fastest peer in process."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -146,7 +147,7 @@ class Bench:
                 scores = torch.tensor(run(1)["score"])
                 torch.testing.assert_close(scores, peer(1), rtol=1e-4, atol=1e-4)
             contenders["peer"] = peer
-            figures["microseconds"] = time_in_turn(contenders, len(self.requests), passes=1)
+            figures["microseconds"] = time_in_turn(contenders, len(self.requests), 1, per_turn=20)
             if name == "towers":
                 scan = {"all": lambda i: client.predict("ranker", users[i], sparch.ALL, top_k=10)}
                 figures["top_10_of_all_microseconds"] = time_in_turn(scan, 10, passes=3)["all"]
@@ -213,7 +214,11 @@ def main() -> None:
     parser = suite_parser("ranker", __doc__, quick="smaller tables, fewer items and fewer requests")
     names = [*DENSE_MODELS, HEADLESS]
     parser.add_argument("--only", choices=names, nargs="+", default=names, help="these models")
+    parser.add_argument("--unpinned", action="store_true", help="caller and server on any core")
     arguments = parser.parse_args()
+    if not arguments.unpinned:
+        # The caller and the server then share the one core that the peer has.
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     require_vector_kernels()
     torch.set_num_threads(1)
     torch.manual_seed(1)

@@ -7,13 +7,16 @@ REQUESTS_PER_TURN = 100
 
 
 def time_in_turn(
-    contenders: Mapping[str, Callable[[int], object]], requests: int, passes: int
+    contenders: Mapping[str, Callable[[int], object]],
+    requests: int,
+    passes: int,
+    per_turn: int = REQUESTS_PER_TURN,
 ) -> dict[str, float]:
     """Returns the median microseconds per request over the turns, after a warm-up pass."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    firsts = range(0, requests, REQUESTS_PER_TURN)
+    firsts = range(0, requests, per_turn)
     for first in [*firsts] * (passes + 1):
-        turn = range(first, min(first + REQUESTS_PER_TURN, requests))
+        turn = range(first, min(first + per_turn, requests))
         for name, run in contenders.items():
             start = time.perf_counter()
             for request in turn:

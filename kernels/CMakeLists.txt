@@ -1,5 +1,5 @@
 sparch_library(sparch_kernels
-  SOURCES cpu/narrow.cc cpu/pool.cc cpu/row_list.cc cpu/scan.cc cpu/targets.cc quantize.cc
+  SOURCES cpu/copy.cc cpu/pool.cc cpu/row_list.cc cpu/scan.cc cpu/targets.cc quantize.cc
   PRIVATE PkgConfig::hwy)
 # The kernels keep vectors in arrays, which SVE and RVV do not allow; those CPUs get NEON or the
 # baseline. SSSE3 alone is too rare to be worth its compile time.
@@ -17,7 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   target_compile_options(sparch_kernels PRIVATE -mprfchw)
 endif()
 # Highway includes each source again for every instruction set.
-set_property(SOURCE cpu/narrow.cc cpu/pool.cc cpu/scan.cc cpu/targets.cc
+set_property(SOURCE cpu/copy.cc cpu/pool.cc cpu/scan.cc cpu/targets.cc
   PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 set_property(TARGET sparch_kernels PROPERTY SPARCH_PCH OFF)
 

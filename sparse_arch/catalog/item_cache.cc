@@ -70,6 +70,13 @@ void ItemCache::Prefetch(uint32_t item) const {
   cpu::Prefetch<cpu::Fetch::kNear, sizeof(Set)>(reinterpret_cast<uintptr_t>(&sets_[SetOf(item)]));
 }
 
+const float* ItemCache::AddressOf(uint32_t item) {
+  const size_t set = SetOf(item);
+  const MutexLock lock(StripeOf(set).mutex);
+  const Entry* entry = Find(set, item);
+  return entry != nullptr ? RowOf(*entry) : nullptr;
+}
+
 ItemCache::Outcome ItemCache::Read(uint32_t item, Access access,
                                    absl::FunctionRef<void(const float*)> use) {
   const size_t set = SetOf(item);

@@ -46,6 +46,8 @@ class ItemCache {
   size_t size() const { return size_; }
 
   void Prefetch(uint32_t item) const;
+  // Returns where the item's row is now, or null. The address may only be prefetched.
+  const float* AddressOf(uint32_t item);
   // On a hit, this calls `use` with the row, while it holds a lock.
   Outcome Read(uint32_t item, Access access, absl::FunctionRef<void(const float*)> use);
   // Keeps a row that is in doubt if it still has this fingerprint, and erases it otherwise.

@@ -29,6 +29,7 @@ class RecordReader {
   RecordReader() = default;
   explicit RecordReader(const uint32_t* record) : next_(record + kKeyWords) {}
 
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(next_); }
   uint32_t length() const { return *next_ & ~kWideIds; }
 
   size_t Words(const CatalogColumn& column) const {

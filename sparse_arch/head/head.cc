@@ -169,9 +169,10 @@ class Binder {
     // What the graph computes once for each request is computed again for each slice.
     const bool costly = shares_request_rows && head_.graph->Metadata(kCheapRequestsKey) != "true";
     const size_t least = costly ? kMaxSliceCandidates / 2 : kMinSliceCandidates;
+    const size_t for_work = std::max(kSliceMultiplications / (work + 1),
+                                     shares_request_rows ? 2 * kMinSliceCandidates : 0);
     return static_cast<uint32_t>(
-        std::clamp(std::min(kSliceMultiplications / (work + 1), kSliceValues / values), least,
-                   kMaxSliceCandidates));
+        std::clamp(std::min(for_work, kSliceValues / values), least, kMaxSliceCandidates));
   }
 
   // Runs the graph on a slice of requests with these candidates. Unless `uneven`, every bag has one

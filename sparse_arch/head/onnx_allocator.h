@@ -14,7 +14,8 @@ namespace sparch {
 // While this object exists, the large tensors of the calling thread come from `pool`.
 class TensorScope {
  public:
-  // Returns the allocator to register with ONNX Runtime. Outside a scope it uses malloc.
+  // Returns the allocator to register with ONNX Runtime. Outside a scope it uses malloc, or huge
+  // pages for large weights.
   static OrtAllocator* Allocator() {
     static OrtAllocator allocator{
         .version = ORT_API_VERSION,
@@ -40,18 +41,26 @@ class TensorScope {
   // Each tensor comes after a header, which holds its lease, or null if it is from malloc.
   static constexpr size_t kHeaderBytes = OutputAllocator::kAlignment;
   static constexpr size_t kLeastPooledBytes = size_t{32} << 10;
+  static constexpr size_t kLeastMappedWeightBytes = size_t{1} << 20;
+
+  // It keeps nothing that is freed. It is never destroyed, because sessions may outlive it.
+  static OutputAllocator& WeightPool() {
+    static auto* const kPool = new BufferPool(SIZE_MAX, AllocatePages, /*max_idle_bytes=*/0);
+    return *kPool;
+  }
 
   static void* Allocate(size_t bytes) {
     if (bytes > SIZE_MAX / 2) throw std::bad_alloc();
     const size_t size = kHeaderBytes + OutputAllocator::Aligned(bytes);
     std::byte* start = nullptr;
     void* hold = nullptr;
-    if (current_ == nullptr || bytes < kLeastPooledBytes) {
+    OutputAllocator& pool = current_ != nullptr ? current_->pool_ : WeightPool();
+    if (bytes < (current_ != nullptr ? kLeastPooledBytes : kLeastMappedWeightBytes)) {
       start = static_cast<std::byte*>(std::aligned_alloc(kHeaderBytes, size));
-    } else if (absl::StatusOr<Lease> lease = current_->pool_.Allocate(size); lease.ok()) {
+    } else if (absl::StatusOr<Lease> lease = pool.Allocate(size); lease.ok()) {
       start = lease->bytes().data();
       hold = std::move(*lease).Detach();
-    } else {
+    } else if (current_ != nullptr) {
       current_->refusal_ = lease.status();
     }
     // ONNX Runtime's own allocator throws too, and its callers do not expect null.

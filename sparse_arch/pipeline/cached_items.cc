@@ -1,6 +1,7 @@
 // The stages that take items' rows from the item cache, and compute those that it lacks.
 #include <algorithm>
 
+#include "kernels/cpu/copy.h"
 #include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
@@ -52,10 +53,12 @@ std::span<const Copy> PlanCopies(RequestState& state) {
   return copies.first(kept);
 }
 
-void CopyRow(const CachedRows& rows, const float* row, uint32_t candidate) {
+// `next` is a row to prefetch, or null.
+void CopyRow(const CachedRows& rows, const float* row, uint32_t candidate,
+             const float* next = nullptr) {
   for (const Copy& copy : rows.copies) {
-    CopyAs(copy.type, std::as_bytes(std::span(row + copy.from, copy.columns)),
-           copy.to + candidate * copy.stride);
+    cpu::CopyFloats({row + copy.from, copy.columns}, copy.type, copy.to + candidate * copy.stride,
+                    next != nullptr ? next + copy.from : nullptr);
   }
 }
 
@@ -65,12 +68,12 @@ void Append(std::span<uint32_t>& list, uint32_t candidate) {
 }
 
 // Copies a candidate's row if the cache has it, and otherwise lists the candidate.
-void ReadRow(RequestState& state, uint32_t candidate) {
+void ReadRow(RequestState& state, uint32_t candidate, const float* next = nullptr) {
   CachedRows& rows = state.cached_rows;
   const uint32_t item = state.items.numbers[candidate];
   if (item == kNoItem) return Append(rows.missing, candidate);
   const ItemCache::Outcome outcome = state.model.item_cache->Read(
-      item, state.job.access, [&](const float* row) { CopyRow(rows, row, candidate); });
+      item, state.job.access, [&](const float* row) { CopyRow(rows, row, candidate, next); });
   if (outcome == ItemCache::Outcome::kHit) {
     ++state.result->stats.item_hits;
   } else if (outcome == ItemCache::Outcome::kInDoubt) {
@@ -99,15 +102,17 @@ void StartBlock(RequestState& state, Job::Kind kind, const Plan& plan,
 }  // namespace
 
 absl::Status ReadItemCache(RequestState& state) {
-  constexpr uint32_t kLookahead = 8;
-  const ItemCache& cache = *state.model.item_cache;
+  constexpr size_t kValuesInFlight = 1536;
+  ItemCache& cache = *state.model.item_cache;
+  // A row is prefetched this many candidates ahead, and its entry some more before that.
+  const size_t ahead = std::min<size_t>(kValuesInFlight / cache.plan().columns() + 1, 16);
   const std::span<const uint32_t> items = state.items.numbers;
   state.cached_rows = {PlanCopies(state), state.arena.Allocate<uint32_t>(items.size()).first(0),
                        state.arena.Allocate<uint32_t>(items.size()).first(0)};
   for (uint32_t c = 0; c < items.size(); ++c) {
     if (!state.KeepGoing(cache.plan().columns() / 16 + 1)) return state.context.Check();
-    if (c + kLookahead < items.size()) cache.Prefetch(items[c + kLookahead]);
-    ReadRow(state, c);
+    if (c + ahead + 4 < items.size()) cache.Prefetch(items[c + ahead + 4]);
+    ReadRow(state, c, c + ahead < items.size() ? cache.AddressOf(items[c + ahead]) : nullptr);
   }
   return absl::OkStatus();
 }

@@ -27,12 +27,11 @@ class ColumnReader {
     const Catalog& catalog = *state_.model.catalog;
     const size_t usual = catalog.base().bytes / std::max<size_t>(catalog.end(), 1) + 1;
     readers_ = state_.arena.Allocate<RecordReader>(count_);
-    for (uint32_t c = 0; c < count_; ++c) {
-      const uint32_t* record = catalog.RecordOf(state_.items.numbers[c]);
-      cpu::Prefetch<cpu::Fetch::kFar>(reinterpret_cast<uintptr_t>(record),
-                                      std::min(usual, kMostPrefetched));
-      readers_[c] = RecordReader(record);
-    }
+    // Apart from the prefetches, these reads all wait for memory at once.
+    for (uint32_t c = 0; c < count_; ++c)
+      readers_[c] = RecordReader(catalog.RecordOf(state_.items.numbers[c]));
+    for (const RecordReader& reader : readers_)
+      cpu::Prefetch<cpu::Fetch::kFar>(reader.address(), std::min(usual, kMostPrefetched));
   }
 
   void SkipTo(uint32_t column) {

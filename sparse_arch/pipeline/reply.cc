@@ -4,13 +4,22 @@
 #include <utility>
 
 #include "base/copy_items.h"
-#include "kernels/cpu/narrow.h"
+#include "kernels/cpu/copy.h"
 #include "sparse_arch/pipeline/stages.h"
 
 namespace sparch {
 namespace {
 
 constexpr size_t kCopyBytes = size_t{1} << 20;
+
+// Copies values to `to`, and returns their end. If `type` has two bytes, they are narrowed from
+// fp32.
+std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
+  if (SizeOf(type) >= sizeof(float)) return CopyItems(from, to);
+  const std::span floats(reinterpret_cast<const float*>(from.data()), from.size() / sizeof(float));
+  cpu::CopyFloats(floats, type, to);
+  return to + from.size() / 2;
+}
 
 // `indices` may be null.
 void WriteTopKPositions(const RequestState& state, int32_t* indices, int32_t* lengths) {
@@ -23,13 +32,6 @@ void WriteTopKPositions(const RequestState& state, int32_t* indices, int32_t* le
 }
 
 }  // namespace
-
-std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to) {
-  if (SizeOf(type) >= sizeof(float)) return CopyItems(from, to);
-  const std::span floats(reinterpret_cast<const float*>(from.data()), from.size() / sizeof(float));
-  cpu::Narrow(floats, type, reinterpret_cast<uint16_t*>(to));
-  return to + from.size() / 2;
-}
 
 absl::Status SelectTopK(RequestState& state) {
   const TopK& top_k = state.request.top_k;

@@ -161,10 +161,6 @@ absl::Status SelectTopK(RequestState& state);
 // Copies the requested outputs to the reply's buffer, in the requested type.
 absl::Status CopyToReply(RequestState& state);
 
-// Copies values to `to`, and returns their end. If `type` has two bytes, they are narrowed from
-// fp32.
-std::byte* CopyAs(DataType type, std::span<const std::byte> from, std::byte* to);
-
 // A kernel sees a sequence as one bag for each id. If `padded_length` is not 0, skipped ids fill
 // each sequence up to that length.
 Bags SequenceAsBags(const Bags& sequence, uint32_t padded_length, Arena& arena);
