@@ -23,7 +23,8 @@ TestModel Shop(const std::string& catalog, const TestItems& items, const std::st
                                          lookups { feature: "id" table: "t" } }
                  catalog { )",
               catalog, " } ", more),
-          {{"t", ConstantRows(RowFormat::kFp32, 1, 10, [](size_t row) { return row + 1.0F; })},
+          {{"t", ConstantRows(RowFormat::kFp32, 1, 10,
+                              [](size_t row) { return static_cast<float>(row + 1); })},
            {"users", CountingTable()}},
           {},
           items};
@@ -204,7 +205,7 @@ TEST_F(CatalogTest, ASmallCacheKeepsTheHotItemsThroughColdRequestsAndScans) {
           .Load();
   ASSERT_LT(engine_->catalog().cache_capacity, 400);
   const std::vector hot(items.keys.end() - 100, items.keys.end());
-  for (int round = 0; round < 30; ++round) {
+  for (ptrdiff_t round = 0; round < 30; ++round) {
     ASSERT_TRUE(
         IsOk(Rank({items.keys.begin() + round * 100, items.keys.begin() + round * 100 + 100})));
     ASSERT_TRUE(IsOk(Rank(hot)));

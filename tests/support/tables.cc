@@ -68,6 +68,10 @@ TableUpdate RowsOf(size_t table, const TestTable& from, const std::vector<int64_
   return change;
 }
 
+TestTable FilledTable(int value) {
+  return ConstantRows(RowFormat::kFp32, 4, 3, [=](size_t) { return static_cast<float>(value); });
+}
+
 TestTable CountingTable() {
   return ConstantRows(RowFormat::kFp32, 4, 10,
                       [](size_t row) { return static_cast<float>(row + 1); });

@@ -41,6 +41,9 @@ TestTable ConstantRows(RowFormat format, uint32_t dim, size_t rows,
 // Returns an update that copies `rows` from the table `from`.
 TableUpdate RowsOf(size_t table, const TestTable& from, const std::vector<int64_t>& rows);
 
+// Three FP32 rows of dim 4, which hold `value` everywhere.
+TestTable FilledTable(int value);
+
 // Ten FP32 rows of dim 4, where row i holds i + 1.
 TestTable CountingTable();
 

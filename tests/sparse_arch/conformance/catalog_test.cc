@@ -153,7 +153,8 @@ TEST_P(Conformance, TheWholeCatalogIsRankedAcrossBlocks) {
   }
   Load({R"(collections { name: "c" lookups { feature: "tags" table: "t" } }
            catalog { key: "key" columns { name: "tags" } })",
-        {{"t", ConstantRows(RowFormat::kFp32, 1, 50, [](size_t row) { return row * 1.0F; })}},
+        {{"t", ConstantRows(RowFormat::kFp32, 1, 50,
+                            [](size_t row) { return static_cast<float>(row); })}},
         {},
         items});
   const EncodedRequest encoded({.candidates = {kAllItems, kAllItems},
@@ -170,16 +171,13 @@ TEST_P(Conformance, TheWholeCatalogIsRankedAcrossBlocks) {
 }
 
 TEST_P(Conformance, NoCachedRowIsStaleWhileUpdatesRaceWithRequests) {
-  const auto filled = [](int value) {
-    return ConstantRows(RowFormat::kFp32, 4, 3, [=](size_t) { return static_cast<float>(value); });
-  };
   // The cache has room for half of the items.
   TestItems items{std::vector<int64_t>(16), {{"f", std::vector<std::vector<int64_t>>(16, {2})}}};
   std::iota(items.keys.begin(), items.keys.end(), 0);
   Load({R"(tables { name: "t" mutable: true }
            collections { name: "c" lookups { feature: "f" table: "t" } }
            catalog { key: "key" columns { name: "f" } cache_bytes: 400 })",
-        {{"t", filled(0)}},
+        {{"t", FilledTable(0)}},
         {},
         items});
   ASSERT_EQ(engine_->catalog().cache_capacity, 8);
@@ -199,7 +197,7 @@ TEST_P(Conformance, NoCachedRowIsStaleWhileUpdatesRaceWithRequests) {
   }
   for (int sequence = 1; sequence <= kUpdates; ++sequence) {
     while (replies < 3 * sequence) std::this_thread::yield();
-    EXPECT_TRUE(IsOk(engine_->Apply({{RowsOf(0, filled(sequence), {2})}}, sequence)));
+    EXPECT_TRUE(IsOk(engine_->Apply({{RowsOf(0, FilledTable(sequence), {2})}}, sequence)));
   }
 }
 

@@ -42,10 +42,7 @@ TEST_P(Conformance, UpdateReplacesItsRowsAndNoOthers) {
 }
 
 TEST_P(Conformance, RequestSeesAllOfAnUpdateOrNone) {
-  const auto filled = [](int value) {
-    return ConstantRows(RowFormat::kFp32, 4, 3, [=](size_t) { return static_cast<float>(value); });
-  };
-  Load({kMutable, {{"a", filled(0)}, {"b", filled(0)}}});
+  Load({kMutable, {{"a", FilledTable(0)}, {"b", FilledTable(0)}}});
   constexpr int kUpdates = 30;
   std::atomic<int> replies = 0;
   std::vector<std::jthread> callers(3);
@@ -60,7 +57,7 @@ TEST_P(Conformance, RequestSeesAllOfAnUpdateOrNone) {
   }
   for (int sequence = 1; sequence <= kUpdates; ++sequence) {
     while (replies < sequence) std::this_thread::yield();
-    const TestTable rows = filled(sequence);
+    const TestTable rows = FilledTable(sequence);
     EXPECT_TRUE(
         IsOk(engine_->Apply({{RowsOf(0, rows, {0, 1, 2}), RowsOf(1, rows, {0, 1, 2})}}, sequence)));
   }
