@@ -5,6 +5,7 @@ add_subdirectory(score)
 sparch_library(sparch_model_tools
   SOURCES
     model/catalog.cc
+    model/catalog_columns.cc
     model/import.cc
     model/item_changes.cc
     model/item_checker.cc

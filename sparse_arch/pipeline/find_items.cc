@@ -30,7 +30,11 @@ bool IsLeftToCatalog(const RequestState& state, const IdSource& source) {
 // A caller that sends all the columns that it needs may send any key, or none.
 bool AsksByKey(const RequestState& state) {
   const Schema& schema = state.model.schema;
-  if (!state.inputs.was_sent(schema.catalog->key)) return false;
+  // An empty list of candidates cannot name the key, and must get the same outputs as any other.
+  const bool lists_none =
+      state.inputs.candidates() == 0 &&
+      !std::ranges::all_of(state.plan->reply_outputs(), &Plan::Output::request_only);
+  if (!state.inputs.was_sent(schema.catalog->key) && !lists_none) return false;
   for (const IdSource& source : state.needs.sources()) {
     if (IsColumn(schema, source) && IsLeftToCatalog(state, source)) return true;
   }
@@ -65,8 +69,10 @@ absl::Status LookUpKeys(RequestState& state) {
   const Catalog& catalog = *state.model.catalog;
   const std::string& name = schema.features[schema.catalog->key].name;
   Bags sent;
-  if (auto status = state.inputs.FindSent(schema, schema.catalog->key, sent); !status.ok())
-    return status;
+  if (state.inputs.was_sent(schema.catalog->key)) {
+    if (auto status = state.inputs.FindSent(schema, schema.catalog->key, sent); !status.ok())
+      return status;
+  }
   for (uint32_t bag = 0; sent.offsets != nullptr && bag < sent.num_bags; ++bag) {
     if (const uint32_t length = BagLength(sent, bag); length != 1)
       return BadBag(name, {bag}, "has ", length, " ids, but a key of the catalog is one id");

@@ -1,6 +1,7 @@
 #include "sparse_arch/updates/check_items.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "base/status.h"
@@ -57,6 +58,18 @@ absl::Status ReadColumn(const UpdateTensors& tensors, const CatalogColumn& colum
   return ReadFloats(tensors, ColumnTensor(column, "weights"), {total}, out.floats);
 }
 
+absl::Status CheckFinite(const CatalogColumn& column, std::span<const int64_t> keys,
+                         const ItemColumns::Column& values) {
+  std::span<const float> rest = values.floats;
+  for (size_t i = 0; !rest.empty(); ++i) {
+    const size_t count = column.dim > 0 ? column.dim : values.lengths[i];
+    if (!std::ranges::all_of(rest.first(count), [](float value) { return std::isfinite(value); }))
+      return Invalid("item ", keys[i], " has a value that is not finite");
+    rest = rest.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckTensorNames(const UpdateTensors& tensors, const CatalogSchema& catalog) {
   std::set<std::string> known = {std::string(kKeysTensor), std::string(kRemoveKeysTensor)};
   for (const CatalogColumn& column : catalog.columns) {
@@ -95,6 +108,7 @@ absl::Status CheckItemTensors(const UpdateTensors& tensors, const Schema& schema
   }
   for (const CatalogColumn& column : schema.catalog->columns) {
     status = ReadColumn(tensors, column, update.items.keys, update.items.columns.emplace_back());
+    if (status.ok()) status = CheckFinite(column, update.items.keys, update.items.columns.back());
     if (!status.ok()) return At(status, "column ", Quote(column.name));
   }
   return status;

@@ -269,6 +269,7 @@ def test_an_item_graph_must_depend_on_the_item_alone(tmp_path, old, new, error):
         ({"catalog/keys": np.array([5, 5])}, 'column "id": item 5 is listed twice'),
         ({"catalog/price.values": None}, 'column "price": item 5 lacks it'),
         ({"catalog/price.values": np.zeros(2, np.float32)}, "is F32 [2], not F32 [2, 1]"),
+        ({"catalog/price.values": np.float32([[1], [np.inf]])}, "item 6 has a value that is not"),
         ({"catalog/tags.lengths": np.array([2, -1])}, 'column "tags": item 6 has length -1'),
         ({"catalog/tags.lengths": np.array([2, 1])}, "add up to 3, but it has 1 values"),
         ({"catalog/tags.lengths": np.array([1])}, "1 lengths for 2 keys"),

@@ -283,6 +283,14 @@ def test_new_items_are_checked_against_the_id_maps_as_they_will_be():
     assert publish(folder, evict | {"catalog/remove_keys": np.array([2])}) == 3
 
 
+def test_new_items_must_have_just_the_catalogs_columns():
+    folder = with_catalog(items="id,brand\n1,100\n")
+    rows = save("new.jsonl", '{"id": 2, "brand": null}\n{"id": 1}\n')
+    assert 'line 2, column "brand": item 1 lacks it' in refusal("update", folder, "--items", rows)
+    wider = save("wider.csv", "id,brand,tags,tags.weights\n1,100,1,1\n")
+    assert 'column "tags": the catalog lacks' in refusal("update", folder, "--items", wider)
+
+
 def test_an_update_needs_something_to_change():
     folder = with_catalog()
     assert "give an update's FILE" in refusal("update", folder)

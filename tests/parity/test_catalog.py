@@ -545,6 +545,10 @@ FAULTS = [
     (with_cell("words", [1, ROWS]), "item 121: column 'words': id 50 is not in table 'c'"),
     (with_cell("words", [-1]), "item 121: column 'words': id -1 is not in table 'c'"),
     (with_cell("words", [1, None]), "item 121: column 'words': a list has a null"),
+    (
+        lambda c: with_cell("tags", [1])(with_cell("tags.weights", [np.inf])(c)),
+        "item 121: column 'tags': .* not finite",
+    ),
     (with_cell("brand", 1.5), "item 121: column 'brand': .*1.5"),
     (lambda c: c | {"brand": c["title"]}, "item 100: column 'brand': it holds string"),
     (
@@ -598,6 +602,8 @@ def test_what_only_an_update_refuses(folder, tmp_path):
         ),
         ({"items": rows}, "column 'brand': .* a new column needs a new version"),
         ({"remove_items": [1.5]}, "remove_items: 1.5 is not a 64-bit integer"),
+        ({"remove_items": np.array([True, False])}, "not a mask"),
+        ({"items": [rows.drop_columns("brand").to_pylist()[0], {"item_id": 5}]}, "item 5 lacks it"),
         ({"remove_items": []}, "nothing changed"),
     ]:
         with pytest.raises(sparch.ExportError, match=cause):

@@ -396,6 +396,11 @@ def test_a_new_head_comes_with_its_rows(folder, path):
         torch.testing.assert_close(torch.tensor(predict()["score"]), model(dense, features))
 
     config = fresh / "model.pbtxt"
+    config.write_text(
+        config.read_text().replace("dense_features {", "dense_features { request_only: true")
+    )
+    with pytest.raises(sparch.ExportError, match="'dense_features' is request-only in just one"):
+        sparch.update_from_module(folder, model, {}, path, head=fresh)
     config.write_text(config.read_text().replace('keys: "user"', 'keys: "item"'))
     with pytest.raises(sparch.ExportError, match="has other keys"):
         sparch.update_from_module(folder, model, {}, path, head=fresh)

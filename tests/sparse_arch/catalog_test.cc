@@ -121,6 +121,16 @@ TEST_F(CatalogTest, AnUnknownKeyMayGetEmptyFeaturesAndAMark) {
   EXPECT_EQ(Output<int32_t>("top_k.indices"), std::vector({1, 2}));
 }
 
+TEST_F(CatalogTest, AnEmptyListOfCandidatesHasTheOutputsOfAnyOther) {
+  engine_ = Shop(Cat(kByTags, "unknown_key: EMPTY_FEATURES"), ThreeItems()).Load();
+  ASSERT_TRUE(
+      IsOk(Run({{0}, {{"user", {{1}}}}}, [](Request& request) { request.top_k = {"score", 2}; })));
+  EXPECT_NE(result_.Find("top_k.ids"), nullptr);
+  EXPECT_NE(result_.Find("catalog.unknown"), nullptr);
+  ASSERT_TRUE(IsOk(Run({{0}, {{"user", {{1}}}}, {}, {"user"}})));
+  EXPECT_EQ(result_.outputs.size(), 1);
+}
+
 TEST_F(CatalogTest, OnlyAMarkedKeyMayBeOutsideATableThatItFeeds) {
   engine_ = Shop(Cat(kByTags, "unknown_key: EMPTY_FEATURES"), ThreeItems(),
                  R"(collections { name: "d" lookups { feature: "next" table: "t" } }

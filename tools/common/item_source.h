@@ -19,6 +19,8 @@ struct WantedItems {
   std::vector<CatalogColumn> required;
   std::vector<CatalogColumn> optional;  // These are read if the first rows have them.
   bool may_repeat = false;              // If this is false, a key that comes twice is an error.
+  // The items replace others, so a row must state each required column, even an empty one.
+  bool replaces = false;
 };
 
 // Errors name the file, the line, the column and the item.

@@ -7,6 +7,7 @@
 #include "sparse_arch/model/load_head.h"
 #include "sparse_arch/plan/compile_schema.h"
 #include "sparse_arch/plan/describe.h"
+#include "tools/model/catalog_columns.h"
 #include "tools/model/commands.h"
 #include "tools/model/item_checker.h"
 #include "tools/model/model_copy.h"
@@ -14,32 +15,6 @@
 
 namespace sparch::tools {
 namespace {
-
-// Lists the names under which callers send something for a candidate. Each could be a column.
-std::vector<CatalogColumn> PossibleColumns(const Schema& schema) {
-  std::vector<CatalogColumn> columns;
-  for (const Feature& feature : schema.features) {
-    if (!feature.request_only && !feature.ids && !schema.alias_index.Find(feature.name))
-      columns.push_back({feature.name, feature.weighted});
-  }
-  for (const FeatureAlias& alias : schema.aliases) {
-    if (!alias.request_only) columns.push_back({alias.name, alias.weighted});
-  }
-  for (const DenseFeature& dense : schema.dense) {
-    if (!dense.request_only) columns.push_back({dense.name, false, dense.dim});
-  }
-  return columns;
-}
-
-// Returns true if `name` is only an alias, and each of its features is in `taken` by its own name.
-bool FeedsNothing(const Schema& schema, const std::string& name,
-                  const std::set<std::string>& taken) {
-  const std::optional<uint32_t> alias = schema.alias_index.Find(name);
-  return alias && !schema.feature_index.Find(name) &&
-         std::ranges::all_of(schema.aliases[*alias].features, [&](uint32_t feature) {
-           return taken.contains(schema.features[feature].name);
-         });
-}
 
 absl::StatusOr<WantedItems> ChooseColumns(const CatalogOptions& options,
                                           const ModelFolder& source) {
@@ -65,11 +40,7 @@ absl::StatusOr<WantedItems> ChooseColumns(const CatalogOptions& options,
       return Invalid("--features: callers send no per-candidate feature ", Quote(name));
     wanted.required.push_back(*column);
   }
-  for (const CatalogColumn& column : possible) {
-    if (!options.features && !taken.contains(column.name) &&
-        !FeedsNothing(*schema, column.name, taken))
-      wanted.optional.push_back(column);
-  }
+  if (!options.features) wanted.optional = OtherColumns(*schema, taken);
   return wanted;
 }
 

@@ -3,6 +3,7 @@
 #include "sparch/limits.h"
 #include "sparse_arch/plan/describe.h"
 #include "sparse_arch/updates/update_log.h"
+#include "tools/model/catalog_columns.h"
 #include "tools/model/commands.h"
 #include "tools/model/item_checker.h"
 
@@ -69,9 +70,22 @@ absl::Status CompleteItems(const PublishOptions& options, const ModelFolder& fol
     status = checker->Check(update.items);
     return status.ok() ? status : At(status, Escape(options.file));
   }
-  const auto files = options.open_items(
-      options.item_files, {model, model.catalog().key(), folder.schema.catalog->columns});
-  return files.ok() ? ReadNewItems(**files, *checker, update.items) : files.status();
+  const std::vector<CatalogColumn>& columns = folder.schema.catalog->columns;
+  std::set<std::string> taken(model.catalog().features().begin(), model.catalog().features().end());
+  taken.insert(model.catalog().key());
+  for (const CatalogColumn& column : columns) taken.insert(column.name);
+  const auto files =
+      options.open_items(options.item_files, {.model = model,
+                                              .key = model.catalog().key(),
+                                              .required = columns,
+                                              .optional = OtherColumns(folder.schema, taken),
+                                              .replaces = true});
+  if (!files.ok()) return files.status();
+  if ((*files)->columns().size() > columns.size()) {
+    return Invalid("column ", Quote((*files)->columns().back().name),
+                   ": the catalog lacks this feature, and a new column needs a new version");
+  }
+  return ReadNewItems(**files, *checker, update.items);
 }
 
 // Returns nothing if the update is empty.

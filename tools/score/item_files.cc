@@ -15,11 +15,12 @@ constexpr size_t kItemsAtOnce = 8192;
 
 class ItemFiles final : public tools::ItemSource {
  public:
-  ItemFiles(Layout layout, ReadOptions reading, CellSyntax syntax, bool may_repeat)
+  ItemFiles(Layout layout, ReadOptions reading, CellSyntax syntax, const tools::WantedItems& wanted)
       : layout_(std::move(layout)),
         reading_(std::move(reading)),
         syntax_(std::move(syntax)),
-        may_repeat_(may_repeat) {}
+        may_repeat_(wanted.may_repeat),
+        replaces_(wanted.replaces) {}
 
   // Reads the first rows, which decide the columns.
   absl::Status Start(const std::vector<std::string>& paths, const tools::WantedItems& wanted) {
@@ -101,12 +102,18 @@ class ItemFiles final : public tools::ItemSource {
       }
       if (!may_repeat_ && !keys_.insert(keys.ids[row]).second)
         return Invalid(rows_.Locate(row, key_column), ": item ", keys.ids[row], " is listed twice");
+      for (size_t c = 0; replaces_ && c < columns_.size(); ++c) {
+        if (rows_.columns[layout_.features[chosen_[c]].columns[0]].Has(row)) continue;
+        return Invalid(rows_.Locate(row, columns_[c].name), ": item ", keys.ids[row],
+                       " lacks it; an item is replaced whole, so give null to leave it empty");
+      }
     }
     for (const size_t feature : passed_over_) {
       if (const std::optional<size_t> row = FirstRowWith(layout_.features[feature])) {
-        return Invalid(
-            rows_.Locate(*row, layout_.features[feature].name),
-            ": the first rows lack this column; list the catalog's columns with --features");
+        return Invalid(rows_.Locate(*row, layout_.features[feature].name),
+                       ": the first rows lack this column",
+                       replaces_ ? ", and so does the catalog"
+                                 : "; list the catalog's columns with --features");
       }
     }
     return absl::OkStatus();
@@ -116,6 +123,7 @@ class ItemFiles final : public tools::ItemSource {
   ReadOptions reading_;
   const CellSyntax syntax_;
   const bool may_repeat_;
+  const bool replaces_;
   std::optional<Inputs> inputs_;
   Features features_{layout_, syntax_};
 
@@ -137,8 +145,8 @@ absl::StatusOr<std::unique_ptr<tools::ItemSource>> OpenItemFiles(
   absl::StatusOr<Layout> layout = Layout::ForItems(wanted, input);
   absl::StatusOr<ReadOptions> reading = layout.ok() ? layout->Reading(input) : layout.status();
   if (!reading.ok()) return reading.status();
-  auto files = std::make_unique<ItemFiles>(*std::move(layout), *std::move(reading), input.syntax,
-                                           wanted.may_repeat);
+  auto files =
+      std::make_unique<ItemFiles>(*std::move(layout), *std::move(reading), input.syntax, wanted);
   if (auto status = files->Start(paths, wanted); !status.ok()) return status;
   return files;
 }

@@ -112,6 +112,9 @@ class BatchReader:
             column = read_dense(table, name, defaults.tolist())
         else:
             column = self.read_keys(table) if name == self.key else read_bags(table, name, weighted)
+        floats = column.weights if isinstance(column, Keyed) else column.values
+        if floats is not None and not np.isfinite(floats).all():
+            raise ValueError("it has a value that is not finite as a float32")
         self.rules.check(column)
         if isinstance(column, Keyed) and not weighted:
             column.weights = None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sparch._export.config import FACTORED_GROUPS
+from sparch._export.item_columns import ModelFeatures
 from sparch._export.rules import read_config
 from sparch._export.stored import published
 from sparch.errors import ExportError
@@ -27,6 +28,12 @@ def is_head_with_item_graph(file: Path) -> bool:
     except ExportError:
         return False
     return bool(config.HasField("item_graph") and config.head.file == file.name)
+
+
+def request_only_by_name(config: Any) -> dict[str, bool]:
+    features = ModelFeatures(config)
+    entries = [*(each.config for each in features.sparse.values()), *features.dense.values()]
+    return {entry.name: entry.request_only for entry in entries}
 
 
 class BaseModel:
@@ -75,6 +82,10 @@ class BaseModel:
         for group in config.groups:
             if group.name not in fitted and self.groups.get(group.name, group.keys) != group.keys:
                 raise ExportError(f"group {group.name!r} has other keys in {path}")
+        own, theirs = (request_only_by_name(each) for each in (self.config, config))
+        for name in own.keys() & theirs.keys():
+            if own[name] != theirs[name]:
+                raise ExportError(f"{name!r} is request-only in just one of {path} and the model")
         # An alias changes nothing for the head, and a folder of format version 1 has none.
         derived = [[f for f in c.features if f.length] for c in (config, self.config)]
         if derived[0] != derived[1] or config.id_graph != self.config.id_graph:

@@ -1,6 +1,7 @@
 """Makes an update that adds, changes and removes items. None of this needs PyTorch."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,21 @@ def add_removals(update: UpdateFile, keys: Any) -> None:
     if hasattr(keys, "to_pylist"):
         keys = keys.to_pylist()
     try:
+        if np.asarray(keys).dtype == bool:
+            raise ValueError("give the keys, not a mask")
         removed = integers(list(keys) if isinstance(keys, set | frozenset) else keys)
     except (ValueError, TypeError) as error:
         raise ExportError(f"remove_items: {error}") from None
     update.add(REMOVED_KEYS, np.unique(removed.astype(np.int64)))
+
+
+def check_whole_rows(items: Any, columns: Mapping[str, str], key: str) -> None:
+    """Elsewhere a row that leaves a feature out keeps the catalog's, but here it would lose it."""
+    needed = [own for name, own in columns.items() if not name.endswith(".weights")]
+    for row in items if isinstance(items, list) else ():
+        if isinstance(row, Mapping) and (absent := [own for own in needed if own not in row]):
+            why = "an item is replaced whole, so give None to leave it empty"
+            raise column_error(absent[0], f"item {row.get(columns[key])} lacks it; {why}")
 
 
 def add_new_items(update: UpdateFile, table: Any) -> None:
@@ -35,6 +47,7 @@ def add_new_items(update: UpdateFile, table: Any) -> None:
         if features.supplied_by([*own, name]) != features.supplied_by(own):
             why = f"the catalog has only {own}, and a new column needs a new version"
             raise column_error(name, why)
+    check_whole_rows(table, items.wanted, catalog.key)
     pending = {name: np.concatenate(chunks) for name, chunks in update.id_map_chunks().items()}
     for batch in items.batches(catalog, ItemRules(base.folder, base.config, base.updates, pending)):
         update.add(ITEM_KEYS, batch.keys)

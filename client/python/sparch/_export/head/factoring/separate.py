@@ -43,7 +43,7 @@ def separate_sides(builder: Builder) -> None:
 def shorten_move(elements: Elements, node: Any, output: str) -> None:
     """Builds a moved value from its sources, if it has one side's alone or is a join of inputs."""
     builder, numbers = elements.builder, elements.of(output)
-    if builder.side(output) == Side.MIXED != union(elements.sides(numbers)):
+    if builder.side(output) == Side.MIXED and union(elements.sides(numbers)) != Side.MIXED:
         elements.rebuild(output, numbers)
     elif node.op_type == "Concat":
         flat = numbers.ravel()
