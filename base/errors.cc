@@ -25,7 +25,9 @@ ErrorDetails GetErrorDetails(const absl::Status& status) {
 
 absl::Status WithErrorDetails(absl::Status status, const ErrorDetails& details) {
   if (!details.feature.empty()) status.SetPayload(kFeaturePayload, absl::Cord(details.feature));
-  if (details.bag) status.SetPayload(kBagPayload, absl::Cord(absl::StrCat(*details.bag)));
+  // Clang 19 cannot link the constructor from a temporary string in an abseil that GCC has built.
+  const std::string bag = absl::StrCat(details.bag.value_or(0));
+  if (details.bag) status.SetPayload(kBagPayload, absl::Cord(bag));
   if (details.retryable) status.SetPayload(kRetryablePayload, absl::Cord("true"));
   return status;
 }
