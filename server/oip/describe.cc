@@ -30,12 +30,10 @@ void Copy(const TensorInfo& tensor, Entry& entry) {
   *entry.mutable_dims() = tensor.shape();
 }
 
-}  // namespace
-
-inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model) {
-  const v1::ModelMetadata native = model.engine->metadata();
+inference::ModelMetadataResponse Translate(const std::string& name,
+                                           const v1::ModelMetadata& native) {
   inference::ModelMetadataResponse out;
-  out.set_name(model.name);
+  out.set_name(name);
   out.set_platform(kPlatform);
   for (const v1::FeatureMetadata& feature : native.features()) {
     Fill(out.add_inputs(), Cat(feature.name(), kValuesSuffix), DataType::kInt64);
@@ -61,14 +59,21 @@ inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model) {
   return out;
 }
 
+}  // namespace
+
+inference::ModelMetadataResponse DescribeMetadata(const ServedModel& model) {
+  return Translate(model.name, model.engine->metadata());
+}
+
 inference::ModelConfigResponse DescribeConfig(const ServedModel& model) {
-  const inference::ModelMetadataResponse metadata = DescribeMetadata(model);
+  const v1::ModelMetadata native = model.engine->metadata();
+  const inference::ModelMetadataResponse metadata = Translate(model.name, native);
   inference::ModelConfigResponse response;
   auto& config = *response.mutable_config();
   config.set_name(model.name);
   config.set_platform(kPlatform);
   std::set<std::string> optional = {std::string(kCandidatesInput)};
-  if (v1::CatalogMetadata catalog = model.engine->metadata().catalog(); !catalog.key().empty()) {
+  if (v1::CatalogMetadata catalog = native.catalog(); !catalog.key().empty()) {
     catalog.add_features(catalog.key());
     for (const std::string& name : catalog.features())
       optional.insert(

@@ -106,7 +106,8 @@ void Catalog::Apply(std::span<const int64_t> remove_keys, Records& staged,
   }
   while (!staged.empty()) {
     const auto& [key, record] = *staged.begin();
-    const uint32_t item = Find(key) != kNoItem ? Find(key) : AddItem(key);
+    uint32_t item = Find(key);
+    if (item == kNoItem) item = AddItem(key);
     changed(item);
     Release(key, unused);
     items_[item] = {record.data(), key};
