@@ -239,6 +239,10 @@ def test_every_listed_operator_exists():
     assert all(onnx.defs.has(op) for op in {*axes.RULES, *sizes.SHAPERS} - {"Swish"})
 
 
+def obstacles(model):
+    return independence.obstacles(model, independence.analyse(model, ROWS))
+
+
 def parse(body):
     text = f'<ir_version: 10, opset_import: ["": {OPSET}]> head () => () {{ {body} }}'
     numbers = {"zero": 0, "one": 1, "first": [0], "second": [1], "last": [-1], "end": [2**63 - 1]}
@@ -266,7 +270,7 @@ def parse(body):
     ],
 )
 def test_the_reason_names_the_first_obstacle(body, reason):
-    assert reason in independence.obstacles(parse(body), ROWS)["score"]
+    assert reason in obstacles(parse(body))["score"]
 
 
 PADDING = """
@@ -288,7 +292,7 @@ PADDING = """
 
 def test_padding_a_sequence_is_proved():
     model = parse(PADDING)
-    assert independence.obstacles(model, ROWS) == {}
+    assert obstacles(model) == {}
     for part in PARTS:
         assert np.array_equal(run(model, part)["score"], run(model)["score"][part[CANDIDATES]])
 
@@ -313,4 +317,4 @@ def test_padding_a_sequence_is_proved():
 )
 def test_what_only_resembles_padding_is_not_proved(old, new):
     assert old in PADDING
-    assert independence.obstacles(parse(PADDING.replace(old, new)), ROWS)
+    assert obstacles(parse(PADDING.replace(old, new)))

@@ -307,7 +307,7 @@ class HeadExport:
 
     def record_independence(self, model: Any, known: independence.Known) -> None:
         """Notes in the ONNX model that its rows are independent, or warns that it is unproved."""
-        if obstacles := independence.obstacles_in(model, known):
+        if obstacles := independence.obstacles(model, known):
             warnings.warn(
                 "a server will not run the head in slices, because its rows may affect each other:"
                 + "".join(f"\n  {output}: {why}" for output, why in obstacles.items()),

@@ -200,13 +200,8 @@ def analyse(model: Any, rows: Mapping[str, str]) -> dict[str, Value | Node]:
     return known
 
 
-def obstacles(model: Any, rows: Mapping[str, str]) -> dict[str, str]:
+def obstacles(model: Any, known: Known) -> dict[str, str]:
     """Returns the outputs whose rows are not proved independent, each with the reason."""
-    return obstacles_in(model, analyse(model, rows))
-
-
-def obstacles_in(model: Any, known: Known) -> dict[str, str]:
-    """Does what `obstacles` does, for a model that has been analysed."""
     found = {}
     for port in model.graph.output:
         match known[port.name]:

@@ -88,7 +88,7 @@ def attempt(
     builder = Builder(model, inputs)
     kinds = {builder.rows[name] for name in builder.inputs_behind(*builder.outputs)}
     counted = {rows for rows, name in COUNTS.items() if name in graph.input_names(model.graph)}
-    if independence.obstacles_in(model, builder.known) or not counted <= kinds:
+    if independence.obstacles(model, builder.known) or not counted <= kinds:
         return None
     sent = by_id = cost_of(builder)
     item_graph, kept = None, dict[str, str]()
